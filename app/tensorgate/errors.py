@@ -1,0 +1,41 @@
+"""Faults, named by whose they are. Each transport maps them to its statuses in one table."""
+
+
+class Fault(Exception):
+    """A failure whose text is written for the caller to read."""
+
+
+class InvalidInput(Fault):
+    """The request is wrong. Raised from `Model.predict`, it gives the caller a 400 and its text."""
+
+
+class NotFound(Fault):
+    """No such model or version is served."""
+
+
+class TooLarge(Fault):
+    """The body is past a size limit."""
+
+
+class Unavailable(Fault):
+    """The request was fine and did not run; the same one may work a moment later."""
+
+
+class DeadlineExceeded(Fault):
+    """The request's time ran out."""
+
+
+class ModelFailure(Fault):
+    """The model raised, crashed or broke its own signature. `trace` is for the log alone."""
+
+    def __init__(self, message: str, trace: str = "") -> None:
+        super().__init__(message)
+        self.trace = trace
+
+
+class LoadFailure(ModelFailure):
+    """A model could not be loaded."""
+
+
+class ConfigError(ValueError):
+    """A setting or a configuration file is wrong; the text is written for the operator."""

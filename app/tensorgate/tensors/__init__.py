@@ -1,0 +1,1 @@
+"""Datatypes, specs and the tensor codec that both dialects share. No I/O."""

@@ -1,0 +1,69 @@
+"""The binary form of a tensor: little-endian and row-major; BYTES elements have length prefixes."""
+
+import struct
+from collections.abc import Sequence
+from itertools import chain
+
+import numpy as np
+
+from tensorgate.errors import InvalidInput
+from tensorgate.tensors.datatypes import Array, Datatype, object_array
+from tensorgate.tensors.limits import element_count
+from tensorgate.wording import counted, quote
+
+_PREFIX = struct.Struct("<I")
+_PREFIX_RULE = "each BYTES element is a 4-byte little-endian length and then that many bytes"
+
+
+def read_binary(part: memoryview, name: str, datatype: Datatype, shape: Sequence[int]) -> Array:
+    """The array shares `part`'s memory if that is writable and aligned."""
+    count = element_count(name, shape)
+    if datatype.kind == "bytes":
+        return object_array(_split_elements(part.tobytes(), name, count)).reshape(shape)
+    needed = count * datatype.dtype.itemsize
+    if len(part) != needed:
+        raise InvalidInput(
+            f"input {quote(name)}: {datatype.name} of shape {list(shape)} takes "
+            f"{counted(needed, 'byte')}, got {len(part)}{_width_hint(len(part), count)}"
+        )
+    if datatype.kind == "bool":
+        return np.frombuffer(part, np.uint8).astype(np.bool_).reshape(shape)
+    array = np.frombuffer(part, datatype.dtype).reshape(shape)
+    return array if array.flags.behaved else array.copy()
+
+
+def _width_hint(size: int, count: int) -> str:
+    if size and size in (count, count * 2, count * 4, count * 8):
+        return f"; were the values written {8 * size // count} bits wide?"
+    return ""
+
+
+def _split_elements(data: bytes, name: str, count: int) -> list[bytes]:
+    def wrong(problem: str) -> InvalidInput:
+        return InvalidInput(f"input {quote(name)}: {problem}; {_PREFIX_RULE}")
+
+    size = len(data)
+    if count * _PREFIX.size > size:
+        raise wrong(f"{counted(size, 'byte')} cannot hold {counted(count, 'element')}")
+    elements = []
+    end = 0
+    for index in range(count):
+        start = end + _PREFIX.size
+        if start > size:
+            raise wrong(f"the shape has {count} elements, but the data ends after {index}")
+        end = start + _PREFIX.unpack_from(data, end)[0]
+        if end > size:
+            raise wrong(f"element {index} claims {end - start} bytes, but {size - start} remain")
+        elements.append(data[start:end])
+    if end != size:
+        raise wrong(f"{counted(size - end, 'byte')} left after {counted(count, 'element')}")
+    return elements
+
+
+def write_binary(array: Array) -> bytes | memoryview:
+    flat = array.ravel()
+    if array.dtype.kind != "O":
+        return flat.view(np.uint8).data
+    items = flat.tolist()
+    prefixes = map(_PREFIX.pack, map(len, items))
+    return b"".join(chain.from_iterable(zip(prefixes, items, strict=True)))

@@ -1,0 +1,117 @@
+"""From a request's bytes to its JSON document."""
+
+import json
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import numpy as np
+
+from tensorgate.errors import InvalidInput
+from tensorgate.tensors import number_blocks
+from tensorgate.tensors.limits import MAX_NESTING
+from tensorgate.tensors.number_blocks import NumberBlock, Unsure
+from tensorgate.wording import counted, listing, quote, shorten
+
+T = TypeVar("T")
+
+_DECODER = json.JSONDecoder()
+_ALL_BUT_NESTING = bytes(set(range(256)) - set(b'[]{}"'))
+_DEPTH_STEPS = bytes.maketrans(b'[{]}"', b"\x01\x01\xff\xff\x00")
+
+
+def read_document(body: bytes, interpret: Callable[[dict[str, Any]], T]) -> T:
+    """Parse a JSON object and return what `interpret` makes of it.
+
+    `interpret` may run twice, so it must have no side effects. In its first run long arrays are
+    `NumberBlock`s, which it passes to `read_tensor` or `describe` like any other value.
+    """
+    if number_blocks.AVAILABLE and len(body) >= number_blocks.SHORTEST_BLOCK:
+        try:
+            return _read_tuned(body, interpret)
+        except Unsure:
+            pass
+    return interpret(parse_object(body))
+
+
+def _read_tuned(body: bytes, interpret: Callable[[dict[str, Any]], T]) -> T:
+    envelope, blocks = number_blocks.lift(body)
+    unplaced = blocks[::-1]
+
+    def constant(token: str) -> object:
+        return unplaced.pop() if token == "NaN" and unplaced else _DECODER.decode(token)
+
+    try:
+        document = parse_object(envelope, json.JSONDecoder(parse_constant=constant))
+    except InvalidInput:
+        raise Unsure from None
+    if unplaced:
+        raise Unsure
+    result = interpret(document)
+    if not all(block.was_read for block in blocks):
+        raise Unsure  # An unread block may be malformed, or stand where the model would see it.
+    return result
+
+
+def parse_object(body: bytes, decoder: json.JSONDecoder = _DECODER) -> dict[str, Any]:
+    """The general parser: `json.loads`, within the nesting limit and with teaching errors."""
+    try:
+        text = body.decode(json.detect_encoding(body))
+        if len(text) > MAX_NESTING and text.count("[") + text.count("{") > MAX_NESTING:
+            _check_nesting(text.encode())
+        document = decoder.decode(text)
+    except UnicodeDecodeError as error:
+        raise InvalidInput(
+            f"the body is not UTF-8 text (at byte {error.start}); send binary values as "
+            '{"b64": "..."}, or as v2 binary data with an Inference-Header-Content-Length header'
+        ) from None
+    except json.JSONDecodeError as error:
+        raise InvalidInput(_syntax_error(error)) from None
+    except ValueError:
+        raise InvalidInput("the body has an integer with thousands of digits") from None
+    if type(document) is not dict:
+        raise InvalidInput(f"the body must be a JSON object, got {describe(document)}")
+    return document
+
+
+def _check_nesting(text: bytes) -> None:
+    """Runs before parsing, because the parser recurses on the C stack."""
+    unescaped = text.replace(b"\\\\", b"").replace(b'\\"', b"")
+    steps = np.frombuffer(unescaped.translate(_DEPTH_STEPS, _ALL_BUT_NESTING), np.int8)
+    in_string = np.logical_xor.accumulate(steps == 0)
+    # Eight bits do: the depth passes the limit before it can wrap.
+    if np.cumsum(steps[~in_string], dtype=np.int8).max(initial=0) > MAX_NESTING:
+        raise InvalidInput(f"the JSON is nested deeper than the limit of {MAX_NESTING} levels")
+
+
+def _syntax_error(error: json.JSONDecodeError) -> str:
+    if not error.doc.strip():
+        return "the body is empty; expected a JSON object"
+    rest = error.doc[error.pos : error.pos + 20]
+    message = (
+        f"the body is not valid JSON: {error.msg.removesuffix(' at')} at line {error.lineno}, "
+        f"column {error.colno}, {f'near {quote(rest)}' if rest else 'where it ends'}"
+    )
+    if rest.startswith(("'", "\u2018", "\u201c")):
+        return f'{message}; JSON takes straight double quotes (")'
+    if rest.lower().lstrip("-").startswith(("nan", "inf", "true", "false", "none")):
+        return f"{message}; the spellings are NaN, Infinity, -Infinity, true, false and null"
+    if rest.startswith("\0") or (error.msg == "Extra data" and not rest.strip().isprintable()):
+        return f"{message}; binary data needs an Inference-Header-Content-Length header"
+    return message
+
+
+def is_list(value: object) -> bool:
+    return type(value) is list or type(value) is NumberBlock
+
+
+def describe(value: object) -> str:
+    """Name a JSON value in a few words, for the "got ..." of a message."""
+    if isinstance(value, NumberBlock):
+        raise Unsure
+    if isinstance(value, list):
+        return f"a list of {counted(len(value), 'item')}"
+    if isinstance(value, dict):
+        return f"an object with {listing(value)}" if value else "an empty object"
+    if isinstance(value, str):
+        return f"the string {quote(value)}"
+    return shorten(json.dumps(value, default=str), 40)

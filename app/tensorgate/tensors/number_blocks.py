@@ -1,0 +1,132 @@
+"""The tuned reader: long arrays of numbers go from JSON text to NumPy with no Python objects.
+
+`lift` cuts such arrays out of a body, so that the general parser sees only the small envelope
+around them. This reader only ever accepts. Whatever it is not sure of raises `Unsure`, and the
+general reader starts again on the whole body; a property test holds the two equal.
+"""
+
+import math
+import re
+from collections.abc import Sequence
+
+import numpy as np
+
+from tensorgate.tensors.datatypes import Array, Datatype
+from tensorgate.tensors.limits import MAX_RANK
+
+try:
+    import simdjson
+except ImportError:  # It has no wheels for the newest Pythons.
+    AVAILABLE = False
+else:
+    AVAILABLE = True
+    _shared_parser = simdjson.Parser()
+
+SHORTEST_BLOCK = 400  # bytes; below this the general reader is as fast
+PLACEHOLDER = b"NaN"  # the one kind of token for which the general parser calls back
+
+_LONGEST_SHARED = 4 << 20  # A parser keeps its buffers, so larger texts get one of their own.
+_PATIENCE = 64  # short arrays for each long one, past which the search costs more than it saves
+_MEMBER_OF_NUMBERS = re.compile(rb":\s*+(\[)[\s\[]*+[-0-9]")
+_ALL_BUT_STRUCTURE = bytes(set(range(256)) - set(b"[],"))
+
+
+class Unsure(Exception):
+    """The general reader has to decide."""
+
+
+class NumberBlock:
+    """The unparsed text of a member's value that starts like an array of numbers."""
+
+    __slots__ = ("_body", "_end", "_start", "was_read")
+
+    def __init__(self, body: bytes, start: int, end: int) -> None:
+        self._body, self._start, self._end = body, start, end
+        self.was_read = False
+
+    def read(self, datatype: Datatype) -> Array:
+        try:
+            values, shape = self._parse(datatype)
+            array = _narrow(values, datatype)
+        except (ValueError, TypeError, RuntimeError, IndexError, FloatingPointError):
+            raise Unsure from None
+        self.was_read = True
+        return array.reshape(shape)
+
+    def _parse(self, datatype: Datatype) -> tuple[Array, Sequence[int]]:
+        text = memoryview(self._body)[self._start : self._end]
+        parser = _shared_parser if len(text) <= _LONGEST_SHARED else simdjson.Parser()
+        level: object = parser.parse(text)
+        assert isinstance(level, simdjson.Array)
+        if datatype.kind == "float":
+            values: Array = np.frombuffer(level.as_buffer(of_type="d"), np.float64)
+        elif datatype.name == "UINT64":
+            values = np.frombuffer(level.as_buffer(of_type="u"), np.uint64)
+        elif datatype.kind == "integer":
+            values = np.frombuffer(level.as_buffer(of_type="i"), np.int64)
+        else:
+            raise Unsure
+        if self._body.find(b"[", self._start + 1, self._end) < 0:
+            return values, values.shape
+
+        shape = []
+        while isinstance(level, simdjson.Array):
+            shape.append(len(level))
+            level = level[0]
+        if len(shape) > MAX_RANK or math.prod(shape) != values.size:
+            raise Unsure
+        # as_buffer flattens ragged lists without a word, so compare brackets and commas.
+        if text.tobytes().translate(None, _ALL_BUT_STRUCTURE) != _structure_of(shape):
+            raise Unsure
+        return values, shape
+
+
+def _structure_of(shape: Sequence[int]) -> bytes:
+    structure = b""
+    for size in reversed(shape):
+        structure = b"[%b%b]" % ((structure + b",") * (size - 1), structure)
+    return structure
+
+
+def _narrow(values: Array, datatype: Datatype) -> Array:
+    if values.dtype == datatype.dtype:
+        return values
+    if datatype.kind == "integer" and not (
+        datatype.lowest <= values.min() and values.max() <= datatype.highest
+    ):
+        raise Unsure
+    with np.errstate(over="raise", under="ignore"):
+        return values.astype(datatype.dtype)
+
+
+def lift(body: bytes) -> tuple[bytes, list[NumberBlock]]:
+    """Return the body with a placeholder for each long array of numbers, and those arrays.
+
+    A match may lie inside a string. The caller finds that out when the parser meets fewer
+    placeholders than there are blocks, which is why the body may hold none of its own.
+    """
+    pieces: list[bytes] = []
+    blocks: list[NumberBlock] = []
+    copied = position = next_key = too_short = 0
+    while match := _MEMBER_OF_NUMBERS.search(body, position):
+        start = match.start(1)
+        # Only the next key or the end of its object can follow a member's value.
+        if next_key < start:
+            next_key = _find(body, b'"', start, len(body))
+        position = _find(body, b"}", start, next_key)
+        end = body.rfind(b"]", start, position) + 1
+        if end - start >= SHORTEST_BLOCK:
+            pieces.append(body[copied:start])
+            blocks.append(NumberBlock(body, start, end))
+            copied = end
+        elif (too_short := too_short + 1) > _PATIENCE * (len(blocks) + 1):
+            raise Unsure
+    pieces.append(body[copied:])
+    if not blocks or any(PLACEHOLDER in piece for piece in pieces):
+        raise Unsure
+    return PLACEHOLDER.join(pieces), blocks
+
+
+def _find(body: bytes, byte: bytes, start: int, end: int) -> int:
+    found = body.find(byte, start, end)
+    return end if found < 0 else found

@@ -1,0 +1,36 @@
+"""Pieces of error messages. All are short and printable, whatever the caller sent."""
+
+import difflib
+from collections.abc import Collection, Iterable
+
+_LONGEST_QUOTE = 80
+_MOST_NAMES = 8
+
+
+def shorten(text: str, limit: int = _LONGEST_QUOTE) -> str:
+    return text if len(text) <= limit else text[: limit - 3] + "..."
+
+
+def quote(text: str) -> str:
+    return repr(shorten(text))
+
+
+def listing(names: Collection[str]) -> str:
+    shown = ", ".join(quote(name) for name in list(names)[:_MOST_NAMES])
+    hidden = len(names) - _MOST_NAMES
+    return f"{shown} and {hidden} more" if hidden > 0 else shown or "none"
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    """Return " (did you mean 'x'?)" if a known name is close to `name`, and "" otherwise."""
+    by_folded = {candidate.casefold(): candidate for candidate in known}
+    close = difflib.get_close_matches(shorten(name).casefold(), by_folded, n=1)
+    return f" (did you mean {quote(by_folded[close[0]])}?)" if close else ""
+
+
+def unknown(noun: str, name: str, known: Collection[str], owner: str = "the model") -> str:
+    return f"unknown {noun} {quote(name)}{suggestion(name, known)}; {owner} has {listing(known)}"
