@@ -1,0 +1,54 @@
+"""The base class for Python models, and the context of one call."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tensorgate.tensors.spec import TensorSpec
+
+
+@dataclass(frozen=True, slots=True)
+class Context:
+    """The optional second argument of `Model.predict`."""
+
+    id: str
+    """The v2 request's `id`; empty if it had none, or in a batch of several ids."""
+
+    parameters: dict[str, Any]
+    """The v2 request's `parameters`, less those that are meant for the server."""
+
+    outputs: list[str]
+    """The names of the outputs that the caller wants. The others may be left out."""
+
+    infer: Callable[[str, Mapping[str, Any]], Any]
+    """`infer(model, inputs)` calls another model and returns its outputs by name.
+
+    In an `async def predict`, await it.
+    """
+
+
+class Model:
+    """Subclass this in a `model.py`, declare `inputs` and `outputs`, and define `predict`.
+
+    `predict(self, inputs)` takes a dict of NumPy arrays that have been checked against `inputs`,
+    and returns a dict of arrays, lists or scalars. It may be async, and may take a `Context` as a
+    second argument. One instance gets one call at a time.
+    """
+
+    inputs: Sequence[TensorSpec] = ()
+    outputs: Sequence[TensorSpec] = ()
+
+    path: Path
+    """The version's folder."""
+
+    parameters: dict[str, Any]
+    """The `[parameters]` table of `model.toml`."""
+
+    predict: Callable[..., Any]
+
+    def load(self) -> Any:
+        """Runs once, before any request. It may set `inputs` and `outputs`."""
+
+    def unload(self) -> Any:
+        """Runs once, after the last request."""

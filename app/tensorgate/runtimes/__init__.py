@@ -1,0 +1,1 @@
+"""One module for each model format. A framework is imported only when a model needs it."""

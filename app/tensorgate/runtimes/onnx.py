@@ -1,0 +1,137 @@
+"""Serves an ONNX graph with ONNX Runtime. The graph supplies the specs."""
+
+import mmap
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnxruntime
+from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
+
+from tensorgate import protobuf_wire
+from tensorgate.errors import InvalidInput, LoadFailure
+from tensorgate.inference import Description, Request, Tensors
+from tensorgate.runtimes.base import CallModel, ModelSource, Runtime
+from tensorgate.tensors.conform import conform
+from tensorgate.tensors.datatypes import DATATYPES, Array, object_array
+from tensorgate.tensors.spec import TensorSpec
+from tensorgate.wording import quote, shorten
+
+_DATATYPES = {
+    **{f"tensor({name.lower()})": name for name in DATATYPES if "INT" in name},
+    "tensor(bool)": "BOOL",
+    "tensor(float16)": "FP16",
+    "tensor(float)": "FP32",
+    "tensor(double)": "FP64",
+    "tensor(string)": "BYTES",
+}
+_CUDA, _CPU = "CUDAExecutionProvider", "CPUExecutionProvider"
+_ONLY_FATAL_LOGS = 4
+
+# Field numbers in onnx.proto.
+_GRAPH, _INPUT, _OUTPUT, _NAME = 7, 11, 12, 1
+_TENSOR_SHAPE = (2, 1, 2)
+
+
+class OnnxRuntime(Runtime):
+    def __init__(self, source: ModelSource) -> None:
+        self._session = _open_session(source)
+        # ONNX Runtime logs each failed run, which would let callers write to our log.
+        self._run_options = onnxruntime.RunOptions()
+        self._run_options.log_severity_level = _ONLY_FATAL_LOGS
+        inputs, outputs = self._session.get_inputs(), self._session.get_outputs()
+        ranked = _names_with_a_rank(source.file)
+        self.description = Description.of(
+            "onnxruntime_onnx",
+            [_spec(node, ranked, source.file) for node in inputs],
+            [_spec(node, ranked, source.file) for node in outputs],
+        )
+
+    def run(self, request: Request, call_model: CallModel) -> Tensors:
+        feed = {
+            name: _as_text(name, array) if array.dtype.kind == "O" else array
+            for name, array in request.inputs.items()
+        }
+        try:
+            results = self._session.run(request.outputs, feed, self._run_options)
+        except Exception as error:
+            self._check_named_dimensions(request.inputs)
+            if isinstance(error, InvalidArgument):
+                cause = shorten(str(error).rpartition("Status Message: ")[2], 300)
+                raise InvalidInput(f"the graph refused the input: {cause}") from None
+            raise
+        return {
+            name: conform(array, DATATYPES["BYTES"]) if array.dtype.kind == "O" else array
+            for name, array in zip(request.outputs, results, strict=True)
+            if array is not None
+        }
+
+    def _check_named_dimensions(self, inputs: Tensors) -> None:
+        """Only after a failure: some graphs broadcast dimensions that they name alike."""
+        seen: dict[str, tuple[str, int]] = {}
+        for node in self._session.get_inputs():
+            sizes = inputs[node.name].shape if node.name in inputs else ()
+            for symbol, size in zip(node.shape, sizes, strict=False):
+                if isinstance(symbol, str):
+                    other, other_size = seen.setdefault(symbol, (node.name, size))
+                    if size != other_size:
+                        raise InvalidInput(
+                            f"input {quote(node.name)}: dimension {quote(symbol)} is {size}, "
+                            f"but {other_size} in input {quote(other)}; they must agree"
+                        )
+
+
+def _open_session(source: ModelSource) -> Any:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = source.threads
+    # Threads that spin between calls take the CPU that the event loop needs to feed them.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+
+    device, _, index = source.config.device.partition(":")
+    providers: list[Any] = [_CPU]
+    if device != "cpu" and _CUDA in onnxruntime.get_available_providers():
+        providers.insert(0, (_CUDA, {"device_id": int(index or 0)}))
+    session = onnxruntime.InferenceSession(str(source.file), options, providers)
+    if device == "cuda" and _CUDA not in session.get_providers():
+        raise LoadFailure(
+            f"{source.file}: device is {source.config.device!r}, but ONNX Runtime cannot use "
+            "CUDA here; install onnxruntime-gpu in place of onnxruntime, and check the driver"
+        )
+    return session
+
+
+def _names_with_a_rank(file: Path) -> set[str]:
+    """ONNX Runtime reports both a scalar and an unknown rank as [], so ask the file."""
+    with file.open("rb") as stream:
+        model = memoryview(mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ))
+    return {
+        str(name, "utf-8")
+        for role in (_INPUT, _OUTPUT)
+        for value in protobuf_wire.find(model, _GRAPH, role)
+        for _ in protobuf_wire.find(value, *_TENSOR_SHAPE)
+        for name in protobuf_wire.find(value, _NAME)
+    }
+
+
+def _spec(node: Any, ranked: set[str], file: Path) -> TensorSpec:
+    optional = node.type.startswith("optional(")
+    kind = node.type.removeprefix("optional(")[:-1] if optional else node.type
+    if kind not in _DATATYPES:
+        name = "BF16" if kind == "tensor(bfloat16)" else kind
+        raise LoadFailure(f"{file}: tensor {quote(node.name)} has the unsupported datatype {name}")
+    shape = [size if isinstance(size, int) and size >= 0 else -1 for size in node.shape]
+    has_rank = shape or node.name in ranked
+    return TensorSpec(node.name, _DATATYPES[kind], shape if has_rank else None, optional)
+
+
+def _as_text(name: str, array: Array) -> Array:
+    """Given bytes, ONNX Runtime would feed the graph their repr, b'...'."""
+    texts: list[str] = []
+    try:
+        texts.extend(map(bytes.decode, array.ravel().tolist()))
+    except UnicodeDecodeError:
+        where = [int(place) for place in np.unravel_index(len(texts), array.shape)]
+        raise InvalidInput(
+            f"input {quote(name)} at {where}: ONNX strings must be UTF-8, got other bytes"
+        ) from None
+    return object_array(texts).reshape(array.shape)

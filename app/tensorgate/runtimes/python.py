@@ -1,0 +1,159 @@
+"""Serves a `Model` subclass from a `model.py`."""
+
+import asyncio
+import copy
+import inspect
+from collections.abc import Awaitable, Mapping
+from types import ModuleType
+from typing import Any
+
+from tensorgate.errors import LoadFailure, ModelFailure
+from tensorgate.inference import Description, Request, Tensors
+from tensorgate.model import Context, Model
+from tensorgate.runtimes.base import CallModel, ModelSource, Runtime
+from tensorgate.runtimes.python_imports import ModelPackage
+from tensorgate.tensors.conform import conform, to_tensor
+from tensorgate.tensors.datatypes import DATATYPES
+from tensorgate.tensors.spec import TensorSpec, fits
+from tensorgate.wording import listing, quote, unknown
+
+
+class PythonRuntime(Runtime):
+    def __init__(self, source: ModelSource) -> None:
+        self._file = source.file
+        self._package = ModelPackage(source.file.parent)
+        self._loaded = False
+        try:
+            model_class = self._find_class(self._package.run(source.file))
+            # Set before __init__, which may want them too.
+            self._model = model = model_class.__new__(model_class)
+            model.path = source.file.parent
+            model.parameters = copy.deepcopy(source.config.parameters)
+            model_class.__init__(model)
+            self._takes_context = self._count_arguments(model_class) > 1
+        except BaseException:
+            self._package.close()
+            raise
+        self._predicts_async = inspect.iscoroutinefunction(model.predict)
+        self.is_async = any(
+            map(inspect.iscoroutinefunction, (model.load, model.predict, model.unload))
+        )
+
+    def _find_class(self, module: ModuleType) -> type[Model]:
+        classes = {
+            value
+            for value in vars(module).values()
+            if isinstance(value, type) and issubclass(value, Model) and value is not Model
+        }
+        classes = {cls for cls in classes if cls.__module__ == module.__name__} or classes
+        leaves = [cls for cls in classes if not any(cls in other.__mro__[1:] for other in classes)]
+        if len(leaves) != 1:
+            found = listing(sorted(cls.__name__ for cls in leaves))
+            raise LoadFailure(
+                f"{self._file}: expected one subclass of tensorgate.Model, found {found}"
+            )
+        return leaves[0]
+
+    def _count_arguments(self, model_class: type[Model]) -> int:
+        predict = getattr(self._model, "predict", None)
+        if callable(predict) and not (
+            inspect.isgeneratorfunction(predict) or inspect.isasyncgenfunction(predict)
+        ):
+            signature = inspect.signature(predict)
+            for count in (2, 1):
+                try:
+                    signature.bind(*[None] * count)
+                except TypeError:
+                    continue
+                return count
+        raise LoadFailure(
+            f"{self._where(model_class)} needs a predict(self, inputs) or "
+            "predict(self, inputs, context) that returns its outputs"
+        )
+
+    def _where(self, model_class: type[Model]) -> str:
+        try:
+            file, line = inspect.getfile(model_class), inspect.getsourcelines(model_class)[1]
+        except (OSError, TypeError):
+            return f"{self._file}: {model_class.__name__}"
+        return f"{file}:{line}: {model_class.__name__}"
+
+    async def start(self) -> None:
+        self._package.activate()
+        if inspect.isawaitable(loading := self._model.load()):
+            await loading
+        self._loaded = True
+        self.description = Description.of("python", self._specs("inputs"), self._specs("outputs"))
+        self._outputs = self.description.signature().outputs
+
+    def _specs(self, attribute: str) -> list[TensorSpec]:
+        specs = getattr(self._model, attribute)
+        if not isinstance(specs, list | tuple) or not all(type(s) is TensorSpec for s in specs):
+            problem = "must be a list of TensorSpec"
+        elif len({spec.name for spec in specs}) != len(specs):
+            problem = f"repeats a name: {listing([spec.name for spec in specs])}"
+        elif not specs and attribute == "outputs":
+            problem = 'is not set; declare them, as in [TensorSpec("y", "FP32", [-1])]'
+        else:
+            return list(specs)
+        raise LoadFailure(f"{self._where(type(self._model))}.{attribute} {problem}")
+
+    def run(self, request: Request, call_model: CallModel) -> Tensors | Awaitable[Tensors]:
+        self._package.activate()
+        if self._takes_context:
+            result = self._model.predict(request.inputs, self._context(request, call_model))
+        else:
+            result = self._model.predict(request.inputs)
+        if self._predicts_async:
+            return self._check_later(result, request)
+        return self._check(result, request)
+
+    def _context(self, request: Request, call_model: CallModel) -> Context:
+        def infer(model: str, inputs: Mapping[str, Any]) -> Any:
+            tensors = {name: to_tensor(value) for name, value in inputs.items()}
+            if self._predicts_async:
+                return asyncio.to_thread(call_model, model, tensors)
+            return call_model(model, tensors)
+
+        # A copy, because a failed batch is run again from the same requests.
+        parameters = copy.deepcopy(request.parameters)
+        return Context(request.id, parameters, list(request.outputs), infer)
+
+    async def _check_later(self, result: Awaitable[object], request: Request) -> Tensors:
+        return self._check(await result, request)
+
+    def _check(self, result: object, request: Request) -> Tensors:
+        if not isinstance(result, dict | Mapping):
+            raise ModelFailure(
+                f"predict must return a dict with {listing(self._outputs)}, "
+                f"got {type(result).__name__}"
+            )
+        outputs = {}
+        for name, value in result.items():
+            spec = self._outputs.get(name)
+            if spec is None:
+                raise ModelFailure(f"it returned the {unknown('output', str(name), self._outputs)}")
+            if name not in request.outputs:
+                continue
+            try:
+                outputs[name] = array = conform(value, DATATYPES[spec.datatype])
+            except (ValueError, TypeError) as error:
+                raise ModelFailure(f"output {quote(name)}: {error}") from None
+            if not fits(array.shape, spec.shape):
+                raise ModelFailure(
+                    f"output {quote(name)}: declared with shape {list(spec.shape or ())}, "
+                    f"got {list(array.shape)}"
+                )
+        if len(outputs) < len(request.outputs):
+            for name in request.outputs:
+                if name not in outputs and not self._outputs[name].optional:
+                    raise ModelFailure(f"output {quote(name)} is declared but was not returned")
+        return outputs
+
+    async def close(self) -> None:
+        try:
+            self._package.activate()
+            if self._loaded and inspect.isawaitable(unloading := self._model.unload()):
+                await unloading
+        finally:
+            self._package.close()
