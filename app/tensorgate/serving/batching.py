@@ -1,0 +1,68 @@
+"""Merging requests into one call, so that each caller gets what it would have got alone."""
+
+from collections.abc import Awaitable, Callable, Hashable, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from tensorgate.errors import Fault
+from tensorgate.inference import Outcome, Request, Signature, Tensors
+
+
+def row_count(request: Request) -> int:
+    """The inputs' common first dimension; 0 if they have none."""
+    rows = 0
+    for array in request.inputs.values():
+        size = len(array) if array.ndim else 0
+        if not size or rows not in (0, size):
+            return 0
+        rows = size
+    return rows
+
+
+def merge_key(request: Request, signature: Signature) -> Hashable | None:
+    """Requests with equal keys may be merged. None means that this one runs alone."""
+    specs = [signature.inputs[name] for name in request.inputs]
+    specs += [signature.outputs[name] for name in request.outputs]
+    if any(spec.shape is not None and tuple(spec.shape[:1]) != (-1,) for spec in specs):
+        return None
+    return (
+        request.signature,
+        frozenset((name, array.dtype, array.shape[1:]) for name, array in request.inputs.items()),
+        request.outputs,
+        # As text, because 1, 1.0 and true are equal in Python and not to a model.
+        repr(sorted(request.parameters.items())),
+    )
+
+
+async def run_merged(
+    requests: Sequence[Request], run: Callable[[Request], Awaitable[Outcome]]
+) -> list[Outcome]:
+    """If the merged call fails, halve it and run each half, so that only the culprit fails."""
+    if len(requests) == 1:
+        return [await run(requests[0])]
+    outcome = await run(_merge(requests))
+    if not isinstance(outcome, Fault) and (parts := _split(outcome, requests)):
+        return list(parts)
+    half = len(requests) // 2
+    return await run_merged(requests[:half], run) + await run_merged(requests[half:], run)
+
+
+def _merge(requests: Sequence[Request]) -> Request:
+    """The arrays are new, so a model that writes to its inputs spoils no rerun."""
+    first = requests[0]
+    inputs = {name: np.concatenate([x.inputs[name] for x in requests]) for name in first.inputs}
+    same_id = all(request.id == first.id for request in requests)
+    return replace(first, inputs=inputs, id=first.id if same_id else "")
+
+
+def _split(outputs: Tensors, requests: Sequence[Request]) -> list[Tensors]:
+    """Empty if the outputs do not have one row for each row that went in."""
+    counts = list(map(row_count, requests))
+    if any(array.shape[:1] != (sum(counts),) for array in outputs.values()):
+        return []
+    parts, start = [], 0
+    for count in counts:
+        parts.append({name: array[start : start + count] for name, array in outputs.items()})
+        start += count
+    return parts

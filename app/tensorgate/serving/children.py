@@ -1,0 +1,68 @@
+"""Child processes that are spawned, never forked, and that do not outlive their parent."""
+
+import ctypes
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+
+_PR_SET_PDEATHSIG = 1
+_LONGEST_BACKOFF_S = 5.0
+
+# Unlike multiprocessing, this does not run the parent's main module again.
+_BOOTSTRAP = (
+    "import sys; sys.path[:] = sys.argv[4:]; "
+    "from importlib import import_module; from tensorgate.serving.children import attach; "
+    "import_module(sys.argv[1]).main(attach(int(sys.argv[2]), int(sys.argv[3])))"
+)
+
+
+def spawn(module: str, *shared_fds: int) -> tuple[subprocess.Popen[bytes], socket.socket]:
+    """Run `module.main(connection)` in a child, which dies when the calling thread ends."""
+    ours, theirs = socket.socketpair()
+    with theirs:
+        arguments = [module, str(theirs.fileno()), str(os.getpid()), *map(str, sys.path)]
+        try:
+            process = subprocess.Popen(
+                [sys.executable, "-c", _BOOTSTRAP, *arguments],
+                stdin=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno(), *shared_fds],
+                start_new_session=True,  # Ctrl-C is for the parent, which shuts down in order.
+            )
+        except OSError:
+            ours.close()
+            raise
+    return process, ours
+
+
+def attach(descriptor: int, parent: int) -> socket.socket:
+    """The child's first step."""
+    if sys.platform == "linux":  # Works even while native code holds the GIL.
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    threading.Thread(target=_exit_when_orphaned, args=[parent], daemon=True).start()
+    connection = socket.socket(fileno=descriptor)
+    connection.set_inheritable(False)
+    return connection
+
+
+def _exit_when_orphaned(parent: int) -> None:
+    while os.getppid() == parent:
+        time.sleep(1)
+    os._exit(1)
+
+
+def how_it_ended(returncode: int) -> str:
+    if returncode >= 0:
+        return f"exited with status {returncode}"
+    hint = ", as happens when memory runs out" if returncode == -signal.SIGKILL else ""
+    return f"was killed by signal {-returncode} ({signal.strsignal(-returncode)}){hint}"
+
+
+def backoff_s(failures_in_a_row: int) -> float:
+    """The first restart is immediate."""
+    if failures_in_a_row <= 1:
+        return 0.0
+    return min(_LONGEST_BACKOFF_S, 0.1 * 2.0 ** min(failures_in_a_row - 2, 10))

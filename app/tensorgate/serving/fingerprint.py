@@ -1,0 +1,57 @@
+"""Tells whether a version's files have changed, without reading them."""
+
+import hashlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+CONFIG_FILE = "model.toml"
+
+_STRAY_NAMES = {"__pycache__", "__macosx", "lost+found", "thumbs.db", "desktop.ini", "nohup.out"}
+_STRAY_ENDINGS = ("~", ".log", ".pyc")
+
+
+def entries(folder: Path) -> list[os.DirEntry[str]]:
+    """A folder's contents, less hidden files and what editors, shells and Python leave behind."""
+    with os.scandir(folder) as listing:
+        return sorted(filter(_counts, listing), key=lambda entry: entry.name)
+
+
+def _counts(entry: os.DirEntry[str]) -> bool:
+    name = entry.name.lower()
+    if name.startswith(".") or name in _STRAY_NAMES:
+        return False
+    return entry.is_dir() or not name.endswith(_STRAY_ENDINGS)
+
+
+def fingerprint(location: Path) -> str:
+    """`location` is a version's folder, or a model file that stands among unrelated ones."""
+    digest = hashlib.blake2b(digest_size=12)
+    try:
+        for entry in _walk(location, set()) if location.is_dir() else _companions(location):
+            stat = entry.stat()  # Follows links, so a swapped link counts as a change.
+            # ctime too, because cp -p and rsync keep mtime.
+            facts = (entry.path, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+            digest.update(repr(facts).encode())
+    except OSError as error:
+        return f"unreadable: {error}"
+    return digest.hexdigest()
+
+
+def _walk(folder: Path, seen: set[Path]) -> Iterator[os.DirEntry[str]]:
+    if (real := folder.resolve()) in seen:
+        return
+    seen.add(real)
+    for entry in entries(folder):
+        if entry.is_dir():
+            yield from _walk(Path(entry.path), seen)
+        elif entry.is_file() and entry.name.lower() != CONFIG_FILE:
+            yield entry
+
+
+def _companions(file: Path) -> Iterator[os.DirEntry[str]]:
+    """The file, its external weights (model.onnx.data) and the modules that it may import."""
+    for entry in entries(file.parent):
+        is_module = file.suffix == ".py" and entry.name.endswith(".py")
+        if entry.is_file() and (entry.name.startswith(file.name) or is_module):
+            yield entry

@@ -1,0 +1,89 @@
+"""`execution = "inline"`: calls run on the event loop, for models that take microseconds.
+
+Loading and unloading may be slow, so they go to a thread, unless the model is async: what it
+makes in `load` then has to belong to the loop that runs `predict`.
+"""
+
+import asyncio
+import contextlib
+import math
+import threading
+from collections.abc import Callable, Coroutine
+from concurrent.futures import Future
+from time import monotonic
+from typing import Any, TypeVar
+
+from tensorgate.errors import LoadFailure
+from tensorgate.serving.instance import Instance, latest_deadline
+from tensorgate.serving.job_queue import Job
+from tensorgate.serving.loaded_model import Driver, LoadedModel
+
+T = TypeVar("T")
+
+_LONGEST_TURN_S = 0.002
+
+
+class InlineInstance(Instance):
+    def _launch(self) -> None:
+        self._task = asyncio.create_task(self._live())
+
+    async def _live(self) -> None:
+        owner = self._owner
+        try:
+            model = await _on_a_thread(lambda: LoadedModel(owner.load, owner.threads))
+            try:
+                warming_up = model.start(owner.caller(monotonic() + owner.load_timeout_s))
+                self._started.set_result(await _where_it_belongs(model, warming_up))
+                await self._serve(model)
+            finally:
+                await _where_it_belongs(model, model.close())
+        except LoadFailure as failure:
+            self._started.set_exception(LoadFailure(str(failure), failure.trace))
+        finally:
+            self._stopped.set_result(None)
+
+    async def _serve(self, model: LoadedModel) -> None:
+        woken = asyncio.Event()
+        turn_began = monotonic()
+        while (taken := self._owner.queue.take(woken.set)) is not None:
+            if isinstance(taken, float):
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(None if taken == math.inf else taken):
+                        await woken.wait()
+                woken.clear()
+                turn_began = monotonic()
+                continue
+            await self._run(model, taken)
+            if monotonic() - turn_began > _LONGEST_TURN_S:  # Let replies and probes through.
+                await asyncio.sleep(0)
+                turn_began = monotonic()
+
+    async def _run(self, model: LoadedModel, jobs: list[Job]) -> None:
+        self.busy_since = started_at = monotonic()
+        call_model = self._owner.caller(latest_deadline(jobs))
+        outcomes = await model.run([job.request for job in jobs], call_model)
+        self.busy_since = None
+        self._owner.finish(jobs, outcomes, started_at)
+
+    def abort(self) -> None:
+        if self.busy_since is not None:
+            self._task.cancel()
+
+
+async def _where_it_belongs(model: LoadedModel, work: Coroutine[Any, Any, T]) -> T:
+    return await (work if model.is_async else _on_a_thread(lambda: Driver(model).run(work)))
+
+
+async def _on_a_thread(work: Callable[[], T]) -> T:
+    """Unlike an executor's, this thread is a daemon, so a hung load cannot block the exit."""
+    future: Future[T] = Future()
+    future.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return await asyncio.wrap_future(future)

@@ -1,0 +1,68 @@
+"""An instance is one copy of a model that pulls jobs from its version's queue.
+
+This is the interface behind `execution = "thread" | "inline" | "process"`.
+"""
+
+import asyncio
+from abc import ABC, abstractmethod
+from concurrent.futures import Future
+from typing import Protocol
+
+from tensorgate.inference import Description, Outcome
+from tensorgate.runtimes.base import CallModel
+from tensorgate.serving.job_queue import Job, JobQueue
+from tensorgate.serving.plan import Load
+
+
+class Owner(Protocol):
+    """The version, as its instances see it. All of this may be used from any thread."""
+
+    load: Load
+    queue: JobQueue
+    threads: int
+    timeout_s: float
+    load_timeout_s: float
+
+    def finish(self, jobs: list[Job], outcomes: list[Outcome], started_at: float) -> None: ...
+
+    def caller(self, deadline: float) -> CallModel:
+        """How the model calls others, within `deadline`."""
+
+    def count_restart(self) -> None: ...
+
+    def reload_changed_files(self) -> Future[None]:
+        """Done when the files that are there now have taken over, or failed to."""
+
+
+class Instance(ABC):
+    def __init__(self, owner: Owner) -> None:
+        self._owner = owner
+        self._started: Future[Description] = Future()
+        self._stopped: Future[None] = Future()
+        # Running futures cannot be cancelled, so a waiter that gives up leaves them settable.
+        self._started.set_running_or_notify_cancel()
+        self._stopped.set_running_or_notify_cancel()
+
+        self.busy_since: float | None = None
+        """When the running call began, if that call cannot be killed."""
+
+        self.problem = ""
+        """Why this instance takes no jobs for now."""
+
+    async def start(self) -> Description:
+        """Load and warm up, or raise LoadFailure. Then serve until the queue closes."""
+        self._launch()
+        return await asyncio.wrap_future(self._started)
+
+    async def stopped(self) -> None:
+        await asyncio.wrap_future(self._stopped)
+
+    @abstractmethod
+    def _launch(self) -> None: ...
+
+    def abort(self) -> None:  # noqa: B027
+        """Stop at once, where that is possible."""
+
+
+def latest_deadline(jobs: list[Job]) -> float:
+    return jobs[0].deadline if len(jobs) == 1 else max(job.deadline for job in jobs)

@@ -1,0 +1,121 @@
+"""A version's bounded queue. The event loop puts and instances take, each under the one lock."""
+
+import asyncio
+import math
+import threading
+from collections import deque
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from time import monotonic
+from typing import TypeAlias
+
+from tensorgate.inference import Outcome, Request
+
+Wake: TypeAlias = Callable[[], object]
+
+
+@dataclass(slots=True, eq=False)
+class Job:
+    request: Request
+    future: "asyncio.Future[Outcome | None]"
+    """Its result is None if the version closed before the job could run."""
+
+    deadline: float
+    queued_at: float
+    rows: int = 0
+    merge_key: Hashable | None = None
+    started_at: float = 0.0
+    ended_at: float = 0.0
+    was_returned: bool = False
+
+
+class JobQueue:
+    def __init__(self, max_rows: int, delay_s: float) -> None:
+        self.closed = False
+        self._max_rows = max_rows
+        self._delay_s = delay_s
+        self._jobs: deque[Job] = deque()
+        self._idle: dict[Wake, None] = {}  # An ordered set.
+        self._lock = threading.Lock()
+
+    def __len__(self) -> int:
+        return len(self._jobs)
+
+    def put(self, job: Job) -> None:
+        with self._lock:
+            self._jobs.append(job)
+            self._wake_one()
+
+    def put_back(self, jobs: list[Job]) -> None:
+        with self._lock:
+            self._jobs.extendleft(reversed(jobs))
+            self._wake_one()
+
+    def withdraw(self, job: Job) -> None:
+        with self._lock:
+            if job in self._jobs:
+                self._jobs.remove(job)
+
+    def take_all(self) -> list[Job]:
+        with self._lock:
+            jobs = list(self._jobs)
+            self._jobs.clear()
+        return jobs
+
+    def close(self) -> None:
+        """Instances finish what is queued, and then leave."""
+        with self._lock:
+            self.closed = True
+            while self._idle:
+                self._wake_one()
+
+    def leave(self, wake: Wake) -> None:
+        """An instance stops waiting; another must get any wake-up that was meant for it."""
+        with self._lock:
+            self._idle.pop(wake, None)
+            self._wake_one()
+
+    def take(self, wake: Wake) -> list[Job] | float | None:
+        """Return the next call's jobs, or how long to wait for `wake`, or None to leave."""
+        with self._lock:
+            jobs, now = self._jobs, monotonic()
+            # Whoever waits for an expired job has a timer of their own.
+            while jobs and (jobs[0].deadline <= now or jobs[0].future.done()):
+                jobs.popleft()
+            if not jobs and self.closed:
+                return None
+            taken = self._take_batch(now) if jobs else math.inf
+            if isinstance(taken, float):
+                self._idle[wake] = None
+            else:
+                self._idle.pop(wake, None)
+                if jobs:
+                    self._wake_one()
+            return taken
+
+    def _take_batch(self, now: float) -> list[Job] | float:
+        oldest = self._jobs[0]
+        if oldest.merge_key is None:
+            return [self._jobs.popleft()]
+        batch, room, is_full = [], self._max_rows, False
+        for job in self._jobs:
+            if job.merge_key == oldest.merge_key and job.deadline > now and not job.future.done():
+                is_full = is_full or job.rows >= room
+                if job.rows <= room:
+                    batch.append(job)
+                    room -= job.rows
+                if not room:
+                    break
+        if not batch:  # The oldest was abandoned this instant.
+            return 0.0
+        # The delay may use half of a request's time at the most.
+        due = min(oldest.queued_at + self._delay_s, (oldest.queued_at + oldest.deadline) / 2)
+        if now < due and not is_full and not self.closed:
+            return due - now
+        for job in batch:
+            self._jobs.remove(job)
+        return batch
+
+    def _wake_one(self) -> None:
+        if self._idle:
+            self._idle.popitem()[0]()

@@ -1,0 +1,108 @@
+"""Counts, kept as plain numbers that are cheap to bump and to add up over workers.
+
+Every label value is a served model's name, a status or a word of ours, never a caller's text.
+"""
+
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, TypeAlias
+
+SECONDS = (
+    *(0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05),
+    *(0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0),
+)
+ROWS = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024)
+
+
+@dataclass(frozen=True, slots=True)
+class Series:
+    name: str
+    kind: Literal["counter", "gauge", "histogram"]
+    labels: tuple[str, ...]
+    help: str
+    bounds: tuple[float, ...] = ()
+
+
+def _seconds(stage: str, help: str) -> Series:
+    return Series(f"tensorgate_{stage}_seconds", "histogram", ("model",), help, SECONDS)
+
+
+REQUESTS = Series(
+    "tensorgate_requests_total", "counter", ("model", "protocol", "status"), "Inference requests."
+)
+REQUEST_TIME = _seconds("request", "Time from a request's first byte to its reply.")
+QUEUE_TIME = _seconds("queue", "Time that a request waited for an instance.")
+MODEL_TIME = _seconds("model", "Time that a request spent in the model.")
+CODEC_TIME = _seconds("codec", "Time to decode a request and encode its reply.")
+BATCH_ROWS = Series("tensorgate_batch_rows", "histogram", ("model",), "Rows in a call.", ROWS)
+RESTARTS = Series(
+    "tensorgate_restarts_total", "counter", ("kind", "model"), "Processes that were replaced."
+)
+QUEUE_DEPTH = Series("tensorgate_queue_depth", "gauge", ("model",), "Requests that are waiting.")
+HELD_BYTES = Series("tensorgate_held_bytes", "gauge", (), "Bytes of the requests in flight.")
+WORKERS = Series("tensorgate_workers", "gauge", (), "Workers that accept requests.")
+VERSION_STATE = Series(
+    "tensorgate_version_state", "gauge", ("model", "version", "state"), "1 for a version's state."
+)
+
+Samples: TypeAlias = dict[tuple[Series, tuple[str, ...]], list[float]]
+"""Values by series and labels: one number, or a histogram's buckets and then its sum."""
+
+
+class Histogram:
+    __slots__ = ("_bounds", "values")
+
+    def __init__(self, bounds: Sequence[float]) -> None:
+        self._bounds = bounds
+        self.values: list[float] = [0] * (len(bounds) + 2)
+
+    def observe(self, value: float) -> None:
+        self.values[bisect_left(self._bounds, value)] += 1
+        self.values[-1] += value
+
+
+@dataclass(slots=True)
+class ModelMetrics:
+    requests: Counter[tuple[str, int]] = field(default_factory=Counter)
+    """By protocol and status."""
+
+    request_time: Histogram = field(default_factory=lambda: Histogram(SECONDS))
+    queue_time: Histogram = field(default_factory=lambda: Histogram(SECONDS))
+    model_time: Histogram = field(default_factory=lambda: Histogram(SECONDS))
+    codec_time: Histogram = field(default_factory=lambda: Histogram(SECONDS))
+    batch_rows: Histogram = field(default_factory=lambda: Histogram(ROWS))
+    restarts: int = 0
+
+    def samples(self, model: str) -> Samples:
+        samples: Samples = {
+            (REQUESTS, (model, protocol, str(status))): [count]
+            for (protocol, status), count in self.requests.items()
+        }
+        if model:
+            samples[RESTARTS, ("model_process", model)] = [self.restarts]
+            for series, histogram in (
+                (REQUEST_TIME, self.request_time),
+                (QUEUE_TIME, self.queue_time),
+                (MODEL_TIME, self.model_time),
+                (CODEC_TIME, self.codec_time),
+                (BATCH_ROWS, self.batch_rows),
+            ):
+                samples[series, (model,)] = histogram.values.copy()
+        return samples
+
+
+def add_up(parts: Iterable[Samples]) -> Samples:
+    total: Samples = {}
+    for part in parts:
+        for key, values in part.items():
+            total[key] = (
+                list(map(sum, zip(total[key], values, strict=True))) if key in total else values
+            )
+    return total
+
+
+def cumulative_only(samples: Samples) -> Samples:
+    """What still counts after its worker has gone."""
+    return {key: values for key, values in samples.items() if key[0].kind != "gauge"}

@@ -1,0 +1,217 @@
+"""Carries out the plan, and keeps the one table of every load's state."""
+
+import asyncio
+import itertools
+import logging
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from tensorgate.errors import LoadFailure
+from tensorgate.inference import Description
+from tensorgate.logs import fields
+from tensorgate.serving.plan import Actual, Load, Wanted, absent_versions, plan
+from tensorgate.serving.tasks import Tasks
+from tensorgate.status import TRANSITIONS, State, VersionStatus
+
+log = logging.getLogger("tensorgate")
+
+_REMEMBERED_VERSIONS = 32
+_ENDED = (State.RETIRED, State.FAILED)
+_CHANGING = (State.LOADING, State.LOADED)
+_SHOWN_FIRST = [State.SERVING, *_CHANGING, State.FAILED, State.UNLOADING, State.RETIRED]
+
+
+@dataclass(frozen=True, slots=True)
+class ModelView:
+    """What every worker is told about one model. Loads are known by their serial numbers."""
+
+    serving: Mapping[int, int] = field(default_factory=dict)
+    labels: Mapping[str, int] = field(default_factory=dict)
+    statuses: tuple[VersionStatus, ...] = ()
+
+
+class Fleet(Protocol):
+    """Whatever holds the models: this process, or all the workers. It acts in the order told."""
+
+    async def load(self, serial: int, load: Load) -> Description:
+        """Load and warm up, or raise LoadFailure."""
+
+    def publish(self, name: str, view: ModelView) -> None: ...
+
+    async def unload(self, serial: int) -> None:
+        """Drain and unload; or give up a load that is under way."""
+
+    async def settle(self, ready: bool) -> None:
+        """Return once all that was published is in force. `ready` ends the start-up."""
+
+
+@dataclass(slots=True)
+class _Record:
+    load: Load
+    serial: int
+    state: State = State.LOADING
+    reason: str = ""
+    description: Description | None = None
+
+    def move(self, state: State) -> None:
+        assert state in TRANSITIONS[self.state], f"{self.state} cannot become {state}"
+        self.state = state
+
+
+@dataclass(slots=True)
+class _Model:
+    wanted: Wanted = field(default_factory=Wanted)
+    records: dict[Load, _Record] = field(default_factory=dict)
+    view: ModelView = field(default_factory=ModelView)
+
+
+class Reconciler:
+    def __init__(self, fleet: Fleet) -> None:
+        self._fleet = fleet
+        self._models: dict[str, _Model] = {}
+        self._serials = itertools.count(1)
+        self._tasks = Tasks()
+        self._changed = asyncio.Event()
+
+    def want(self, name: str, wanted: Wanted, retry: bool = False) -> None:
+        """With `retry`, files that failed to load are tried again."""
+        if name not in self._models and wanted == Wanted():
+            return
+        model = self._models.setdefault(name, _Model())
+        if wanted == model.wanted and not retry:
+            return
+        model.wanted = wanted
+        for problem in _problems(wanted).values():
+            log.error("model %r: %s", name, problem)
+        for load, record in list(model.records.items()):
+            if record.state is State.FAILED and (retry or load not in wanted.loads):
+                del model.records[load]
+        self._advance(name)
+
+    def lose(self, load: Load, failure: LoadFailure) -> None:
+        """No worker holds `load` any more, and it cannot be loaded again."""
+        record = self._models[load.name].records.get(load)
+        if record and State.FAILED in TRANSITIONS[record.state]:
+            self._fail(record, failure)
+            self._advance(load.name)
+
+    async def settled(self, name: str | None = None, unloaded: bool = False) -> None:
+        """Wait until the model, or every model, has finished loading (and unloading)."""
+        busy = (*_CHANGING, State.UNLOADING) if unloaded else _CHANGING
+        while any(
+            record.state in busy
+            for key, model in self._models.items()
+            if name in (None, key)
+            for record in model.records.values()
+        ):
+            self._changed.clear()
+            await self._changed.wait()
+
+    def failures(self, name: str | None = None) -> list[str]:
+        return [
+            status.reason
+            for key, model in self._models.items()
+            if name in (None, key)
+            for status in model.view.statuses
+            if status.reason
+        ]
+
+    def served(self) -> dict[str, Description]:
+        """Each model that is serving, as its highest version describes it."""
+        return {
+            name: record.description
+            for name, model in sorted(self._models.items())
+            for record in sorted(model.records.values(), key=lambda record: record.load.version)
+            if record.state is State.SERVING and record.description
+        }
+
+    async def close(self) -> None:
+        await self._tasks.cancel()
+
+    def _advance(self, name: str) -> None:
+        model = self._models[name]
+        records = model.records
+        states = {load: record.state for load, record in records.items()}
+        step = plan(model.wanted, Actual(states, model.view.labels))
+        for load in step.load:
+            records.pop(load, None)
+            records[load] = _Record(load, next(self._serials))
+            self._tasks.start(self._load(records[load]))
+        for load in step.serve.values():
+            if records[load].state is State.LOADED:
+                records[load].move(State.SERVING)
+        for load in step.unload:
+            records[load].move(State.UNLOADING)
+            # The task first runs after the publish below, so traffic has left by then.
+            self._tasks.start(self._unload(records[load]))
+        retired = [load for load, record in records.items() if record.state is State.RETIRED]
+        for load in retired[:-_REMEMBERED_VERSIONS]:
+            del records[load]
+        serving = {version: records[load].serial for version, load in step.serve.items()}
+        model.view = ModelView(serving, step.labels, _statuses(model))
+        self._fleet.publish(name, model.view)
+        self._changed.set()
+
+    async def _load(self, record: _Record) -> None:
+        load, started = record.load, time.monotonic()
+        try:
+            record.description = await self._fleet.load(record.serial, load)
+        except LoadFailure as failure:
+            if record.state is State.LOADING:
+                self._fail(record, failure)
+        else:
+            if record.state is State.LOADING:
+                record.move(State.LOADED)
+                seconds = time.monotonic() - started
+                log.info("loaded %r version %d in %.2f s", load.name, load.version, seconds)
+        self._advance(load.name)
+
+    def _fail(self, record: _Record, failure: LoadFailure) -> None:
+        record.move(State.FAILED)
+        record.reason = str(failure)
+        load = record.load
+        log.error(
+            "could not load %r version %d: %s",
+            *(load.name, load.version, failure),
+            extra=fields(trace=failure.trace),
+        )
+        self._tasks.start(self._fleet.unload(record.serial))
+
+    async def _unload(self, record: _Record) -> None:
+        await self._fleet.unload(record.serial)
+        record.move(State.RETIRED)
+        record.description = None
+        log.info("unloaded %r version %d", record.load.name, record.load.version)
+        self._advance(record.load.name)
+
+
+def _problems(wanted: Wanted) -> dict[int | None, str]:
+    """What is wrong with the model's files, by the version that it concerns."""
+    if wanted.problem:
+        return {None: wanted.problem}
+    return {
+        version: f"version {version} is named in the model's config, but has no folder"
+        for version in absent_versions(wanted)
+    }
+
+
+def _statuses(model: _Model) -> tuple[VersionStatus, ...]:
+    """One row for each version, though it may have several loads."""
+    states: dict[int, State] = {}
+    reasons: dict[int, str] = {}
+    for record in sorted(model.records.values(), key=lambda x: _SHOWN_FIRST.index(x.state)):
+        states.setdefault(record.load.version, record.state)
+        if record.reason:
+            reasons[record.load.version] = record.reason
+    for version, problem in _problems(model.wanted).items():
+        live = [number for number, state in states.items() if state not in _ENDED]
+        for number in [version] if version is not None else live or [max(states, default=1)]:
+            reasons[number] = problem
+            if number not in live:
+                states[number] = State.FAILED
+    return tuple(
+        VersionStatus(version, state, reasons.get(version, ""))
+        for version, state in sorted(states.items())
+    )

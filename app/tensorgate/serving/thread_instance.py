@@ -1,0 +1,72 @@
+"""`execution = "thread"`: the instance's own thread loads, runs and unloads the model."""
+
+import contextlib
+import math
+import queue
+import threading
+from time import monotonic
+
+from tensorgate.errors import LoadFailure
+from tensorgate.serving.instance import Instance, Owner, latest_deadline
+from tensorgate.serving.job_queue import Job
+from tensorgate.serving.loaded_model import Driver, LoadedModel
+
+
+class ThreadInstance(Instance):
+    def __init__(self, owner: Owner) -> None:
+        super().__init__(owner)
+        self._wake_ups: queue.SimpleQueue[None] = queue.SimpleQueue()
+
+    def _launch(self) -> None:
+        # A daemon, because a stuck call must not keep the process from ending.
+        name = f"model {self._owner.load.name}"
+        threading.Thread(target=self._live, name=name, daemon=True).start()
+
+    def _live(self) -> None:
+        try:
+            self._serve()
+        except LoadFailure as failure:
+            self._started.set_exception(LoadFailure(str(failure), failure.trace))
+        finally:
+            self._stopped.set_result(None)
+
+    def _serve(self) -> None:
+        owner = self._owner
+        model = LoadedModel(owner.load, owner.threads)
+        driver = Driver(model)
+        try:
+            warming_up = model.start(owner.caller(monotonic() + owner.load_timeout_s))
+            self._started.set_result(driver.run(warming_up))
+            while self._run(model, driver, self._next_jobs(math.inf)):
+                pass
+        finally:
+            driver.run(model.close())
+            driver.close()
+
+    def _run(self, model: LoadedModel, driver: Driver, jobs: list[Job] | None) -> bool:
+        """A function of its own, so that no request is held while the thread waits."""
+        if jobs:
+            self.busy_since = started_at = monotonic()
+            call_model = self._owner.caller(latest_deadline(jobs))
+            outcomes = driver.run(model.run([job.request for job in jobs], call_model))
+            self.busy_since = None
+            self._owner.finish(jobs, outcomes, started_at)
+        return jobs is not None
+
+    def _next_jobs(self, patience_s: float) -> list[Job] | None:
+        """Jobs; or none, after a wait; or None, once the queue is closed and empty."""
+        taken = self._owner.queue.take(self._wake)
+        if not isinstance(taken, float):
+            return taken
+        self._sleep(min(taken, patience_s))
+        return []
+
+    def _wake(self) -> None:
+        self._wake_ups.put(None)
+
+    def _sleep(self, seconds: float) -> None:
+        if seconds == math.inf:
+            self._wake_ups.get()
+        else:
+            with contextlib.suppress(queue.Empty):
+                self._wake_ups.get(timeout=seconds)
