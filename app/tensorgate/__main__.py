@@ -1,0 +1,3 @@
+from tensorgate.cli.main import main
+
+main(prog_name="tensorgate")

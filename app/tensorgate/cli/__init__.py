@@ -1,0 +1,1 @@
+"""The `tensorgate` command."""

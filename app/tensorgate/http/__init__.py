@@ -1,0 +1,1 @@
+"""The HTTP shell: the FastAPI app, its routes and error table, and the server that runs it."""

@@ -1,0 +1,180 @@
+"""The bodies as OpenAPI describes them. Requests are read by `protocols`, never through these."""
+
+from typing import Any
+
+from tensorgate.tensors.datatypes import DATATYPES
+from tensorgate.tensors.limits import MAX_RANK
+
+Schema = dict[str, Any]
+
+_TEXT: Schema = {"type": "string"}
+_FLAG: Schema = {"type": "boolean"}
+_COUNT: Schema = {"type": "integer", "minimum": 0}
+_DATATYPE: Schema = {"type": "string", "enum": list(DATATYPES)}
+
+
+def ref(name: str) -> Schema:
+    return {"$ref": f"#/components/schemas/{name}"}
+
+
+def _list(items: Schema, **more: object) -> Schema:
+    return {"type": "array", "items": items, **more}
+
+
+def _map(values: Schema) -> Schema:
+    return {"type": "object", "additionalProperties": values}
+
+
+def _object(required: dict[str, Schema], optional: dict[str, Schema] | None = None) -> Schema:
+    schema: Schema = {"type": "object", "properties": required | (optional or {})}
+    return schema | {"required": list(required)} if required else schema
+
+
+def _about(schema: Schema, description: str) -> Schema:
+    return {**schema, "description": description}
+
+
+_SHAPE = _list(_COUNT, maxItems=MAX_RANK)
+_BINARY_SIZE = _object(
+    {}, {"binary_data_size": _about(_COUNT, "The length of this tensor's part after the JSON.")}
+)
+_TENSOR_OR_NAMED = {"anyOf": [ref("Values"), _map(ref("Values"))]}
+_SIGNATURE_NAME = _about(_TEXT, "Absent or empty means serving_default.")
+_TF_TENSOR = _object(
+    {
+        "dtype": _TEXT,
+        "tensor_shape": _object(
+            {"dim": _list(_object({"size": _TEXT, "name": _TEXT})), "unknown_rank": _FLAG}
+        ),
+    },
+    {"name": _TEXT},
+)
+
+SCHEMAS: dict[str, Schema] = {
+    "Error": _object({"error": _TEXT}),
+    "Live": _object({"live": _FLAG}),
+    "Ready": _object({"ready": _FLAG}, {"name": _TEXT}),
+    "Base64": {**_object({"b64": _TEXT}), "additionalProperties": False},
+    "Values": _about(
+        {"anyOf": [{"type": ["number", "boolean", "string"]}, ref("Base64"), _list(ref("Values"))]},
+        "One element, or nested lists of them. Floats may also be the bare tokens NaN, Infinity "
+        "and -Infinity.",
+    ),
+    "ServerMetadata": _object({"name": _TEXT, "version": _TEXT, "extensions": _list(_TEXT)}),
+    "TensorMetadata": _object(
+        {
+            "name": _TEXT,
+            "datatype": _DATATYPE,
+            "shape": _about(_list({"type": "integer", "minimum": -1}), "-1 is any size."),
+        }
+    ),
+    "ModelMetadata": _object(
+        {
+            "name": _TEXT,
+            "versions": _list(_TEXT),
+            "platform": _TEXT,
+            "inputs": _list(ref("TensorMetadata")),
+            "outputs": _list(ref("TensorMetadata")),
+        }
+    ),
+    "Tensor": _object(
+        {"name": _TEXT, "datatype": _DATATYPE, "shape": _SHAPE},
+        {"data": ref("Values"), "parameters": _BINARY_SIZE},
+    ),
+    "InferRequest": _object(
+        {"inputs": _list(ref("Tensor"))},
+        {
+            "id": _about(_TEXT, "Echoed in the reply."),
+            "outputs": _about(
+                _list(
+                    _object({"name": _TEXT}, {"parameters": _object({}, {"binary_data": _FLAG})})
+                ),
+                "Absent or empty means all.",
+            ),
+            "parameters": _about(
+                _object(
+                    {},
+                    {
+                        "binary_data_output": _FLAG,
+                        "timeout": _about(_COUNT, "Microseconds."),
+                        "signature_name": _SIGNATURE_NAME,
+                    },
+                ),
+                "Other members go to the model.",
+            ),
+        },
+    ),
+    "InferReply": _object(
+        {"model_name": _TEXT, "model_version": _TEXT, "outputs": _list(ref("Tensor"))},
+        {"id": _TEXT},
+    ),
+    "IndexRequest": _object({}, {"ready": _about(_FLAG, "List only versions that are serving.")}),
+    "Index": _list(
+        _object(
+            {"name": _TEXT},
+            {
+                "version": _TEXT,
+                "state": {"enum": ["LOADING", "READY", "UNLOADING", "UNAVAILABLE"]},
+                "reason": _TEXT,
+            },
+        )
+    ),
+    "ModelList": _object({"models": _list(_TEXT)}),
+    "PredictRequest": {
+        "oneOf": [
+            _object(
+                {"instances": _list(_TENSOR_OR_NAMED, minItems=1)},
+                {"signature_name": _SIGNATURE_NAME},
+            )
+            | {"title": "Rows"},
+            _object({"inputs": _TENSOR_OR_NAMED}, {"signature_name": _SIGNATURE_NAME})
+            | {"title": "Columns"},
+        ]
+    },
+    "PredictReply": {
+        "oneOf": [
+            _object({"predictions": _list(_TENSOR_OR_NAMED)}) | {"title": "Rows"},
+            _object({"outputs": _TENSOR_OR_NAMED}) | {"title": "Columns"},
+        ]
+    },
+    "ExamplesRequest": _object(
+        {"examples": _list(_map(ref("Values")), minItems=1)},
+        {"context": _map(ref("Values")), "signature_name": _SIGNATURE_NAME},
+    ),
+    "ExamplesReply": _object({"results": _list(ref("Values"))}),
+    "ModelStatus": _object(
+        {
+            "model_version_status": _list(
+                _object(
+                    {
+                        "version": _TEXT,
+                        "state": {"enum": ["LOADING", "AVAILABLE", "UNLOADING", "END"]},
+                        "status": _object({"error_code": _TEXT, "error_message": _TEXT}),
+                    }
+                )
+            )
+        }
+    ),
+    "SignatureMetadata": _object(
+        {
+            "model_spec": _object({"name": _TEXT, "signature_name": _TEXT, "version": _TEXT}),
+            "metadata": _object(
+                {
+                    "signature_def": _object(
+                        {
+                            "signature_def": _map(
+                                _object(
+                                    {
+                                        "inputs": _map(_TF_TENSOR),
+                                        "outputs": _map(_TF_TENSOR),
+                                        "method_name": _TEXT,
+                                    }
+                                )
+                            )
+                        }
+                    )
+                }
+            ),
+        }
+    ),
+}

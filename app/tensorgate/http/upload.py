@@ -1,0 +1,103 @@
+"""Reads an inference request's body within the size limits."""
+
+from collections.abc import Mapping
+from time import monotonic
+
+from tensorgate.errors import InvalidInput, TooLarge
+from tensorgate.http.compression import inflater_for
+from tensorgate.http.errors import HungUp
+from tensorgate.http.exchanges import Exchange, Exchanges
+from tensorgate.protocols.wire import Body
+from tensorgate.settings import Settings
+from tensorgate.wording import quote
+
+JSON_LENGTH_HEADER = b"inference-header-content-length"
+
+
+class Uploads:
+    def __init__(self, settings: Settings, exchanges: Exchanges) -> None:
+        self._settings = settings
+        self._exchanges = exchanges
+        self._body_limit = int(min(settings.max_body_size, settings.max_held_size))
+        self._json_limit = int(min(settings.max_json_size, self._body_limit))
+
+    async def read(self, exchange: Exchange, headers: Mapping[bytes, bytes]) -> Body:
+        json_length = None
+        limit = self._json_limit
+        if JSON_LENGTH_HEADER in headers:
+            json_length = _json_length(headers[JSON_LENGTH_HEADER])
+            limit = self._body_limit
+        inflater = None
+        if b"content-encoding" in headers:
+            inflater = inflater_for(headers[b"content-encoding"])
+        promised = headers.get(b"content-length", b"")
+        if promised.isdigit() and int(promised) > limit and not inflater:
+            raise self._too_large(limit, int(promised))
+
+        chunks = []
+        while True:
+            message = await exchange.receive()
+            if message["type"] == "http.disconnect":
+                raise HungUp("the caller left during the upload")
+            if inflater:
+                async for piece in inflater.feed(message.get("body", b"")):
+                    chunks.append(self._admit(exchange, piece, limit, json_length))
+            else:
+                chunks.append(self._admit(exchange, message.get("body", b""), limit, json_length))
+            if not message.get("more_body"):
+                break
+            self._exchanges.note_progress(exchange, monotonic())
+        if inflater:
+            inflater.finish()
+        if json_length is None:
+            return Body(b"".join(chunks))
+        if json_length > exchange.held:
+            raise InvalidInput(
+                f"Inference-Header-Content-Length is {json_length}, but the whole body has only "
+                f"{exchange.held} bytes; it must be the length of the JSON part"
+            )
+        return _split(chunks, json_length)
+
+    def _admit(
+        self, exchange: Exchange, chunk: bytes, limit: int, json_length: int | None
+    ) -> bytes:
+        size = exchange.held + len(chunk)
+        if size > limit:
+            raise self._too_large(limit, size)
+        if json_length and min(json_length, size) > self._json_limit:
+            raise self._too_large(self._json_limit, json_length)
+        self._exchanges.hold(exchange, len(chunk))
+        return chunk
+
+    def _too_large(self, limit: int, size: int) -> TooLarge:
+        settings = self._settings
+        if limit == settings.max_json_size and size <= self._body_limit:
+            subject, setting = "body's JSON", "max_json_size"
+        elif self._body_limit == settings.max_body_size:
+            subject, setting = "body", "max_body_size"
+        else:
+            subject, setting = "body", "max_held_size"
+        return TooLarge(
+            f"the {subject} is past the limit of {getattr(settings, setting).human_readable()} "
+            f"({setting}: --{setting.replace('_', '-')} or TENSORGATE_{setting.upper()}); send "
+            "less at a time, or send v2 binary tensors, which are smaller than JSON"
+        )
+
+
+def _json_length(value: bytes) -> int:
+    if not value.isdigit() or len(value) > 20:
+        raise InvalidInput(
+            "Inference-Header-Content-Length must be the JSON part's length in bytes, "
+            f"got {quote(value.decode('latin-1'))}"
+        )
+    return int(value)
+
+
+def _split(chunks: list[bytes], json_length: int) -> Body:
+    """The binary part gets a fresh buffer, so that arrays over it are writable and aligned."""
+    json_parts, binary_parts = [], []
+    for chunk in chunks:
+        json_parts.append(memoryview(chunk)[:json_length])
+        binary_parts.append(memoryview(chunk)[json_length:])
+        json_length = max(0, json_length - len(chunk))
+    return Body(b"".join(json_parts), bytearray().join(binary_parts))

@@ -1,0 +1,36 @@
+"""The main function of each process under `--workers N`."""
+
+import asyncio
+import socket
+
+from tensorgate import logs
+from tensorgate.http.server import Front, run_to_the_end, stop_on_signals, unless_stopped
+from tensorgate.serving.link import Link
+from tensorgate.serving.worker_link import SupervisorLink
+
+
+def main(connection: socket.socket) -> None:
+    run_to_the_end(lambda: _work(connection))
+
+
+async def _work(connection: socket.socket) -> None:
+    stop = stop_on_signals()
+    link = await Link.over(connection)
+    _, _, (settings, descriptor) = await link.receive()
+    listener = socket.socket(fileno=descriptor)
+    listener.set_inheritable(False)
+    logs.configure(settings.log_level, settings.log_format)
+
+    front = Front(settings)
+    supervisor = SupervisorLink(link, front.service)
+    front.service.open(supervisor, supervisor.totals)
+    obeying = asyncio.create_task(supervisor.run(stop.set))
+    try:
+        if await unless_stopped(supervisor.may_accept.wait(), stop):
+            async with front.serving(listener):
+                await stop.wait()
+    finally:
+        supervisor.report()
+        obeying.cancel()
+        await asyncio.wait([obeying])
+        await front.service.close()
