@@ -1,0 +1,40 @@
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.support import Server
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def repository(tmp_path):
+    folder = tmp_path / "models"
+    folder.mkdir()
+    return folder
+
+
+@pytest.fixture
+def serve(tmp_path):
+    """Start a server with these arguments; it is stopped after the test."""
+    servers = []
+
+    def start(*arguments, ready=True, **options):
+        servers.append(server := Server(tmp_path, *arguments, **options))
+        return server.wait_until_ready() if ready else server
+
+    yield start
+    for server in servers:
+        server.stop()
+
+
+@pytest.fixture(scope="session")
+def demo(tmp_path_factory):
+    with Server(tmp_path_factory.mktemp("demo"), "--demo") as server:
+        yield server
