@@ -1,0 +1,93 @@
+"""A running server, with the children that it starts."""
+
+import http.client
+import os
+import signal
+import socket
+import subprocess
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack, closing, suppress
+from pathlib import Path
+from typing import Any
+
+from scripts.benchmark.errors import InvalidRun
+
+_PATIENCE_S = 120
+# The caller's settings must not tune, or reach into, any server.
+_NOT_INHERITED = ("TENSORGATE_", "MLSERVER_", "OTEL_", "PYTHONPATH")
+
+
+def free_ports(count: int) -> list[int]:
+    with ExitStack() as stack:
+        listeners = [
+            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
+        ]
+        return [listener.getsockname()[1] for listener in listeners]
+
+
+class ServerProcess:
+    def __init__(
+        self, name: str, command: Sequence[str], env: Mapping[str, str], folder: Path, port: int
+    ) -> None:
+        self.name = name
+        self.port = port
+        self._log = folder / "server.log"
+        inherited = {k: v for k, v in os.environ.items() if not k.startswith(_NOT_INHERITED)}
+        self._started = time.perf_counter()
+        with self._log.open("wb") as log:
+            self._process = subprocess.Popen(
+                command,
+                cwd=folder,
+                env={**inherited, **env},
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+            )
+        self.ready_s = float("nan")
+
+    @property
+    def log_tail(self) -> str:
+        return self._log.read_text("utf-8", "replace")[-2000:]
+
+    def request(
+        self, method: str, path: str, body: bytes | None = None, headers: Any = ()
+    ) -> tuple[int, Any, bytes]:
+        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=_PATIENCE_S)
+        with closing(connection):
+            connection.request(method, path, body, dict(headers))
+            reply = connection.getresponse()
+            return reply.status, reply.headers, reply.read()
+
+    def wait_until_ready(self, models: Iterable[str]) -> None:
+        # Each model is asked, since a server may call itself ready before it has found them.
+        for model in models:
+            while not self._answers(f"/v2/models/{model}/ready"):
+                is_late = time.perf_counter() - self._started > _PATIENCE_S
+                if is_late or self._process.poll() is not None:
+                    raise InvalidRun(f"{self.name} did not become ready:\n{self.log_tail}")
+                time.sleep(0.01)
+        self.ready_s = time.perf_counter() - self._started
+
+    def _answers(self, path: str) -> bool:
+        try:
+            return self.request("GET", path)[0] == 200
+        except OSError:
+            return False
+
+    def process_ids(self) -> list[int]:
+        found = []
+        for entry in Path("/proc").glob("[0-9]*"):
+            with suppress(ProcessLookupError):
+                if os.getsid(int(entry.name)) == self._process.pid:
+                    found.append(int(entry.name))
+        return found
+
+    def stop(self) -> None:
+        self._process.terminate()
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(15)
+        with suppress(ProcessLookupError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.wait()

@@ -1,0 +1,99 @@
+"""What the benchmark needs of a server, and the virtual environment that a peer lives in."""
+
+import json
+import shutil
+import subprocess
+import sys
+import tempfile
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from scripts.benchmark.errors import InvalidRun
+from scripts.benchmark.models.functions import MODELS
+from scripts.benchmark.process import ServerProcess, free_ports
+from scripts.benchmark.workloads import Workload
+
+_MODEL_FILES = Path(__file__).parents[1] / "models"
+_PRINT_VERSIONS = """
+import importlib.metadata as metadata, json
+print(json.dumps({package.name.lower(): package.version for package in metadata.distributions()}))
+"""
+
+
+class Server(ABC):
+    name: str
+    models: Sequence[str] = tuple(MODELS)
+    requirements: Sequence[str] = ()
+    reported_packages: Sequence[str] = ()
+
+    def __init__(self, peers: Path) -> None:
+        self.peers = peers
+        self.venv = peers / self.name
+        self.python = self.venv / "bin/python"
+
+    @abstractmethod
+    def prepare(self, repository: Path, port: int, spare_port: int) -> list[str]:
+        """Write the models, and return a command that serves them on loopback alone."""
+
+    def environment(self) -> dict[str, str]:
+        return {}
+
+    def can_serve(self, workload: Workload) -> bool:
+        return True
+
+    def for_footprint(self) -> "Server":
+        """The server whose start-up and idle memory stand for this one's."""
+        return self
+
+    def install(self) -> None:
+        stamp, wanted = self.venv / "installed", "\n".join(self.requirements)
+        if not wanted or (stamp.exists() and stamp.read_text() == wanted):
+            return
+        python = shutil.which("python3.11")
+        if python is None:
+            raise InvalidRun(f"installing {self.name} needs python3.11 on PATH")
+        print(f"Installing {self.name} into {self.venv} ...", file=sys.stderr)
+        _output([python, "-m", "venv", "--clear", self.venv])
+        _output([self.python, "-m", "pip", "install", "--quiet", *self.requirements])
+        self.finish_install()
+        stamp.write_text(wanted)
+
+    def finish_install(self) -> None:  # noqa: B027 (most servers have nothing to do)
+        """Whatever pip leaves undone."""
+
+    def describe(self) -> str:
+        found = json.loads(self.run_python(_PRINT_VERSIONS))
+        versions = (f"{name} {found.get(name, 'absent')}" for name in self.reported_packages)
+        return f"{self.name}: {', '.join(versions)}"
+
+    def run_python(self, code: str) -> str:
+        return _output([self.python, "-I", "-c", code]).strip()
+
+    def write_adapter(self, folder: Path) -> None:
+        folder.mkdir(parents=True)
+        shutil.copy(_MODEL_FILES / f"for_{self.name}.py", folder / "model.py")
+        shutil.copy(_MODEL_FILES / "functions.py", folder)
+
+    @contextmanager
+    def start(self, scratch: Path) -> Iterator[ServerProcess]:
+        folder = Path(tempfile.mkdtemp(dir=scratch))
+        port, spare_port = free_ports(2)
+        command = self.prepare(folder / "models", port, spare_port)
+        process = ServerProcess(self.name, command, self.environment(), folder, port)
+        try:
+            process.wait_until_ready(self.models)
+            yield process
+        finally:
+            process.stop()
+
+
+def _output(command: Sequence[str | Path]) -> str:
+    try:
+        done = subprocess.run(command, capture_output=True, text=True, timeout=1800)
+    except FileNotFoundError:
+        raise InvalidRun(f"{command[0]} does not exist") from None
+    if done.returncode:
+        raise InvalidRun(f"{command[0]} failed:\n{done.stderr[-2000:]}")
+    return done.stdout

@@ -1,0 +1,63 @@
+import os
+import shutil
+from pathlib import Path
+
+from scripts.benchmark.models.functions import MODELS
+from scripts.benchmark.servers.base import Server
+
+_TYPES = {"FP32": "TYPE_FP32", "BYTES": "TYPE_STRING"}
+_CONFIG = """\
+backend: "python"
+max_batch_size: 0
+input {{ name: "x" data_type: {type} dims: [-1, -1] }}
+output {{ name: "y" data_type: {type} dims: [-1, -1] }}
+instance_group {{ kind: KIND_CPU count: 1 }}
+"""
+
+
+class Triton(Server):
+    """The C++ server and Python backend that NVIDIA ships inside its PyTriton wheel."""
+
+    name = "triton"
+    # Under NumPy 2 this backend's output tensors come out empty.
+    requirements = ("nvidia-pytriton==0.7.0", "numpy<2")
+    reported_packages = ("nvidia-pytriton", "numpy")
+
+    @property
+    def _packages(self) -> Path:
+        return self.venv / "lib/python3.11/site-packages"
+
+    @property
+    def _home(self) -> Path:
+        return self._packages / "pytriton/tritonserver"
+
+    def finish_install(self) -> None:
+        # The wheel holds a stub for each Python version, and the backend looks for one beside it.
+        stub = self._home / "python_backend_stubs/3.11/triton_python_backend_stub"
+        placed = shutil.copy(stub, self._home / "backends/python")
+        for program in (Path(placed), self._home / "bin/tritonserver"):
+            program.chmod(0o755)
+
+    def environment(self) -> dict[str, str]:
+        libpython = self.run_python("import sysconfig; print(sysconfig.get_config_var('LIBDIR'))")
+        return {
+            "PATH": f"{self.python.parent}:{os.environ['PATH']}",
+            "LD_LIBRARY_PATH": f"{libpython}:{self._packages / 'nvidia_pytriton.libs'}",
+        }
+
+    def prepare(self, repository: Path, port: int, spare_port: int) -> list[str]:
+        for model in self.models:
+            self.write_adapter(repository / model / "1")
+            config = _CONFIG.format(type=_TYPES[MODELS[model].datatype])
+            (repository / model / "config.pbtxt").write_text(config)
+        return [
+            str(self._home / "bin/tritonserver"),
+            f"--model-repository={repository}",
+            f"--backend-directory={self._home / 'backends'}",
+            "--http-address=127.0.0.1",
+            f"--http-port={port}",
+            "--allow-grpc=false",
+            "--allow-metrics=false",
+            "--log-info=false",
+            "--disable-auto-complete-config",
+        ]
