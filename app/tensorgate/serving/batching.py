@@ -1,5 +1,6 @@
 """Merging requests into one call, so that each caller gets what it would have got alone."""
 
+import contextlib
 from collections.abc import Awaitable, Callable, Hashable, Sequence
 from dataclasses import replace
 
@@ -41,9 +42,10 @@ async def run_merged(
     """If the merged call fails, halve it and run each half, so that only the culprit fails."""
     if len(requests) == 1:
         return [await run(requests[0])]
-    outcome = await run(_merge(requests))
-    if not isinstance(outcome, Fault) and (parts := _split(outcome, requests)):
-        return list(parts)
+    with contextlib.suppress(MemoryError):  # The halves may fit where the whole does not.
+        outcome = await run(_merge(requests))
+        if not isinstance(outcome, Fault) and (parts := _split(outcome, requests)):
+            return list(parts)
     half = len(requests) // 2
     return await run_merged(requests[:half], run) + await run_merged(requests[half:], run)
 

@@ -1,5 +1,6 @@
 """Child processes that are spawned, never forked, and that do not outlive their parent."""
 
+import contextlib
 import ctypes
 import os
 import signal
@@ -8,6 +9,9 @@ import subprocess
 import sys
 import threading
 import time
+
+STEADY_AFTER_S = 10.0
+"""A child that lived this long did not end in a crash loop."""
 
 _PR_SET_PDEATHSIG = 1
 _LONGEST_BACKOFF_S = 5.0
@@ -45,7 +49,15 @@ def attach(descriptor: int, parent: int) -> socket.socket:
     threading.Thread(target=_exit_when_orphaned, args=[parent], daemon=True).start()
     connection = socket.socket(fileno=descriptor)
     connection.set_inheritable(False)
+    # A fork that a model makes would hold the connection open, and so hide this process's death.
+    os.register_at_fork(after_in_child=connection.close)
     return connection
+
+
+def kill(process: subprocess.Popen[bytes]) -> None:
+    """Kill a child, and whatever it has started."""
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(process.pid, signal.SIGKILL)
 
 
 def _exit_when_orphaned(parent: int) -> None:

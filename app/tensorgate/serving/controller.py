@@ -76,6 +76,8 @@ class Controller:
                 return await asyncio.to_thread(self._source.scan)
         except (OSError, ConfigError) as error:
             raise Unavailable(f"cannot read the repository: {error}") from None
+        except Exception as error:  # Polling must outlive whatever a file provokes.
+            raise Unavailable(f"cannot read the repository: {error!r}") from None
 
     async def _poll(self, previous: dict[str, Wanted]) -> None:
         trouble = ""

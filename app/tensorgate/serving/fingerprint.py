@@ -29,9 +29,11 @@ def fingerprint(location: Path) -> str:
     digest = hashlib.blake2b(digest_size=12)
     try:
         for entry in _walk(location, set()) if location.is_dir() else _companions(location):
-            stat = entry.stat()  # Follows links, so a swapped link counts as a change.
+            stat = entry.stat()
+            # The real path, because a swapped link may lead to files of equal size and times.
             # ctime too, because cp -p and rsync keep mtime.
-            facts = (entry.path, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+            real = os.path.realpath(entry)
+            facts = (entry.path, real, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
             digest.update(repr(facts).encode())
     except OSError as error:
         return f"unreadable: {error}"

@@ -13,10 +13,9 @@ from concurrent.futures import Future
 from time import monotonic
 from typing import Any, TypeVar
 
-from tensorgate.errors import LoadFailure
 from tensorgate.serving.instance import Instance, latest_deadline
 from tensorgate.serving.job_queue import Job
-from tensorgate.serving.loaded_model import Driver, LoadedModel
+from tensorgate.serving.loaded_model import Driver, LoadedModel, as_load_failure
 
 T = TypeVar("T")
 
@@ -24,23 +23,26 @@ _LONGEST_TURN_S = 0.002
 
 
 class InlineInstance(Instance):
+    _is_async = False
+
     def _launch(self) -> None:
         self._task = asyncio.create_task(self._live())
 
     async def _live(self) -> None:
-        owner = self._owner
+        owner, failure = self._owner, None
         try:
             model = await _on_a_thread(lambda: LoadedModel(owner.load, owner.threads))
             try:
+                self._is_async = model.is_async
                 warming_up = model.start(owner.caller(monotonic() + owner.load_timeout_s))
                 self._started.set_result(await _where_it_belongs(model, warming_up))
                 await self._serve(model)
             finally:
                 await _where_it_belongs(model, model.close())
-        except LoadFailure as failure:
-            self._started.set_exception(LoadFailure(str(failure), failure.trace))
+        except Exception as error:
+            failure = as_load_failure(error, owner.load.location)
         finally:
-            self._stopped.set_result(None)
+            self._end(failure)
 
     async def _serve(self, model: LoadedModel) -> None:
         woken = asyncio.Event()
@@ -66,7 +68,7 @@ class InlineInstance(Instance):
         self._owner.finish(jobs, outcomes, started_at)
 
     def abort(self) -> None:
-        if self.busy_since is not None:
+        if self._is_async and (self.busy_since is not None or not self._started.done()):
             self._task.cancel()
 
 

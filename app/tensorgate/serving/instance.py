@@ -4,14 +4,20 @@ This is the interface behind `execution = "thread" | "inline" | "process"`.
 """
 
 import asyncio
+import gc
+import logging
 from abc import ABC, abstractmethod
 from concurrent.futures import Future
 from typing import Protocol
 
+from tensorgate.errors import LoadFailure
 from tensorgate.inference import Description, Outcome
+from tensorgate.logs import fields
 from tensorgate.runtimes.base import CallModel
 from tensorgate.serving.job_queue import Job, JobQueue
 from tensorgate.serving.plan import Load
+
+log = logging.getLogger("tensorgate")
 
 
 class Owner(Protocol):
@@ -59,6 +65,16 @@ class Instance(ABC):
 
     @abstractmethod
     def _launch(self) -> None: ...
+
+    def _end(self, failure: LoadFailure | None) -> None:
+        """The last step of an instance, outside any `except` block."""
+        if failure and not self._started.done():
+            gc.collect()  # A model that failed half way is cycles, which may hold its weights.
+            self._started.set_exception(failure)
+        elif failure:
+            self.problem = "its instance has failed"
+            log.error("an instance failed: %s", failure, extra=fields(trace=failure.trace))
+        self._stopped.set_result(None)
 
     def abort(self) -> None:  # noqa: B027
         """Stop at once, where that is possible."""

@@ -108,13 +108,20 @@ class JobQueue:
                     break
         if not batch:  # The oldest was abandoned this instant.
             return 0.0
-        # The delay may use half of a request's time at the most.
-        due = min(oldest.queued_at + self._delay_s, (oldest.queued_at + oldest.deadline) / 2)
-        if now < due and not is_full and not self.closed:
-            return due - now
+        if self._delay_s and not is_full and not self.closed and (due := self._due()) > now:
+            # What can never be merged gains nothing by waiting behind the batch.
+            lone = (job for job in self._jobs if job.merge_key is None and job.deadline > now)
+            batch = [job for job in lone if not job.future.done()][:1]
+            if not batch:
+                return due - now
         for job in batch:
             self._jobs.remove(job)
         return batch
+
+    def _due(self) -> float:
+        """When the oldest job's delay ends. It may use half of any waiting job's time at most."""
+        halfway = min(job.queued_at + job.deadline for job in self._jobs) / 2
+        return min(self._jobs[0].queued_at + self._delay_s, halfway)
 
     def _wake_one(self) -> None:
         if self._idle:

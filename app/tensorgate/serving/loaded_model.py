@@ -43,7 +43,7 @@ class LoadedModel:
             self._file = file_to_load(load)
             self._runtime = runtime_for(self._file)(ModelSource(self._file, load.config, threads))
         except BaseException as error:
-            raise _load_failure(error, self._file) from None
+            raise as_load_failure(error, self._file) from None
         self.is_async = self._runtime.is_async
 
     async def start(self, call_model: CallModel) -> Description:
@@ -51,7 +51,7 @@ class LoadedModel:
         try:
             await self._runtime.start()
         except BaseException as error:
-            raise _load_failure(error, self._file) from None
+            raise as_load_failure(error, self._file) from None
         description = self._runtime.description
         for number, warmup in enumerate(self._load.config.warmup, 1):
             try:
@@ -73,7 +73,7 @@ class LoadedModel:
             result = self._runtime.run(request, call_model)
             return result if isinstance(result, dict) else await result
         except BaseException as error:  # sys.exit() in a model is only its own failure.
-            return _call_fault(error, self._load.name)
+            return as_call_fault(error, self._load.name)
 
     async def close(self) -> None:
         try:
@@ -137,7 +137,7 @@ def _trace(error: BaseException) -> str:
     return "".join(traceback.format_exception(error))
 
 
-def _call_fault(error: BaseException, model_name: str) -> Fault:
+def as_call_fault(error: BaseException, model_name: str) -> Fault:
     """Always a new, plain fault: the original holds the model's frames, and may not pickle."""
     if isinstance(error, InvalidInput):
         return InvalidInput(_text(error) or "the model refused the input")
@@ -148,10 +148,10 @@ def _call_fault(error: BaseException, model_name: str) -> Fault:
     return ModelFailure(f"model {quote(model_name)} raised {_cause(error)}", _trace(error))
 
 
-def _load_failure(error: BaseException, file: Path) -> LoadFailure:
-    """Give the cause, at the last line of the model's own code that led to it."""
+def as_load_failure(error: BaseException, file: Path) -> LoadFailure:
+    """A new failure with the cause, at the last line of the model's own code that led to it."""
     if isinstance(error, LoadFailure):
-        return LoadFailure(str(error))
+        return LoadFailure(str(error), error.trace)
     if isinstance(error, SyntaxError) and error.filename and error.lineno:
         cause = f"{type(error).__name__}: {error.msg}"
         return LoadFailure(f"{error.filename}:{error.lineno}: {cause}")

@@ -20,7 +20,12 @@ class Load:
     version: int
     location: Path
     fingerprint: str
-    config: ModelConfig = field(hash=False)
+    config: ModelConfig = field(compare=False)
+    _config_text: str = field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        # Compared as text, because in Python nan differs from itself, and 1 equals true.
+        object.__setattr__(self, "_config_text", repr(self.config))
 
 
 @dataclass(frozen=True, slots=True)

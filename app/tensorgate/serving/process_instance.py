@@ -16,7 +16,7 @@ from tensorgate.logs import fields
 from tensorgate.runtimes.base import CallModel
 from tensorgate.serving import model_process
 from tensorgate.serving.channel import Channel
-from tensorgate.serving.children import backoff_s, how_it_ended, spawn
+from tensorgate.serving.children import STEADY_AFTER_S, backoff_s, how_it_ended, kill, spawn
 from tensorgate.serving.fingerprint import fingerprint
 from tensorgate.serving.instance import Owner, latest_deadline
 from tensorgate.serving.job_queue import Job
@@ -31,6 +31,7 @@ _LOOK_EVERY_S = 0.25
 class _Child:
     def __init__(self) -> None:
         self.process, connection = spawn(model_process.__name__)
+        self.born_at = monotonic()
         self._channel = Channel(connection)
 
     def ask(self, message: object, call_model: CallModel, deadline: float) -> Any:
@@ -53,7 +54,7 @@ class _Child:
             self._channel.send(None, monotonic() + patience_s)
         with contextlib.suppress(subprocess.TimeoutExpired):
             self.process.wait(patience_s)
-        self.process.kill()
+        kill(self.process)
         self._channel.close()
         return how_it_ended(self.process.wait())
 
@@ -128,6 +129,10 @@ class ProcessInstance(ThreadInstance):
             self._lose_child(f"was killed after a call of {owner.timeout_s:g} s")
             message = f"model {name} did not answer within {owner.timeout_s:g} s"
             outcomes = [DeadlineExceeded(message) for _ in jobs]
+        except MemoryError:  # Half of a message may be left in the channel.
+            child.process.kill()
+            self._lose_child("was killed, as the server had no memory for its call")
+            outcomes = [ModelFailure(f"no memory for a call to model {name}") for _ in jobs]
         except (OSError, EOFError) as error:
             ending = self._lose_child()
             # A reset, unlike an end of file, means that the child died with the call unread.
@@ -141,6 +146,8 @@ class ProcessInstance(ThreadInstance):
 
     def _lose_child(self, ending: str = "") -> str:
         self._owner.queue.leave(self._wake)
+        if self._child and monotonic() - self._child.born_at > STEADY_AFTER_S:
+            self._failures_in_a_row = 0
         observed = self._end_child(1)
         self._failures_in_a_row += 1
         if not self._aborted:

@@ -11,6 +11,7 @@ from typing import Protocol
 from tensorgate.errors import LoadFailure
 from tensorgate.inference import Description
 from tensorgate.logs import fields
+from tensorgate.serving.loaded_model import as_load_failure
 from tensorgate.serving.plan import Actual, Load, Wanted, absent_versions, plan
 from tensorgate.serving.tasks import Tasks
 from tensorgate.status import TRANSITIONS, State, VersionStatus
@@ -158,9 +159,9 @@ class Reconciler:
         load, started = record.load, time.monotonic()
         try:
             record.description = await self._fleet.load(record.serial, load)
-        except LoadFailure as failure:
+        except Exception as error:  # Whatever went wrong, the load must not stay LOADING.
             if record.state is State.LOADING:
-                self._fail(record, failure)
+                self._fail(record, as_load_failure(error, load.location))
         else:
             if record.state is State.LOADING:
                 record.move(State.LOADED)
@@ -212,6 +213,7 @@ def _statuses(model: _Model) -> tuple[VersionStatus, ...]:
             if number not in live:
                 states[number] = State.FAILED
     return tuple(
-        VersionStatus(version, state, reasons.get(version, ""))
+        # File names and exceptions may hold lone surrogates, which JSON writers refuse.
+        VersionStatus(version, state, reasons.get(version, "").encode(errors="replace").decode())
         for version, state in sorted(states.items())
     )

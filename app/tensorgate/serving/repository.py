@@ -1,6 +1,7 @@
 """Reads folders into what is wanted. It blocks on the disk, so it runs off the event loop."""
 
 import logging
+import os
 from pathlib import Path
 from typing import Protocol
 
@@ -48,10 +49,14 @@ class Repository:
             name = self._name or _default_name(path)
             return {name: read_model(name, path)}
         folders = [Path(entry.path) for entry in entries(path) if entry.is_dir()]
-        models = [folder for folder in folders if _holds_a_model(folder)]
+        # A name that is not text could not be written in a URL, a reply or a metric.
+        models = [x for x in folders if x.name.isprintable() and _holds_a_model(x)]
         ignored = set(folders) - set(models)
         for folder in sorted(ignored - self._ignored):
-            log.warning("ignoring %s, which holds no model; %s", folder, _LAYOUT)
+            if folder.name.isprintable():
+                log.warning("ignoring %s, which holds no model; %s", folder, _LAYOUT)
+            else:
+                log.warning("ignoring %s, as its name is not printable text", folder)
         self._ignored = ignored
         if self._name and len(models) > 1:
             raise ConfigError(f"--model-name needs one model, but {path} holds {len(models)}")
@@ -62,7 +67,8 @@ class Repository:
 def _default_name(path: Path) -> str:
     if path.is_file() and path.stem.lower() != "model":
         return path.stem
-    folder = (path.parent if path.is_file() else path).resolve()
+    # Links stay unresolved, or swapping one would rename the model.
+    folder = Path(os.path.normpath(path.parent if path.is_file() else path))
     return (folder.parent.name if _is_number(folder.name) else folder.name) or "model"
 
 
@@ -97,7 +103,7 @@ def _is_one_model(folder: Path) -> bool:
     versions = _version_folders(folder)
     others = [Path(e.path) for e in entries(folder) if e.is_dir() and not _is_number(e.name)]
     # A model may be named with digits, and a stray ONNX file may lie among models.
-    if any(map(_version_folders, versions)):
+    if any(_version_folders(version) and not _model_file(version) for version in versions):
         return False
     if versions:
         return not any(_holds_a_model(other) and _version_folders(other) for other in others)
@@ -113,6 +119,8 @@ def read_model(name: str, path: Path, config: ModelConfig | None = None) -> Want
         locations = _locations(path)
     except (OSError, ConfigError) as error:
         return Wanted(problem=str(error))
+    except RecursionError:
+        return Wanted(problem=f"{path}: its {CONFIG_FILE} is nested too deeply")
     # Moving a label or changing the policy is no reason to load a version again.
     running = config.model_copy(update={"versions": "all", "labels": {}})
     loads = tuple(

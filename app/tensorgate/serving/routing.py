@@ -24,7 +24,10 @@ class RoutingTable:
     """False during start-up, when a model may be missing only because the scan is not in."""
 
     def with_view(self, name: str, view: ModelView) -> "RoutingTable":
-        return replace(self, views={**self.views, name: view})
+        views = {**self.views, name: view}
+        if not view.statuses:  # Nothing is left to say about it.
+            del views[name]
+        return replace(self, views=views)
 
     def served_names(self) -> list[str]:
         return sorted(name for name, view in self.views.items() if view.serving)

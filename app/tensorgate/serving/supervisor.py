@@ -12,13 +12,14 @@ from dataclasses import dataclass, field
 from subprocess import Popen
 from time import monotonic
 
-from tensorgate.errors import ConfigError, LoadFailure
+from tensorgate.errors import ConfigError, Fault, LoadFailure
 from tensorgate.inference import Description
 from tensorgate.serving import metrics
-from tensorgate.serving.children import backoff_s, how_it_ended, spawn
+from tensorgate.serving.children import STEADY_AFTER_S, backoff_s, how_it_ended, kill, spawn
 from tensorgate.serving.controller import Controller
 from tensorgate.serving.fingerprint import fingerprint
 from tensorgate.serving.link import Link, LinkClosed
+from tensorgate.serving.loaded_model import as_load_failure
 from tensorgate.serving.plan import Load
 from tensorgate.serving.reconciler import ModelView
 from tensorgate.serving.repository import Source
@@ -28,7 +29,7 @@ from tensorgate.settings import Settings
 log = logging.getLogger("tensorgate")
 
 _LOOK_EVERY_S = 0.05
-_STEADY_AFTER_S = 10.0
+_SHORTEST_SILENCE_S = 2.0  # Several heartbeats, however low stuck_timeout_s is.
 _REPORT_WAIT_S = 1.0
 _EXIT_ALLOWANCE_S = 15.0
 _IMPORT_ALLOWANCE_S = 30.0
@@ -156,7 +157,7 @@ class Supervisor:
                 return
             log.error("a worker %s; starting another", ending)
             self._restarts += 1
-            failures_in_a_row = 1 if monotonic() - born > _STEADY_AFTER_S else failures_in_a_row + 1
+            failures_in_a_row = 1 if monotonic() - born > STEADY_AFTER_S else failures_in_a_row + 1
             await asyncio.sleep(backoff_s(failures_in_a_row))
 
     async def _run_a_worker(self) -> str:
@@ -170,20 +171,31 @@ class Supervisor:
         tasks = Tasks()
         tasks.start(self._listen_to(worker))
         tasks.start(self._admit(worker))
+        if self._is_closing:  # `close` came while this one was starting.
+            process.terminate()
         try:
-            while process.poll() is None:
-                if (silence := monotonic() - worker.heard_at) > self._settings.stuck_timeout_s:
-                    return f"(pid {process.pid}) was silent for {silence:.0f} s, and was killed"
-                await asyncio.sleep(_LOOK_EVERY_S)
-            return f"(pid {process.pid}) {how_it_ended(process.returncode)}"
+            return f"(pid {process.pid}) {await self._watch(worker)}"
         finally:
-            process.kill()
+            kill(process)
             self._members.discard(worker)
             self._workers.discard(worker)
             last_counts = metrics.cumulative_only(worker.samples)
             self._departed = metrics.add_up([self._departed, last_counts])
             await tasks.cancel()
             await asyncio.to_thread(process.wait)
+
+    async def _watch(self, worker: _Worker) -> str:
+        """Return once the worker has ended, or must be."""
+        allowance_s = max(self._settings.stuck_timeout_s, _SHORTEST_SILENCE_S)
+        while (returncode := worker.process.poll()) is None:
+            looked_at = monotonic()
+            if (silence := looked_at - worker.heard_at) > allowance_s:
+                return f"was silent for {silence:.0f} s, and was killed"
+            await asyncio.sleep(_LOOK_EVERY_S)
+            # A pause of this process, or of the whole container, is not the worker's silence.
+            if monotonic() - looked_at > _SHORTEST_SILENCE_S / 2:
+                worker.heard_at = max(worker.heard_at, monotonic())
+        return how_it_ended(returncode)
 
     async def _listen_to(self, worker: _Worker) -> None:
         controller = self.controller
@@ -198,15 +210,18 @@ class Supervisor:
             }
         )
         self._members.discard(worker)
+        worker.heard_at = monotonic() + _EXIT_ALLOWANCE_S  # It unloads its models in silence.
 
     async def _admit(self, worker: _Worker) -> None:
         with contextlib.suppress(LinkClosed):
             await worker.link.call("report")
-            attempts = 0
+            failures = 0
             while missing := self._loaded.keys() - worker.held:
-                attempts += 1
-                await asyncio.sleep(backoff_s(attempts))
                 await asyncio.gather(*(self._catch_up(worker, serial) for serial in missing))
+                # Only a failure earns a pause, or a run of rollouts would keep the worker out.
+                if (missing & self._loaded.keys()) - worker.held:
+                    failures += 1
+                    await asyncio.sleep(backoff_s(failures + 1))
             self._members.add(worker)
             worker.link.notify("settle", self._is_ready)
             worker.link.notify("accept")
@@ -221,7 +236,10 @@ class Supervisor:
                 raise LoadFailure(f"{load.location}: its files changed after it was loaded")
             if serial in self._loaded:
                 await worker.load(serial, load)
-        except LoadFailure as failure:
+        except LinkClosed:
+            raise
+        except Fault as fault:
+            failure = as_load_failure(fault, load.location)
             await worker.ask("unload", serial)
             if self._members:
                 log.warning("a new worker waits, as it cannot load %r: %s", load.name, failure)

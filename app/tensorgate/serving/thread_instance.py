@@ -6,10 +6,9 @@ import queue
 import threading
 from time import monotonic
 
-from tensorgate.errors import LoadFailure
 from tensorgate.serving.instance import Instance, Owner, latest_deadline
 from tensorgate.serving.job_queue import Job
-from tensorgate.serving.loaded_model import Driver, LoadedModel
+from tensorgate.serving.loaded_model import Driver, LoadedModel, as_call_fault, as_load_failure
 
 
 class ThreadInstance(Instance):
@@ -23,12 +22,13 @@ class ThreadInstance(Instance):
         threading.Thread(target=self._live, name=name, daemon=True).start()
 
     def _live(self) -> None:
+        failure = None
         try:
             self._serve()
-        except LoadFailure as failure:
-            self._started.set_exception(LoadFailure(str(failure), failure.trace))
-        finally:
-            self._stopped.set_result(None)
+        except BaseException as error:
+            failure = as_load_failure(error, self._owner.load.location)
+        self._owner.queue.leave(self._wake)
+        self._end(failure)
 
     def _serve(self) -> None:
         owner = self._owner
@@ -48,7 +48,10 @@ class ThreadInstance(Instance):
         if jobs:
             self.busy_since = started_at = monotonic()
             call_model = self._owner.caller(latest_deadline(jobs))
-            outcomes = driver.run(model.run([job.request for job in jobs], call_model))
+            try:
+                outcomes = driver.run(model.run([job.request for job in jobs], call_model))
+            except BaseException as error:  # An async model can stop its own event loop.
+                outcomes = [as_call_fault(error, self._owner.load.name) for _ in jobs]
             self.busy_since = None
             self._owner.finish(jobs, outcomes, started_at)
         return jobs is not None

@@ -13,7 +13,7 @@ from functools import partial
 from time import monotonic
 from typing import Any, Protocol, TypeVar
 
-from tensorgate.errors import DeadlineExceeded, LoadFailure, ModelFailure, Unavailable
+from tensorgate.errors import LoadFailure, ModelFailure, Unavailable
 from tensorgate.inference import Description, Outcome, Request, Tensors
 from tensorgate.runtimes.base import CallModel
 from tensorgate.serving.batching import merge_key, row_count
@@ -86,16 +86,17 @@ class Version:
         return self.description
 
     async def stop(self, patience_s: float | None = None) -> None:
-        """Drain and unload. A thread that outlasts the wait unloads by itself if it ever ends."""
+        """Drain and unload. A thread that outlasts the wait unloads by itself if it ever ends.
+
+        Cancelling this leaves the instances draining, and it may be called again.
+        """
         self.queue.close()
-        try:
-            if self.is_started:
-                await self._instances_stopped(patience_s or self.timeout_s + self._stuck_after_s)
-        finally:
-            for instance in self._instances:
-                instance.abort()
-            for job in self.queue.take_all():
-                _resolve(job, None)
+        if self.is_started:
+            await self._instances_stopped(patience_s or self.timeout_s + self._stuck_after_s)
+        for instance in self._instances:
+            instance.abort()
+        for job in self.queue.take_all():
+            _resolve(job, None)
         if self.load.config.execution == "process":
             await self._instances_stopped(_KILL_WAIT_S)
 
@@ -103,7 +104,12 @@ class Version:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(patience_s):
                 for instance in self._instances:
-                    await instance.stopped()
+                    if not self._has_overrun(instance):
+                        await instance.stopped()
+
+    def _has_overrun(self, instance: Instance) -> bool:
+        busy_since = instance.busy_since
+        return busy_since is not None and monotonic() - busy_since > self._stuck_after_s
 
     def check_room(self) -> None:
         if self.refusal:
@@ -122,15 +128,9 @@ class Version:
         self.queue.put(job)
         return job
 
-    def timed_out(self, seconds: float) -> DeadlineExceeded:
-        return DeadlineExceeded(
-            f"model {quote(self.load.name)} did not answer within {seconds:g} s"
-        )
-
     def check_health(self) -> None:
         """Refuse traffic while no instance can take it, and take it again when one can."""
-        too_early = monotonic() - self._stuck_after_s
-        stuck = [(instance.busy_since or too_early) < too_early for instance in self._instances]
+        stuck = list(map(self._has_overrun, self._instances))
         if any(stuck) and not self.is_stuck:
             log.error(
                 'a call to model %r has run for %g s and cannot be killed; execution = "process" '
