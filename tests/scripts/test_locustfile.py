@@ -1,0 +1,87 @@
+import csv
+import subprocess
+import sys
+
+import pytest
+
+from tests.support import PATIENCE_S, ROOT, Server, write_model
+
+pytestmark = pytest.mark.heavy
+
+EVERY_KIND = """
+    class EveryKind(Model):
+        inputs = outputs = [
+            TensorSpec("flag", "BOOL", [-1]),
+            TensorSpec("ids", "INT64", [-1, -1]),
+            TensorSpec("half", "FP16", [-1, 3]),
+            TensorSpec("text", "BYTES", [-1, 2]),
+        ]
+
+        def predict(self, inputs):
+            return inputs
+"""
+DRIFTING = """
+    class Drifting(Model):
+        inputs = outputs = [TensorSpec("x", "FP32", [-1, 4])]
+        calls = 0
+
+        def predict(self, inputs):
+            self.calls += 1
+            return {"x": inputs["x"] + self.calls}
+"""
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("locust")
+    write_model(folder / "models", "every_kind", EVERY_KIND)
+    write_model(folder / "models", "drifting", DRIFTING)
+    with Server(folder, folder / "models") as server:
+        yield server
+
+
+@pytest.fixture
+def locust(server, tmp_path):
+    """Run headless, and return the exit status, the count of requests and the failures."""
+
+    def run(*options):
+        command = [sys.executable, "-m", "locust", "-f", ROOT / "scripts/locustfile.py"]
+        command += ["--headless", "--users=4", "--spawn-rate=4", "--run-time=2s", "--csv=run"]
+        done = subprocess.run(
+            [*command, "--host", server.url, *options],
+            cwd=tmp_path,
+            capture_output=True,
+            text=True,
+            timeout=PATIENCE_S,
+        )
+        assert "Traceback" not in done.stderr, done.stderr
+        with (tmp_path / "run_stats.csv").open() as stats:
+            requests = int(list(csv.DictReader(stats))[-1]["Request Count"])
+        return done.returncode, requests, done.stderr.partition("Error report")[2]
+
+    return run
+
+
+@pytest.mark.parametrize("form", ["v2-json", "v2-binary", "tf-rows", "tf-columns"])
+def test_a_sound_model_has_no_failures(locust, form):
+    status, requests, failures = locust("--model=every_kind", "--form", form, "--batch-size=3")
+    assert (status, failures) == (0, "")
+    assert requests > 0
+
+
+def test_a_200_with_other_values_is_a_failure(locust):
+    status, _, failures = locust("--model=drifting")
+    assert status == 1
+    assert "output 'x' differs from the first reply" in failures
+
+
+def test_values_may_be_declared_to_vary(locust):
+    status, requests, failures = locust("--model=drifting", "--form=tf-rows", "--values-vary")
+    assert (status, failures) == (0, "")
+    assert requests > 0
+
+
+def test_an_unknown_model_ends_the_run_with_the_reason(locust):
+    status, _, failures = locust("--model=absent", "--run-time=1h")
+    assert status == 1
+    assert "status 404" in failures
