@@ -79,7 +79,7 @@ class Gate:
         self.name = name
         self.repository = Path(repository)
         self.folder = self.repository.with_name(f"gate-{name}")
-        self.folder.mkdir()
+        self.folder.mkdir(parents=True)
         self.forget()
 
     def write(self, version=1, config=None, factor=None, is_async=False):
@@ -158,8 +158,11 @@ def infer_later(server, model, x, shape=None, **body):
 def outputs(reply):
     """A successful reply's outputs by name, in either dialect."""
     assert reply.status_code == 200, reply.text
-    found = reply.json()["outputs"]
-    return found if isinstance(found, dict) else {x["name"]: x["data"] for x in found}
+    document = reply.json()
+    found = document["outputs"]
+    if "model_name" in document:
+        return {output["name"]: output["data"] for output in found}
+    return found if isinstance(found, dict) else {"y": found}  # A lone output goes unnamed.
 
 
 def factor(server, model="m"):
@@ -198,8 +201,8 @@ def wait_for_queue(server, model, depth):
 
 
 @contextlib.contextmanager
-def traffic(server, model="m"):
-    """Call the model in both dialects throughout. None may fail. Yields the factors seen."""
+def traffic(server, model="m", dialects=(predict_later, infer_later)):
+    """Call the model throughout. None may fail. Yields the factors seen."""
     seen, failures, done = set(), [], threading.Event()
 
     def keep_calling(send):
@@ -211,9 +214,7 @@ def traffic(server, model="m"):
         except Exception as error:
             failures.append(error)
 
-    callers = [
-        threading.Thread(target=keep_calling, args=[x]) for x in (predict_later, infer_later)
-    ]
+    callers = [threading.Thread(target=keep_calling, args=[x]) for x in dialects]
     for caller in callers:
         caller.start()
     try:

@@ -74,9 +74,9 @@ class Version:
         )
 
     async def start(self) -> Description:
-        starting = asyncio.gather(*(instance.start() for instance in self._instances))
         try:
-            self.description, *_ = await asyncio.wait_for(starting, self.load_timeout_s)
+            async with asyncio.timeout(self.load_timeout_s):
+                self.description, *_ = await asyncio.gather(*(x.start() for x in self._instances))
         except TimeoutError:
             raise LoadFailure(
                 f"{self.load.location}: still loading after {self.load_timeout_s:g} s "
