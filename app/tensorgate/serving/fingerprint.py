@@ -30,10 +30,10 @@ def fingerprint(location: Path) -> str:
     try:
         for entry in _walk(location, set()) if location.is_dir() else _companions(location):
             stat = entry.stat()
-            # The real path, because a swapped link may lead to files of equal size and times.
+            # Real paths, because a swapped link may lead to files of equal size and times.
             # ctime too, because cp -p and rsync keep mtime.
-            real = os.path.realpath(entry)
-            facts = (entry.path, real, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+            target = os.path.realpath(entry) if entry.is_symlink() else ""
+            facts = (entry.path, target, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
             digest.update(repr(facts).encode())
     except OSError as error:
         return f"unreadable: {error}"
@@ -44,7 +44,7 @@ def _walk(folder: Path, seen: set[Path]) -> Iterator[os.DirEntry[str]]:
     if (real := folder.resolve()) in seen:
         return
     seen.add(real)
-    for entry in entries(folder):
+    for entry in entries(real):
         if entry.is_dir():
             yield from _walk(Path(entry.path), seen)
         elif entry.is_file() and entry.name.lower() != CONFIG_FILE:
@@ -53,7 +53,7 @@ def _walk(folder: Path, seen: set[Path]) -> Iterator[os.DirEntry[str]]:
 
 def _companions(file: Path) -> Iterator[os.DirEntry[str]]:
     """The file, its external weights (model.onnx.data) and the modules that it may import."""
-    for entry in entries(file.parent):
+    for entry in entries(file.parent.resolve()):
         is_module = file.suffix == ".py" and entry.name.endswith(".py")
         if entry.is_file() and (entry.name.startswith(file.name) or is_module):
             yield entry

@@ -1,0 +1,1 @@
+"""The soak test that `scripts/soak` runs."""

@@ -1,0 +1,153 @@
+"""Swaps versions and kills model processes under traffic, and checks every reply.
+
+It fails if a reply is wrong or lost, if a request fails that was not running in a killed process,
+or if memory or open files end more than 10% from where they stood after warm-up.
+"""
+
+import argparse
+import json
+import os
+import shutil
+import signal
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from scripts.soak_test.callers import Callers
+from scripts.soak_test.model import AWAIT_KILL, CRASH
+from scripts.soak_test.rollouts import Rollouts
+from scripts.soak_test.server import Server, SoakFailure, Usage, wait_for
+
+_WARM_UP_SWAPS = 15
+_KILL_EVERY = 7  # swaps
+_TOLERANCE = 0.10
+_SECONDS_PER_SWAP_AT_MOST = 5
+
+
+class Soak:
+    def __init__(self, folder: Path, options: argparse.Namespace) -> None:
+        self._options = options
+        self._notes = folder / "notes"
+        self._notes.mkdir()
+        self._rollouts = Rollouts(folder / "models", self._notes)
+        self.server = Server(self._rollouts.folder, folder / "server.log", options.workers)
+        self._callers = Callers(self.server, self._rollouts, options.callers)
+        self._kills = 0
+
+    def run(self) -> list[str]:
+        """Return the problems found."""
+        self.server.wait_until_ready()
+        before = self._phase(_WARM_UP_SWAPS, self._options.seconds / 20)
+        print(f"after warm-up: {_describe(before)}", flush=True)
+        began, broken, kills = time.monotonic(), self._rollouts.broken, self._kills
+        self._callers.counts.clear()
+        after = self._phase(self._options.swaps, self._options.seconds)
+        counts = self._callers.counts
+        print(
+            f"at the end:    {_describe(after)}\n"
+            f"{self._options.swaps} swaps ({self._rollouts.broken - broken} broken) and "
+            f"{self._kills - kills} kills in {time.monotonic() - began:.0f} s\n"
+            f"{counts.total()} requests: {', '.join(f'{n} {x}' for x, n in counts.most_common())}"
+        )
+        return _drift(before, after)
+
+    def _phase(self, swaps: int, seconds: float) -> Usage:
+        began = time.monotonic()
+        with self._callers.calling():
+            for done in range(1, swaps + 1):
+                self._rollouts.swap(self.server)
+                if self._rollouts.swaps % _KILL_EVERY == 0:
+                    self._kill_a_model_process()
+                self._check_replies()
+                elapsed = time.monotonic() - began
+                if elapsed > seconds + 60 + _SECONDS_PER_SWAP_AT_MOST * swaps:
+                    raise SoakFailure(f"{done} swaps took {elapsed:.0f} s")
+                time.sleep(max(0.0, seconds * done / swaps - elapsed))
+        self._check_replies()
+        wait_for(lambda: not self.server.metric("tensorgate_held_bytes"), "requests to end")
+        time.sleep(0.5)  # For the server to close its side of the connections.
+        return self.server.usage()
+
+    def _kill_a_model_process(self) -> None:
+        """By turns a segfault and a SIGKILL, each in the middle of a call."""
+        self._kills += 1
+        order = CRASH if self._kills % 2 else AWAIT_KILL
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(self._callers.order, order)
+            if order == AWAIT_KILL:
+                note = wait_for(lambda: next(self._notes.glob("*.waiting"), None), "a call to kill")
+                pid = int(note.rename(note.with_suffix(".killed")).stem.partition("-")[0])
+                if pid not in self.server.pids():
+                    raise SoakFailure(f"process {pid} ended before it could be killed")
+                os.kill(pid, signal.SIGKILL)
+        wait_for(
+            lambda: self.server.metric("tensorgate_restarts_total") == self._kills,
+            "exactly one restart for each kill",
+        )
+
+    def _check_replies(self) -> None:
+        died = self._callers.died.copy()  # First, since a note is written before its deaths.
+        running = {
+            token
+            for pattern in ("*.crashed", "*.killed")
+            for note in self._notes.glob(pattern)
+            for token in json.loads(note.read_text())
+        }
+        problems = self._callers.problems + [
+            f"failed: request {token} was not running in a killed process"
+            for token in died - running
+        ]
+        if problems:
+            raise SoakFailure("\n".join([f"{len(problems)} bad replies", *problems[:10]]))
+
+
+def _describe(usage: Usage) -> str:
+    return f"{usage.memory_mib:.1f} MiB, {usage.open_files} open files, {usage.threads} threads"
+
+
+def _drift(before: Usage, after: Usage) -> list[str]:
+    figures = {
+        "memory": after.memory_mib / before.memory_mib - 1,
+        "open files": after.open_files / before.open_files - 1,
+    }
+    return [f"{name} changed by {x:+.0%}" for name, x in figures.items() if abs(x) > _TOLERANCE]
+
+
+def _positive(text: str) -> int:
+    if not text.isdigit() or not int(text):
+        raise argparse.ArgumentTypeError(f"expected a number above 0, got {text!r}")
+    return int(text)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser("scripts/soak", description=__doc__)
+    add = parser.add_argument
+    add("--seconds", type=_positive, default=0, help="spread the swaps over this time")
+    add("--swaps", type=_positive, default=100, help="versions to publish (default: 100)")
+    add("--workers", type=_positive, default=1, help="the server's workers (default: 1)")
+    add("--callers", type=_positive, default=8, help="clients at once (default: 8)")
+    options = parser.parse_args()
+
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the server is stopped.
+    folder = Path(tempfile.mkdtemp(prefix="tensorgate-soak-"))
+    soak = Soak(folder, options)
+    try:
+        problems = soak.run()
+    except (SoakFailure, OSError, KeyboardInterrupt) as failure:
+        problems = [str(failure) or "interrupted"]
+    finally:
+        status = soak.server.stop()
+    if status:
+        problems.append(f"the server ended with status {status}")
+    if problems:
+        print("FAILED:", *problems, f"The server's log is in {folder}", sep="\n")
+        return 1
+    shutil.rmtree(folder)
+    print("passed: none wrong, none lost, and none failed outside a killed process")
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
