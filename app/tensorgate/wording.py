@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Collection, Iterable
+from itertools import islice
 
 _LONGEST_QUOTE = 80
 _MOST_NAMES = 8
@@ -12,11 +13,14 @@ def shorten(text: str, limit: int = _LONGEST_QUOTE) -> str:
 
 
 def quote(text: str) -> str:
-    return repr(shorten(text))
+    limit = _LONGEST_QUOTE
+    while len(quoted := repr(shorten(text, limit))) > _LONGEST_QUOTE + 2:
+        limit = limit * 3 // 4  # An escape takes up to ten characters.
+    return quoted
 
 
 def listing(names: Collection[str]) -> str:
-    shown = ", ".join(quote(name) for name in list(names)[:_MOST_NAMES])
+    shown = ", ".join(quote(name) for name in islice(names, _MOST_NAMES))
     hidden = len(names) - _MOST_NAMES
     return f"{shown} and {hidden} more" if hidden > 0 else shown or "none"
 

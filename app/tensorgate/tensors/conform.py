@@ -15,7 +15,7 @@ def conform(value: Any, datatype: Datatype) -> Array:
     It is always a copy: a model may overwrite its buffer while the reply is still being written.
     """
     if datatype.kind == "bytes":
-        return _conform_bytes(np.array(value, dtype=object, order="C"))
+        return _conform_bytes(np.array(_without_buffers(value), dtype=object, order="C"))
     if type(value) is np.ndarray and value.dtype == datatype.dtype:
         return value.copy()
     if isinstance(value, np.ndarray) and np.any(getattr(value, "mask", False)):
@@ -30,8 +30,7 @@ def conform(value: Any, datatype: Datatype) -> Array:
         if all(type(item) is int or isinstance(item, np.integer) for item in boxed.flat):
             array, kind = boxed, "integer"
     if kind != datatype.kind:
-        came = type(array.flat[0]).__name__ if array.dtype.kind == "O" else array.dtype.name
-        raise ValueError(f"expected {datatype.name}, got {came} values")
+        raise ValueError(f"expected {datatype.name}, got {_type_name(array)} values")
     if kind == "integer":
         for extreme in (int(array.min()), int(array.max())):
             if not datatype.lowest <= extreme <= datatype.highest:
@@ -43,6 +42,20 @@ def conform(value: Any, datatype: Datatype) -> Array:
         finite = array[np.isfinite(array)]
         extreme = finite[np.abs(finite).argmax()]
         raise ValueError(f"{extreme} does not fit {datatype.name}") from None
+
+
+def _type_name(array: Array) -> str:
+    if array.dtype.kind == "O":
+        strangers = (item for item in array.flat if not isinstance(item, int | float | np.number))
+        return type(next(strangers, object())).__name__
+    return str(array.dtype.type.__name__).rstrip("_")
+
+
+def _without_buffers(value: Any) -> Any:
+    """NumPy would take a bytearray for a row of numbers."""
+    if isinstance(value, list | tuple) and not set(map(type, value)) <= {str, bytes}:
+        return list(map(_without_buffers, value))
+    return bytes(value) if isinstance(value, bytearray | memoryview) else value
 
 
 def _conform_bytes(array: Array) -> Array:
@@ -62,8 +75,8 @@ def _as_bytes(item: object) -> bytes:
 
 def to_tensor(value: Any) -> Array:
     """Copy `value` into the datatype that NumPy finds for it, for when none is declared."""
-    dtype = np.asarray(value).dtype.newbyteorder("=")
-    datatype = DATATYPES["BYTES"] if dtype.kind in "SUT" else BY_DTYPE.get(dtype)
+    dtype = np.asarray(_without_buffers(value)).dtype
+    datatype = DATATYPES["BYTES"] if dtype.kind in "SUT" else BY_DTYPE.get(dtype.newbyteorder("="))
     if datatype is None:
         raise ValueError(f"no datatype holds {dtype.name} values")
     return conform(value, datatype)

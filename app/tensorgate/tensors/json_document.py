@@ -1,5 +1,6 @@
 """From a request's bytes to its JSON document."""
 
+import gc
 import json
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -15,6 +16,7 @@ from tensorgate.wording import counted, listing, quote, shorten
 T = TypeVar("T")
 
 _DECODER = json.JSONDecoder()
+_LARGE_BODY = 1 << 20
 _ALL_BUT_NESTING = bytes(set(range(256)) - set(b'[]{}"'))
 _DEPTH_STEPS = bytes.maketrans(b'[{]}"', b"\x01\x01\xff\xff\x00")
 
@@ -25,12 +27,26 @@ def read_document(body: bytes, interpret: Callable[[dict[str, Any]], T]) -> T:
     `interpret` may run twice, so it must have no side effects. In its first run long arrays are
     `NumberBlock`s, which it passes to `read_tensor` or `describe` like any other value.
     """
+    if len(body) >= _LARGE_BODY and gc.isenabled():
+        return _read_with_gc_paused(body, interpret)
     if number_blocks.AVAILABLE and len(body) >= number_blocks.SHORTEST_BLOCK:
         try:
             return _read_tuned(body, interpret)
         except Unsure:
             pass
     return interpret(parse_object(body))
+
+
+def _read_with_gc_paused(body: bytes, interpret: Callable[[dict[str, Any]], T]) -> T:
+    """JSON has no cycles, and searching millions of new lists for them costs more than parsing."""
+    gc.disable()
+    try:
+        return read_document(body, interpret)
+    except InvalidInput as refusal:
+        message = str(refusal)  # Its traceback would keep the document for the collector to search.
+    finally:
+        gc.enable()
+    raise InvalidInput(message)
 
 
 def _read_tuned(body: bytes, interpret: Callable[[dict[str, Any]], T]) -> T:
@@ -46,7 +62,11 @@ def _read_tuned(body: bytes, interpret: Callable[[dict[str, Any]], T]) -> T:
         raise Unsure from None
     if unplaced:
         raise Unsure
-    result = interpret(document)
+    try:
+        result = interpret(document)
+    except InvalidInput:
+        _check_nesting(body)  # The general reader would say first if an unread block is too deep.
+        raise
     if not all(block.was_read for block in blocks):
         raise Unsure  # An unread block may be malformed, or stand where the model would see it.
     return result

@@ -7,6 +7,7 @@ general reader starts again on the whole body; a property test holds the two equ
 
 import math
 import re
+import threading
 from collections.abc import Sequence
 
 import numpy as np
@@ -20,15 +21,16 @@ except ImportError:  # It has no wheels for the newest Pythons.
     AVAILABLE = False
 else:
     AVAILABLE = True
-    _shared_parser = simdjson.Parser()
 
 SHORTEST_BLOCK = 400  # bytes; below this the general reader is as fast
 PLACEHOLDER = b"NaN"  # the one kind of token for which the general parser calls back
 
-_LONGEST_SHARED = 4 << 20  # A parser keeps its buffers, so larger texts get one of their own.
+_LONGEST_REUSED = 4 << 20  # A parser keeps its buffers, so larger texts get one of their own.
 _PATIENCE = 64  # short arrays for each long one, past which the search costs more than it saves
 _MEMBER_OF_NUMBERS = re.compile(rb":\s*+(\[)[\s\[]*+[-0-9]")
 _ALL_BUT_STRUCTURE = bytes(set(range(256)) - set(b"[],"))
+
+_per_thread = threading.local()  # A parser refuses a text while its last one is still in use.
 
 
 class Unsure(Exception):
@@ -55,8 +57,7 @@ class NumberBlock:
 
     def _parse(self, datatype: Datatype) -> tuple[Array, Sequence[int]]:
         text = memoryview(self._body)[self._start : self._end]
-        parser = _shared_parser if len(text) <= _LONGEST_SHARED else simdjson.Parser()
-        level: object = parser.parse(text)
+        level: object = _parser_for(len(text)).parse(text)
         assert isinstance(level, simdjson.Array)
         if datatype.kind == "float":
             values: Array = np.frombuffer(level.as_buffer(of_type="d"), np.float64)
@@ -79,6 +80,15 @@ class NumberBlock:
         if text.tobytes().translate(None, _ALL_BUT_STRUCTURE) != _structure_of(shape):
             raise Unsure
         return values, shape
+
+
+def _parser_for(size: int) -> "simdjson.Parser":
+    if size > _LONGEST_REUSED:
+        return simdjson.Parser()
+    if not hasattr(_per_thread, "parser"):
+        _per_thread.parser = simdjson.Parser()
+    parser: simdjson.Parser = _per_thread.parser
+    return parser
 
 
 def _structure_of(shape: Sequence[int]) -> bytes:

@@ -1,0 +1,35 @@
+"""Decodes bodies as the server does, with no server."""
+
+import json
+
+from tensorgate import InvalidInput, TensorSpec
+from tensorgate.inference import Description
+from tensorgate.protocols.wire import Body
+
+
+def model(*inputs, outputs=(("y", "FP32", None),)):
+    return Description.of(
+        "test", [TensorSpec(*spec) for spec in inputs], [TensorSpec(*spec) for spec in outputs]
+    )
+
+
+def body(document, binary=None):
+    text = document if isinstance(document, bytes) else json.dumps(document).encode()
+    return Body(text, None if binary is None else bytearray(binary))
+
+
+def exactly(array):
+    """A form in which arrays are equal only if every bit is."""
+    return array.dtype, array.shape, array.tolist() if array.dtype == object else array.tobytes()
+
+
+def outcome(dialect, sent, description):
+    """All that a request means, or the text of its refusal."""
+    try:
+        request = dialect.decode(sent, description).request
+    except InvalidInput as refusal:
+        return str(refusal)
+    for array in request.inputs.values():
+        assert array.flags.carray, "inputs are contiguous, aligned and writable"
+    inputs = {name: exactly(array) for name, array in request.inputs.items()}
+    return inputs, request.outputs, request.id, repr(request.parameters), request.timeout_s

@@ -1,0 +1,175 @@
+"""The tuned reader gives what the general one gives: the same bits, or the same refusal."""
+
+import gc
+import json
+import math
+import subprocess
+import sys
+from unittest.mock import patch
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tensorgate.protocols import tf_predict, v2_infer
+from tensorgate.tensors import json_reader, number_blocks
+from tensorgate.tensors.datatypes import DATATYPES
+from tests.protocols.calls import body, model, outcome
+from tests.support import ROOT
+
+pytestmark = pytest.mark.skipif(not number_blocks.AVAILABLE, reason="needs pysimdjson")
+
+NUMERIC = [name for name, datatype in DATATYPES.items() if datatype.kind in ("integer", "float")]
+EDGES = [
+    *(str(sign * 2**bits + step) for bits in (7, 8, 15, 16, 31, 32, 53, 63, 64)
+      for sign in (1, -1) for step in (-1, 0, 1)),
+    *("-0", "-0.0", "2.0", "2e0", "1E+2", "1e-400", "1e400", "-1e400", "1" + "0" * 40),
+    *("65504", "65519.99", "65520", "3.4028235e38", "3.4028236e38", "7.038531e-26", "5e-324"),
+    *("16777217", "1152921573326323713", "0.1234567890123456789012345678901234567890"),
+    *("NaN", "Infinity", "-Infinity", "true", "false", "null", '"1"', '"]"', "{}", "[]", "[1]"),
+    *('{"b64":"AA=="}', '{"b64":[1,2]}', '{"x":[1,2]}'),
+]  # fmt: skip
+BYSTANDERS = [
+    *("[1,2,3]", "[[1],[2,3]]", "[1,true]", '[1,"a"]', "NaN", "[1,Infinity]", '{"k":[4,5]}'),
+    *('"k:[1,2,3]"', '"\\":[1,2]"', '":[1,2]\\\\"', '"NaN"', '"}:[[0]]}"', "7", "null"),
+]
+
+
+def numbers(name):
+    datatype = DATATYPES[name]
+    if datatype.kind == "integer":
+        return st.integers(datatype.lowest, datatype.highest).map(str)
+    if datatype.kind != "float":
+        return st.sampled_from(["0", "1", "true", '"a"'])
+    return (st.floats(datatype.lowest, datatype.highest) | st.integers(-999, 999)).map(repr)
+
+
+def nested(tokens, shape, gap):
+    if not shape:
+        return next(tokens)
+    return f"[{gap}{f',{gap}'.join(nested(tokens, shape[1:], gap) for _ in range(shape[0]))}]"
+
+
+@st.composite
+def tensors(draw, name):
+    """The text of a tensor, mostly well made, and the shape that it is meant to have."""
+    shape = draw(st.lists(st.sampled_from([1, 2, 2, 3, 3, 0]), min_size=1, max_size=3))
+    tokens = [draw(numbers(name)) for _ in range(math.prod(shape))]
+    flaw = draw(st.sampled_from(["none", "none", "none", "edge", "ragged"]))
+    if flaw == "edge" and tokens:
+        tokens[draw(st.integers(0, len(tokens) - 1))] = draw(st.sampled_from(EDGES))
+    if flaw == "ragged":
+        lists = st.recursive(st.integers(0, 9), lambda x: st.lists(x, max_size=3), max_leaves=8)
+        return json.dumps(draw(st.lists(lists, max_size=3))), shape
+    layout = draw(st.sampled_from([shape, shape, [len(tokens)]]))
+    return nested(iter(tokens), layout, draw(st.sampled_from(["", " ", "\r\n\t"]))), shape
+
+
+@st.composite
+def requests(draw):
+    name = draw(st.sampled_from(list(DATATYPES)))
+    (data, shape), (other, _) = draw(tensors(name)), draw(tensors(name))
+    entry = f'{{"name":"x","datatype":"{name}","shape":{shape},"data": {data}}}'
+    dialect, member = draw(
+        st.sampled_from(
+            [
+                (v2_infer, f'"inputs":[{entry}]'),
+                (v2_infer, f'"inputs":[{entry[:-1]},"parameters":{{"content_type":"np"}}}}]'),
+                (tf_predict, f'"instances":{data}'),
+                (tf_predict, f'"inputs":{data}'),
+                (tf_predict, f'"inputs":{{"x":{data},"ignored":{other}}}'),
+                (tf_predict, f'"instances":[{{"x":{data}}},{{"x":{data}}}]'),
+                (tf_predict, f'"instances":[{{"x":{data}}},{{"x":{other}}}]'),
+            ]
+        )
+    )
+    members = [member]
+    if draw(st.booleans()):
+        places = ['"note":%s', '"parameters":{"p":%s}', '"id":%s', '"outputs":%s', '"inputs":%s']
+        extra = draw(st.sampled_from(places)) % draw(st.sampled_from(BYSTANDERS))
+        members.insert(draw(st.integers(0, 1)), extra)
+    return dialect, f"{{{','.join(members)}}}".encode(), model(("x", name, None))
+
+
+def assert_readers_agree(dialect, text, description, shortest_block):
+    with patch.object(number_blocks, "AVAILABLE", False):
+        general = outcome(dialect, body(text), description)
+    with patch.object(number_blocks, "SHORTEST_BLOCK", shortest_block):
+        assert outcome(dialect, body(text), description) == general
+
+
+@settings(max_examples=700)
+@given(requests())
+def test_the_readers_agree(request):
+    json.loads(request[1])
+    for shortest_block in (3, 12, 20):  # Past a v2 shape's length, only the data is lifted.
+        assert_readers_agree(*request, shortest_block)
+
+
+@pytest.mark.parametrize("name", DATATYPES)
+def test_the_readers_agree_on_every_edge(name):
+    for edge in EDGES:
+        for data in (f"[1,{edge}]", f"[[1,2],[{edge},3]]"):
+            text = f'{{"instances":{data}}}'.encode()
+            assert_readers_agree(tf_predict, text, model(("x", name, None)), 3)
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        *("[[1,2],[3],[4,5,6]]", "[[1,2],3,[4,5,6]]", "[[1],[[2]]]", "[[1],[],[2,3]]", "[1,[],2]"),
+        *("[1,2,]", "[1 2]", "[01,2]", "[1.,2]", "[1,2]]", "[[1,2]", "[1,2] [3]", "[1,\f2]"),
+        *("[" * depth + "1" + "]" * depth for depth in (32, 33, 64, 2000)),
+    ],
+)
+def test_the_readers_agree_on_ragged_malformed_and_deep_lists(data):
+    for text in (f'{{"instances":{data}}}', f'{{"instances":[{{"x":{data}}}]}}'):
+        assert_readers_agree(tf_predict, text.encode(), model(("x", "FP32", None)), 3)
+
+
+@pytest.mark.parametrize("name", NUMERIC)
+@pytest.mark.parametrize("indent", [None, 2])
+def test_usual_bodies_never_reach_the_general_reader(name, indent):
+    array = (np.arange(600) % 100).astype(DATATYPES[name].dtype).reshape(2, 3, 100)
+    entry = {"name": "x", "datatype": name, "shape": array.shape}
+    for dialect, document in [
+        (v2_infer, {"id": "a", "inputs": [{**entry, "data": array.ravel().tolist()}]}),
+        (v2_infer, {"inputs": [{"data": array.tolist(), **entry}], "parameters": {"k": [1]}}),
+        (tf_predict, {"instances": array.tolist(), "signature_name": ""}),
+        (tf_predict, {"instances": [{"x": row} for row in array.tolist()]}),
+        (tf_predict, {"inputs": {"x": array.tolist()}}),
+    ]:
+        sent = body(json.dumps(document, indent=indent).encode())
+        with patch.object(json_reader, "_flatten", side_effect=AssertionError("the general way")):
+            inputs, *_ = outcome(dialect, sent, model(("x", name, None)))
+        assert inputs["x"] == (array.dtype, array.shape, array.tobytes())
+
+
+def test_a_later_request_leaves_an_earlier_array_alone():
+    description = model(("x", "FP64", None))
+    first = tf_predict.decode(body({"instances": [1.5] * 200}), description)
+    tf_predict.decode(body({"instances": [2.5] * 200}), description)
+    assert first.request.inputs["x"].tolist() == [1.5] * 200
+
+
+def test_a_large_body_leaves_the_collector_running():
+    description = model(("x", "INT8", None))
+    rows = [[1]] * 300_000
+    call = tf_predict.decode(body({"instances": rows}), description)
+    assert call.request.inputs["x"].shape == (300_000, 1)
+    assert gc.isenabled()
+    assert "at [300000][0]" in outcome(tf_predict, body({"instances": [*rows, [300]]}), description)
+    assert gc.isenabled()
+
+
+def test_bodies_are_read_without_simdjson():
+    script = """
+import sys
+sys.modules["simdjson"] = None
+from tensorgate.protocols import tf_predict
+from tests.protocols.calls import body, model
+call = tf_predict.decode(body({"instances": [0.5] * 1000}), model(("x", "FP32", None)))
+print(call.request.inputs["x"].sum())
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], cwd=ROOT).strip() == b"500.0"
