@@ -1,6 +1,7 @@
 """Serves an ONNX graph with ONNX Runtime. The graph supplies the specs."""
 
 import mmap
+import re
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,9 @@ _DATATYPES = {
 }
 _CUDA, _CPU = "CUDAExecutionProvider", "CPUExecutionProvider"
 _ONLY_FATAL_LOGS = 4
+# Operators report most shapes that they cannot take as general failures, told only by their text.
+_SHAPE_FAULT = re.compile(r"broadcast|cannot be reshaped|mismatch|kernel channels", re.IGNORECASE)
+_PREAMBLE = re.compile(r"\A.*(Status Message: (\S+:\d+ \w+ )?| was false\. )", re.DOTALL)
 
 # Field numbers in onnx.proto.
 _GRAPH, _INPUT, _OUTPUT, _NAME = 7, 11, 12, 1
@@ -56,9 +60,13 @@ class OnnxRuntime(Runtime):
             results = self._session.run(request.outputs, feed, self._run_options)
         except Exception as error:
             self._check_named_dimensions(request.inputs)
-            if isinstance(error, InvalidArgument):
-                cause = shorten(str(error).rpartition("Status Message: ")[2], 300)
-                raise InvalidInput(f"the graph refused the input: {cause}") from None
+            cause = " ".join(_PREAMBLE.sub("", str(error)).split())
+            if isinstance(error, InvalidArgument) or _SHAPE_FAULT.search(cause):
+                shapes = {name: list(array.shape) for name, array in request.inputs.items()}
+                raise InvalidInput(
+                    f"the graph refused the input: {shorten(cause, 300)}; "
+                    f"the shapes sent were {shorten(str(shapes), 200)}"
+                ) from None
             raise
         return {
             name: conform(array, DATATYPES["BYTES"]) if array.dtype.kind == "O" else array
@@ -118,7 +126,10 @@ def _spec(node: Any, ranked: set[str], file: Path) -> TensorSpec:
     kind = node.type.removeprefix("optional(")[:-1] if optional else node.type
     if kind not in _DATATYPES:
         name = "BF16" if kind == "tensor(bfloat16)" else kind
-        raise LoadFailure(f"{file}: tensor {quote(node.name)} has the unsupported datatype {name}")
+        fix = "; export the classifier with zipmap=False" if kind.startswith("seq(map(") else ""
+        raise LoadFailure(
+            f"{file}: tensor {quote(node.name)} has the unsupported datatype {name}{fix}"
+        )
     shape = [size if isinstance(size, int) and size >= 0 else -1 for size in node.shape]
     has_rank = shape or node.name in ranked
     return TensorSpec(node.name, _DATATYPES[kind], shape if has_rank else None, optional)

@@ -60,7 +60,8 @@ class PythonRuntime(Runtime):
             inspect.isgeneratorfunction(predict) or inspect.isasyncgenfunction(predict)
         ):
             signature = inspect.signature(predict)
-            for count in (2, 1):
+            # In predict(self, inputs, threshold=0.5) the default is the model's own.
+            for count in (2, 1) if "context" in signature.parameters else (1, 2):
                 try:
                     signature.bind(*[None] * count)
                 except TypeError:

@@ -53,10 +53,7 @@ class ModelPackage:
 
     def close(self) -> None:
         _packages.pop(self.name, None)
-        for name in list(sys.modules):
-            if name.partition(".")[0] == self.name:
-                module = sys.modules.pop(name)
-                linecache.cache.pop(vars(module).get("__file__") or "", None)
+        _forget(self.name)
         # A hint such as Optional[Net] is cached by typing, and would keep the whole module alive.
         for clear_cache in getattr(typing, "_cleanups", ()):
             clear_cache()
@@ -82,12 +79,21 @@ class ModelPackage:
     ) -> ModuleType:
         top = name.partition(".")[0]
         if level or not self.owns(top):
+            if not level and isinstance(sys.modules.get(top), _StandIn):
+                _forget(top)  # It was made for another model's file.
             return builtins.__import__(name, globals, locals, fromlist, level)
         module = builtins.__import__(f"{self.name}.{name}", globals, locals, fromlist, 0)
         if isinstance(fromlist, list) and not fromlist:
             # C code such as pickle's imports this way, and then looks in sys.modules.
             importlib.import_module(name)
         return module if fromlist else sys.modules[f"{self.name}.{top}"]
+
+
+def _forget(package: str) -> None:
+    for name in list(sys.modules):
+        if name.partition(".")[0] == package:
+            module = sys.modules.pop(name, None)
+            linecache.cache.pop(getattr(module, "__file__", None) or "", None)
 
 
 class _SourceLoader(machinery.SourceFileLoader):

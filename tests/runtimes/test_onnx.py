@@ -1,0 +1,123 @@
+"""ONNX graphs are served with no config."""
+
+import numpy as np
+import pytest
+
+from tensorgate.tensors.datatypes import DATATYPES
+from tests.runtimes.in_process import load_error, predict, serving
+
+onnxruntime = pytest.importorskip("onnxruntime")
+onnx = pytest.importorskip("onnx")
+helper, Types = onnx.helper, onnx.TensorProto
+
+
+def tensor(name, shape, kind=Types.FLOAT):
+    return helper.make_tensor_value_info(name, kind, shape)
+
+
+def save(repository, name, operator, inputs, output, weights=None, **options):
+    initializers = [] if weights is None else [onnx.numpy_helper.from_array(weights, "w")]
+    node = helper.make_node(operator, [x.name for x in [*inputs, *initializers]], ["y"])
+    graph = helper.make_graph([node], name, inputs, [output], initializers)
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 18)], ir_version=9)
+    (repository / name).mkdir()
+    onnx.save(model, repository / name / "model.onnx", **options)
+
+
+@pytest.fixture(scope="module")
+def client(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("onnx")
+
+    def identity(name, shape, kind=Types.FLOAT):
+        save(folder, name, "Identity", [tensor("x", shape, kind)], tensor("y", shape, kind))
+
+    for name, datatype in DATATYPES.items():
+        identity(name, ["n"], helper.np_dtype_to_tensor_dtype(datatype.dtype))
+    identity("scalar", [])
+    identity("word", [], Types.STRING)
+    identity("any", None)
+    identity("bf16", [1], Types.BFLOAT16)
+    identity("cuda", [1])
+    (folder / "cuda/model.toml").write_text('device = "cuda"')
+    (folder / "cut").mkdir()
+    (folder / "cut/model.onnx").write_bytes((folder / "any/model.onnx").read_bytes()[:30])
+
+    x, y = tensor("x", None), tensor("y", None)
+    save(folder, "sum", "Add", [tensor("a", ["n", 2]), tensor("b", ["n", None])], y)
+    save(folder, "add", "Add", [x], y, np.ones(3, np.float32))
+    save(folder, "reshape", "Reshape", [x], y, np.array([3, -1]))
+    save(folder, "pad", "Pad", [x], y, np.array([0, 2**60]))
+    in_a_file = {"save_as_external_data": True, "location": "weights.bin", "size_threshold": 0}
+    save(folder, "external", "MatMul", [x], y, np.full((2, 1), 3, np.float32), **in_a_file)
+    assert (folder / "external/weights.bin").stat().st_size == 8
+    weights, indices = tensor("x", [3]), tensor("i", [None], Types.INT64)
+    save(folder, "gather", "Gather", [weights, indices], y)
+    with serving(folder) as client:
+        yield client
+
+
+@pytest.mark.parametrize("name", DATATYPES)
+def test_every_datatype(client, name):
+    datatype = DATATYPES[name]
+    values = {"bool": [True, False], "bytes": ["", "a\0b\0", "é😀"]}.get(datatype.kind)
+    values = values or [datatype.lowest, datatype.highest]
+    for data in (values, []):
+        entry = {"name": "x", "datatype": name, "shape": [len(data)], "data": data}
+        reply = client.post(f"/v2/models/{name}/infer", json={"inputs": [entry]})
+        (output,) = reply.json()["outputs"]
+        output["data"] = np.array(output["data"], datatype.dtype).tolist()
+        assert output == {**entry, "name": "y"}
+
+
+def test_symbolic_dimensions_take_any_size(client):
+    assert client.get("/v2/models/sum").json()["inputs"] == [
+        {"name": "a", "datatype": "FP32", "shape": [-1, 2]},
+        {"name": "b", "datatype": "FP32", "shape": [-1, -1]},
+    ]
+    reply = predict(client, "sum", {"a": [[1, 2], [3, 4]], "b": [[10], [20]]})
+    assert reply.json() == {"outputs": [[11, 12], [23, 24]]}
+
+
+def test_a_scalar_is_not_an_unknown_rank(client):
+    assert predict(client, "scalar", 1.5).json() == {"outputs": 1.5}
+    assert predict(client, "word", "a\0").json() == {"outputs": "a\0"}
+    assert "expected shape []" in predict(client, "scalar", [1.5]).json()["error"]
+    for value in (1.5, [1.5], [[[1.5]]]):
+        assert predict(client, "any", value).json() == {"outputs": value}
+
+
+def test_weights_in_a_file_of_their_own(client):
+    assert predict(client, "external", [[1, 2]]).json() == {"outputs": [[9]]}
+
+
+@pytest.mark.parametrize(
+    ("model", "inputs", "text"),
+    [
+        ("BYTES", ["a", {"b64": "/w=="}], "input 'x' at [1]: ONNX strings must be UTF-8"),
+        ("word", {"b64": "/w=="}, "ONNX strings must be UTF-8"),
+        ("sum", {"a": [[1, 2]] * 2, "b": [[1]] * 3}, "dimension 'n' is 3, but 2 in input 'a'"),
+        ("gather", {"x": [1, 2, 3], "i": [7]}, "idx=7"),
+        ("add", [1, 2], "the shapes sent were {'x': [2]}"),
+        ("reshape", [1, 2], "cannot be reshaped"),
+        ("external", [[1, 2, 3]], "mismatch"),
+    ],
+)
+def test_input_that_the_graph_cannot_take_is_a_400(client, model, inputs, text):
+    reply = predict(client, model, inputs)
+    assert reply.status_code == 400
+    assert text in reply.json()["error"]
+    assert ".h:" not in reply.text
+
+
+def test_any_other_failure_of_the_graph_is_a_500(client):
+    assert predict(client, "pad", [1]).status_code == 500
+
+
+def test_load_errors(client):
+    assert "tensor 'x' has the unsupported datatype BF16" in load_error(client, "bf16")
+    assert "cut/model.onnx: InvalidProtobuf" in load_error(client, "cut")
+
+
+@pytest.mark.skipif("CUDAExecutionProvider" in onnxruntime.get_available_providers(), reason="CUDA")
+def test_cuda_is_refused_where_there_is_none(client):
+    assert "cannot use CUDA here; install onnxruntime-gpu" in load_error(client, "cuda")
