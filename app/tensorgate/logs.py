@@ -32,7 +32,8 @@ class _JsonFormatter(logging.Formatter):
         return entry
 
     def format(self, record: logging.LogRecord) -> str:
-        return json.dumps({**self.entry(record), "logger": record.name, "pid": record.process})
+        entry = {**self.entry(record), "logger": record.name, "pid": record.process}
+        return json.dumps(entry, default=str)
 
 
 class _PlainFormatter(_JsonFormatter):
@@ -40,7 +41,7 @@ class _PlainFormatter(_JsonFormatter):
         entry = self.entry(record)
         trace = entry.pop("trace", "")
         words = [entry.pop("time"), entry.pop("level").upper(), entry.pop("message")]
-        words += [f"{name}={json.dumps(value)}" for name, value in entry.items()]
+        words += [f"{name}={json.dumps(value, default=str)}" for name, value in entry.items()]
         lines = [" ".join(words), *("    " + line for line in trace.splitlines())]
         return "\n".join(map(_printable, lines))
 
