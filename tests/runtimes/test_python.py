@@ -150,3 +150,24 @@ def test_a_byte_order_mark_and_crlf_change_nothing(client, name):
 @pytest.mark.parametrize("name", BROKEN)
 def test_a_load_error_gives_file_line_and_cause(client, name):
     assert f"{name}/1/model.py{BROKEN[name][1]}" in load_error(client, name)
+
+
+RELAY = """
+import asyncio
+
+class Relay(Model):
+    outputs = [TensorSpec("y", "FP32", [])]
+
+    async def predict(self, inputs, context):
+        calls = [context.infer(self.parameters["to"], {}) for _ in range(self.parameters["calls"])]
+        return {"y": sum(outputs["y"] for outputs in await asyncio.gather(*calls))}
+"""
+
+
+def test_one_model_s_many_calls_leave_threads_for_the_models_it_calls(repository):
+    write_model(repository, "leaf", DEFAULT)
+    for name, to, calls in [("top", "middle", 50), ("middle", "leaf", 1)]:
+        config = f'execution = "inline"\nparameters = {{ to = "{to}", calls = {calls} }}'
+        write_model(repository, name, RELAY, config=config)
+    with serving(repository, timeout_s=20) as client:
+        assert predict(client, "top", {}).json() == {"outputs": 25}

@@ -4,6 +4,7 @@ import asyncio
 import copy
 import inspect
 from collections.abc import Awaitable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from types import ModuleType
 from typing import Any
 
@@ -17,12 +18,16 @@ from tensorgate.tensors.datatypes import DATATYPES
 from tensorgate.tensors.spec import TensorSpec, fits
 from tensorgate.wording import listing, quote, unknown
 
+_MOST_CALLS_AT_ONCE = 32
+
 
 class PythonRuntime(Runtime):
     def __init__(self, source: ModelSource) -> None:
         self._file = source.file
         self._package = ModelPackage(source.file.parent)
         self._loaded = False
+        # Not the loop's own pool: a model's calls would fill it, and starve those of its callees.
+        self._callers = ThreadPoolExecutor(_MOST_CALLS_AT_ONCE, "infer")
         try:
             model_class = self._find_class(self._package.run(source.file))
             # Set before __init__, which may want them too.
@@ -113,12 +118,15 @@ class PythonRuntime(Runtime):
         def infer(model: str, inputs: Mapping[str, Any]) -> Any:
             tensors = {name: to_tensor(value) for name, value in inputs.items()}
             if self._predicts_async:
-                return asyncio.to_thread(call_model, model, tensors)
+                return self._call_later(call_model, model, tensors)
             return call_model(model, tensors)
 
         # A copy, because a failed batch is run again from the same requests.
         parameters = copy.deepcopy(request.parameters)
         return Context(request.id, parameters, list(request.outputs), infer)
+
+    async def _call_later(self, call_model: CallModel, model: str, inputs: Tensors) -> Tensors:
+        return await asyncio.wrap_future(self._callers.submit(call_model, model, inputs))
 
     async def _check_later(self, result: Awaitable[object], request: Request) -> Tensors:
         return self._check(await result, request)
@@ -157,4 +165,5 @@ class PythonRuntime(Runtime):
             if self._loaded and inspect.isawaitable(unloading := self._model.unload()):
                 await unloading
         finally:
+            self._callers.shutdown(wait=False, cancel_futures=True)
             self._package.close()
