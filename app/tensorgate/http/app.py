@@ -17,7 +17,7 @@ from tensorgate.http import docs, prometheus, tf_routes, v2_routes
 from tensorgate.http.access_log import AccessLog
 from tensorgate.http.errors import InternalError, error_response, fault_response
 from tensorgate.http.inference import Inference
-from tensorgate.http.keys import Keys, RequireKey
+from tensorgate.http.keys import OPEN_PATHS, Keys, RequireKey
 from tensorgate.http.paths import local_path
 from tensorgate.http.routes import Routes
 from tensorgate.http.schemas import SCHEMAS
@@ -92,6 +92,8 @@ class Api(FastAPI):
         bearer = {"type": "http", "scheme": "bearer", "description": "If the server has API keys."}
         document["components"] = {"schemas": SCHEMAS, "securitySchemes": {"key": bearer}}
         document["security"] = [{}, {"key": []}]
+        for path in filter(OPEN_PATHS.fullmatch, document["paths"]):
+            document["paths"][path]["get"]["security"] = []
         return document
 
 

@@ -102,7 +102,7 @@ class Inference:
         size = sum(map(len, parts))
         reply_headers += ((b"content-length", b"%d" % size), (REQUEST_ID_HEADER, identity))
         await send({"type": "http.response.start", "status": status, "headers": reply_headers})
-        if size <= _SLICE or len(parts) == 1:
+        if size <= _SLICE:
             await send({"type": "http.response.body", "body": b"".join(parts)})
         else:
             await _send_in_slices(parts, send)
@@ -196,7 +196,7 @@ async def _compressed(parts: Parts, headers: Headers, accept_encoding: bytes) ->
 
 
 async def _send_in_slices(parts: Parts, send: Send) -> None:
-    """Joining would copy the whole reply once more, and ignore a slow reader."""
+    """One write would copy the whole reply once more, and under TLS hide a stalled reader."""
     for part in parts:
         for start in range(0, len(part), _SLICE):
             body = bytes(part[start : start + _SLICE])

@@ -20,7 +20,7 @@ from tensorgate.settings import Settings
 log = logging.getLogger("tensorgate")
 
 _READ_EVERY_S = 1.0
-_OPEN_PATHS = re.compile(
+OPEN_PATHS = re.compile(
     r"/v2/health/(live|ready)|/v2/models/[^/]+(/versions/[^/]+)?/ready"
     r"|/openapi\.json|/docs(/[^/]+)?"
 )
@@ -114,4 +114,4 @@ class RequireKey:
 
 
 def _is_open(scope: Scope) -> bool:
-    return scope["method"] in ("GET", "HEAD") and bool(_OPEN_PATHS.fullmatch(local_path(scope)))
+    return scope["method"] in ("GET", "HEAD") and bool(OPEN_PATHS.fullmatch(local_path(scope)))

@@ -44,7 +44,7 @@ def add_routes(router: APIRouter, service: Service, inference: Inference) -> Non
 
     @routes.add("GET", _MODEL, "The state of each version", reply="ModelStatus")
     async def status(request: Request) -> Response:
-        if request.url.path.endswith((":predict", ":classify", ":regress")):
+        if request.scope["path"].endswith((":predict", ":classify", ":regress")):
             raise InvalidInput("this route takes POST, with a JSON body")
         return json_response(tf_metadata.model_status(service.table.statuses(address_in(request))))
 

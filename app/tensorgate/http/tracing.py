@@ -22,16 +22,20 @@ class Span:
 
 def is_wanted(setting: bool | None) -> bool:
     """Unset, tracing is on where there is both a collector to send to and the means to."""
-    is_installed = find_spec("opentelemetry") is not None and all(
-        map(find_spec, ("opentelemetry.sdk", "opentelemetry.exporter"))
-    )
-    if setting and not is_installed:
+    if setting is None:
+        return any(map(os.environ.get, _ENDPOINT_VARIABLES)) and _is_installed()
+    if setting and not _is_installed():
         raise ConfigError(
             "tracing needs OpenTelemetry; in Tensorgate's source folder, run: pip install '.[otel]'"
         )
-    if setting is None:
-        return is_installed and any(map(os.environ.get, _ENDPOINT_VARIABLES))
     return setting
+
+
+def _is_installed() -> bool:
+    try:
+        return all(map(find_spec, ("opentelemetry.sdk", "opentelemetry.exporter.otlp.proto.http")))
+    except ModuleNotFoundError:  # One of the packages above it is missing.
+        return False
 
 
 class Tracer:

@@ -31,8 +31,8 @@ class Uploads:
         if b"content-encoding" in headers:
             inflater = inflater_for(headers[b"content-encoding"])
         promised = headers.get(b"content-length", b"")
-        if promised.isdigit() and int(promised) > limit and not inflater:
-            raise self._too_large(limit, int(promised))
+        if promised.isdigit() and not inflater:
+            self._check_size(int(promised), limit, json_length)
 
         chunks = []
         while True:
@@ -61,13 +61,15 @@ class Uploads:
     def _admit(
         self, exchange: Exchange, chunk: bytes, limit: int, json_length: int | None
     ) -> bytes:
-        size = exchange.held + len(chunk)
+        self._check_size(exchange.held + len(chunk), limit, json_length)
+        self._exchanges.hold(exchange, len(chunk))
+        return chunk
+
+    def _check_size(self, size: int, limit: int, json_length: int | None) -> None:
         if size > limit:
             raise self._too_large(limit, size)
         if json_length and min(json_length, size) > self._json_limit:
-            raise self._too_large(self._json_limit, json_length)
-        self._exchanges.hold(exchange, len(chunk))
-        return chunk
+            raise self._too_large(self._json_limit, min(json_length, size))
 
     def _too_large(self, limit: int, size: int) -> TooLarge:
         settings = self._settings

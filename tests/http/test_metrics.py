@@ -1,0 +1,78 @@
+import json
+import re
+
+import pytest
+from fastapi.testclient import TestClient
+
+from tensorgate import create_app
+from tests.http.fixtures import ECHO, INFER, PREDICT, RAISES, ROWS, TENSORS, samples, total
+from tests.support import ROOT, write_model
+
+
+@pytest.fixture
+def client(repository):
+    write_model(repository, "echo", ECHO)
+    write_model(repository, "raises", RAISES)
+    with TestClient(create_app(repository)) as client:
+        yield client
+
+
+def test_each_inference_request_counts_once(client):
+    client.post(PREDICT, json=ROWS)
+    client.post("/v1/models/echo:PREDICT", json={"instances": [1, 2, 3]})
+    client.post(INFER, json=TENSORS)
+    client.post(INFER, json=ROWS)
+    client.post("/v1/models/raises:predict", json={"instances": ["a"]})
+    client.post("/v1/models:predict", json=ROWS)
+    client.get("/v2/models/echo")
+    counts = samples(client, "tensorgate_requests_total")
+    assert {tuple(sample.labels.values()): sample.value for sample in counts} == {
+        ("echo", "tfserving", "200"): 2,
+        ("echo", "v2", "200"): 1,
+        ("echo", "v2", "400"): 1,
+        ("raises", "tfserving", "500"): 1,
+        ("", "tfserving", "400"): 1,
+    }
+    for stage, count in [("request", 4), ("queue", 3), ("model", 3), ("codec", 3)]:
+        name = f"tensorgate_{stage}_seconds"
+        assert total(client, f"{name}_count", model="echo") == count
+        assert total(client, f"{name}_bucket", model="echo", le="+Inf") == count
+    assert total(client, "tensorgate_batch_rows_sum", model="echo") == 5
+    assert total(client, "tensorgate_version_state", model="echo", state="serving") == 1
+
+
+def test_clients_cannot_create_label_values(client):
+    for path in (
+        "/v1/models/invented:predict",
+        "/v1/models/echo/labels/invented:predict",
+        "/v2/models/invented/infer",
+        "/v2/models/echo/versions/invented/infer",
+        "/v2/models/echo/versions/987/infer",
+    ):
+        assert client.post(path, json=ROWS).is_client_error
+    assert total(client, "tensorgate_requests_total") == 5
+    assert not re.search('invented|"987"', client.get("/metrics").text)
+
+
+def test_the_load_routes_create_no_label_values_either(repository):
+    with TestClient(create_app(repository, model_control_mode="explicit")) as client:
+        assert client.post("/v2/repository/models/invented/load").status_code == 404
+        assert client.post("/v2/repository/models/invented/unload").status_code == 200
+        assert "invented" not in client.get("/metrics").text
+
+
+def test_the_dashboard_and_the_docs_match_the_real_series(client):
+    client.post(PREDICT, json=ROWS)
+    dashboard = json.loads((ROOT / "deploy/grafana-dashboard.json").read_text("utf-8"))
+    targets = [target for panel in dashboard["panels"] for target in panel["targets"]]
+    for target in targets:
+        query = target["expr"]
+        grouped = re.findall(r"\w+", " ".join(re.findall(r"by \((.*?)\)", query)))
+        assert set(re.findall(r"{{(\w+)}}", target["legendFormat"])) <= set(grouped)
+        for name in re.findall(r"tensorgate_\w+", query):
+            sample, *_ = samples(client, name)
+            assert {*grouped, *re.findall(r"(\w+)(?:=~|!=)", query)} <= sample.labels.keys()
+    page = (ROOT / "docs/observability.md").read_text("utf-8")
+    for family in re.findall(r"# TYPE (\w+)", client.get("/metrics").text):
+        assert any(family in target["expr"] for target in targets)
+        assert f"`{family}`" in page
