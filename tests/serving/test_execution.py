@@ -39,8 +39,11 @@ class Sleeper(Model):
 
     async def predict(self, inputs):
         await asyncio.sleep(0)
-        if inputs["x"][0] < 0:
+        if inputs["x"][0] == -1:
             raise asyncio.CancelledError
+        if inputs["x"][0] == -2:
+            self.loop.stop()
+            await asyncio.Event().wait()
         return {"y": [int(asyncio.get_running_loop() is self.loop)]}
 """
 
@@ -124,6 +127,11 @@ def test_an_async_model_keeps_one_loop_and_may_be_cancelled_from_within(server, 
     assert factor(server, f"sleeper-{execution}") == 1
 
 
+def test_a_model_that_stops_its_own_loop_keeps_its_instance(server):
+    assert predict_later(server, "sleeper-thread", [-2]).reply().status_code == 500
+    assert factor(server, "sleeper-thread") == 1
+
+
 def test_the_context_describes_the_request_and_calls_other_models(server, relay):
     assert outputs(infer_later(server, relay, [2], id="abc").reply()) == {
         "y": [7],
@@ -156,6 +164,7 @@ def test_each_instance_loads_and_unloads_once(server, gate):
     assert len(gate.events("unload")) == 2
     with gate.marker("fail-load"):
         assert "told not to load" in server.http.post(f"{route}/load").text
+        # Inside the marker: the other instance may not have reached it yet.
+        assert len(gate.events("unload")) == 2
     assert server.http.post(f"{route}/load").status_code == 200
-    assert len(gate.events("unload")) == 2
     assert factor(server, gate.name) == 2

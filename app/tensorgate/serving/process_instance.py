@@ -20,6 +20,7 @@ from tensorgate.serving.children import STEADY_AFTER_S, backoff_s, how_it_ended,
 from tensorgate.serving.fingerprint import fingerprint
 from tensorgate.serving.instance import Owner, latest_deadline
 from tensorgate.serving.job_queue import Job
+from tensorgate.serving.loaded_model import as_load_failure
 from tensorgate.serving.thread_instance import ThreadInstance
 from tensorgate.wording import quote
 
@@ -104,6 +105,8 @@ class ProcessInstance(ThreadInstance):
             if isinstance(error, TimeoutError):
                 ending = f"did not answer within {owner.load_timeout_s:g} s"
             raise LoadFailure(f"{owner.load.location}: the model's process {ending}") from None
+        except Exception as error:  # Such as an answer that cannot be read; a retry may work.
+            answer = as_load_failure(error, owner.load.location)
         if not isinstance(answer, Description):
             self._end_child(1)
             raise answer
