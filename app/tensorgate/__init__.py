@@ -10,9 +10,10 @@ if TYPE_CHECKING:
     from tensorgate.errors import InvalidInput
     from tensorgate.http.app import create_app
     from tensorgate.model import Context, Model
+    from tensorgate.serving.local import load
     from tensorgate.tensors.spec import TensorSpec
 
-__all__ = ["Context", "InvalidInput", "Model", "TensorSpec", "create_app"]
+__all__ = ["Context", "InvalidInput", "Model", "TensorSpec", "create_app", "load"]
 
 # Imported on use: a model's process needs no web framework, and the command line must size
 # native thread pools before NumPy loads.
@@ -22,6 +23,7 @@ _HOMES = {
     "Model": "tensorgate.model",
     "TensorSpec": "tensorgate.tensors.spec",
     "create_app": "tensorgate.http.app",
+    "load": "tensorgate.serving.local",
 }
 
 if not TYPE_CHECKING:

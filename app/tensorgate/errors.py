@@ -9,6 +9,10 @@ class InvalidInput(Fault):
     """The request is wrong. Raised from `Model.predict`, it gives the caller a 400 and its text."""
 
 
+class BadCall(InvalidInput):
+    """One model's call to another does not fit that one's signature."""
+
+
 class NotFound(Fault):
     """No such model or version is served."""
 
@@ -19,6 +23,14 @@ class TooLarge(Fault):
 
 class Unavailable(Fault):
     """The request was fine and did not run; the same one may work a moment later."""
+
+
+class Unsupported(Fault):
+    """The request asks for something that the model, or this server, does not do."""
+
+
+class ResourceExhausted(Fault):
+    """The model's framework ran out of memory or of some quota."""
 
 
 class DeadlineExceeded(Fault):
@@ -34,7 +46,11 @@ class ModelFailure(Fault):
 
 
 class LoadFailure(ModelFailure):
-    """A model could not be loaded."""
+    """A model could not be loaded. `code` is the kind of cause, in gRPC's words."""
+
+    def __init__(self, message: str, trace: str = "", code: str = "UNKNOWN") -> None:
+        super().__init__(message, trace)
+        self.code = code
 
 
 class ConfigError(ValueError):

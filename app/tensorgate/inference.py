@@ -1,8 +1,9 @@
 """What both dialects decode to, and what every runtime answers."""
 
+import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Self, TypeAlias
+from typing import Any, Literal, NamedTuple, Self, TypeAlias
 
 from tensorgate.errors import Fault, InvalidInput
 from tensorgate.tensors.datatypes import BY_DTYPE, Array
@@ -23,6 +24,16 @@ class Address(NamedTuple):
     label: str | None = None
 
 
+class SequenceStep(NamedTuple):
+    """A request's place in a sequence of them that share state in the model."""
+
+    id: int | str
+    starts: bool
+    ends: bool
+    slot: int = 0
+    """Among the sequences that its instance holds; the scheduler sets it."""
+
+
 @dataclass(slots=True)
 class Request:
     inputs: Tensors
@@ -31,6 +42,12 @@ class Request:
     id: str = ""
     parameters: dict[str, Any] = field(default_factory=dict)
     timeout_s: float | None = None
+    sequence: SequenceStep | None = None
+    deadline: float = math.inf
+    """On the monotonic clock, which all of a machine's processes share."""
+
+    ticket: int = 0
+    """Names the request to the server while a model runs it. A warm-up has none."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,6 +57,8 @@ class Signature:
     name: str
     inputs: Mapping[str, TensorSpec]
     outputs: Mapping[str, TensorSpec]
+    checks_shapes: bool = True
+    """False where the declared shapes are only advice, and the model itself has the last word."""
 
     @classmethod
     def of(
@@ -47,8 +66,9 @@ class Signature:
         inputs: Iterable[TensorSpec],
         outputs: Iterable[TensorSpec],
         name: str = DEFAULT_SIGNATURE,
+        checks_shapes: bool = True,
     ) -> Self:
-        return cls(name, {s.name: s for s in inputs}, {s.name: s for s in outputs})
+        return cls(name, {s.name: s for s in inputs}, {s.name: s for s in outputs}, checks_shapes)
 
     def input(self, name: str) -> TensorSpec:
         if name not in self.inputs:
@@ -61,7 +81,7 @@ class Signature:
         return self.outputs[name]
 
     def check_shape(self, spec: TensorSpec, shape: Sequence[int]) -> None:
-        if not fits(shape, spec.shape):
+        if self.checks_shapes and not fits(shape, spec.shape):
             raise InvalidInput(f"input {quote(spec.name)}: {shape_mismatch(shape, spec.shape)}")
 
     def missing(self, given: Collection[str]) -> list[str]:
@@ -85,18 +105,62 @@ class Signature:
 
 
 @dataclass(frozen=True, slots=True)
+class Batching:
+    max_rows: int = 0
+    delay_s: float = 0
+    mode: Literal["merged", "listed", "none"] = "none"
+    """Whether waiting requests are joined into one, passed as a list, or run one by one."""
+
+    refuses_larger: bool = False
+    needs_rows: bool = False
+    """Triton's rule: every input starts with the same batch dimension, of 1 or more."""
+
+    ragged: frozenset[str] = frozenset()
+    """Inputs whose shapes may differ within a list."""
+
+
+@dataclass(frozen=True, slots=True)
+class SequenceRules:
+    slots: int
+    """How many sequences one instance holds at once."""
+
+    idle_s: float
+
+
+@dataclass(frozen=True, slots=True)
 class Description:
     """What a loaded model says about itself."""
 
     platform: str
     signatures: Mapping[str, Signature]
+    unusable: Mapping[str, str] = field(default_factory=dict)
+    """Why each of the model's other signatures cannot be called."""
+
+    batching: Batching = Batching()
+    streams: bool = False
+    """Whether a request gets any number of responses, each sent by the model as it is ready."""
+
+    sequences: SequenceRules | None = None
+    class_labels: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    triton_config: Mapping[str, Any] | None = None
+    signature_defs: Mapping[str, Any] | None = None
+    """A SavedModel's own account of its signatures."""
 
     @classmethod
     def of(cls, platform: str, inputs: Iterable[TensorSpec], outputs: Iterable[TensorSpec]) -> Self:
         return cls(platform, {DEFAULT_SIGNATURE: Signature.of(inputs, outputs)})
 
+    @property
+    def is_batched(self) -> bool:
+        """Whether each tensor's first dimension counts separate items, as Triton means it."""
+        signature = self.signatures.get(DEFAULT_SIGNATURE) or Signature.of((), ())
+        specs = (*signature.inputs.values(), *signature.outputs.values())
+        return bool(self.batching.max_rows) and all(x.shape and x.shape[0] == -1 for x in specs)
+
     def signature(self, name: str = "") -> Signature:
         name = name or DEFAULT_SIGNATURE
         if name not in self.signatures:
-            raise InvalidInput(unknown("signature", name, self.signatures))
+            raise InvalidInput(
+                self.unusable.get(name) or unknown("signature", name, self.signatures)
+            )
         return self.signatures[name]

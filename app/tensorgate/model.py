@@ -33,7 +33,9 @@ class Model:
 
     `predict(self, inputs)` takes a dict of NumPy arrays that have been checked against `inputs`,
     and returns a dict of arrays, lists or scalars. It may be async, and may take a `Context` as a
-    second argument. One instance gets one call at a time.
+    second argument. If it yields, each dict is one response of a stream.
+
+    One instance gets one call at a time.
     """
 
     inputs: Sequence[TensorSpec] = ()

@@ -40,6 +40,23 @@ class Latest(_Table):
     """How many of the highest versions to serve."""
 
 
+class SavedModelOptions(_Table):
+    tags: list[str] = ["serve"]
+    """The tags of the graph to load."""
+
+    intra_op_threads: int = Field(default=0, ge=0)
+    """Threads within one operation. 0 is the instance's share of the CPUs."""
+
+    inter_op_threads: int = Field(default=0, ge=0)
+    """Operations that may run at once. 0 is the instance's share of the CPUs."""
+
+    gpu_memory_fraction: float = Field(default=0, ge=0, le=1)
+    """How much of the GPU's memory to take. 0 takes it as it is needed."""
+
+    warmup_passes: int = Field(default=1, ge=0)
+    """How often to replay assets.extra/tf_serving_warmup_requests."""
+
+
 class ModelConfig(_Table):
     """The optional model.toml beside a model's version folders."""
 
@@ -55,6 +72,9 @@ class ModelConfig(_Table):
     batch_delay_ms: float = Field(default=0, ge=0, le=60_000)
     """How long a request may wait for others to fill its batch."""
 
+    larger_requests: Literal["alone", "refuse"] = "alone"
+    """Whether a request with more rows than max_batch_size runs alone or gets a 400."""
+
     timeout_s: float | None = Field(default=None, gt=0, le=86_400)
     """Time for a request, waiting included. The default is the server's."""
 
@@ -62,13 +82,13 @@ class ModelConfig(_Table):
     """Requests that may wait for a version in each worker. The default is the server's."""
 
     device: str = Field(default="auto", pattern=r"^(auto|cpu|cuda(:[0-9]+)?)$")
-    """For ONNX: auto (CUDA if it is available), cpu, cuda or cuda:N."""
+    """For ONNX and SavedModels: auto (CUDA if it is available), cpu, cuda or cuda:N."""
 
     versions: Latest | Literal["all"] | list[VersionNumber] = Latest(latest=1)
     """Which versions to serve: { latest = N }, "all", or a list of numbers."""
 
     labels: dict[str, VersionNumber] = {}
-    """Names for versions. A labelled version is served whatever `versions` says."""
+    """Names for versions. A labelled version is served even if it is not among the latest."""
 
     warmup: list[Warmup] = []
     """Requests that must pass before a version takes traffic."""
@@ -76,7 +96,10 @@ class ModelConfig(_Table):
     parameters: dict[str, Any] = {}
     """Free values for a Python model's `self.parameters`."""
 
-    @field_validator("execution", "device", "versions", mode="before")
+    saved_model: SavedModelOptions = SavedModelOptions()
+    """For TensorFlow SavedModels."""
+
+    @field_validator("execution", "device", "larger_requests", "versions", mode="before")
     @classmethod
     def _any_letter_case(cls, value: object) -> object:
         return value.strip().lower() if isinstance(value, str) else value
@@ -94,6 +117,12 @@ def read_model_config(file: Path) -> ModelConfig:
         raise ConfigError(f"{file}: {'; '.join(problems)}") from None
     if config.batch_delay_ms and not config.max_batch_size:
         raise ConfigError(f"{file}: batch_delay_ms does nothing without max_batch_size")
+    for label, version in config.labels.items():
+        # Serving it anyway would make it the default, if it is the highest.
+        if isinstance(config.versions, list) and version not in config.versions:
+            raise ConfigError(
+                f"{file}: label {quote(label)} names {version}, which is not in versions"
+            )
     return config
 
 
@@ -109,5 +138,5 @@ def _explain(error: ErrorDetails) -> str:
     elif name in ModelConfig.model_fields:
         fix = " (move it above the first table)"
     else:
-        fix = suggestion(name, Warmup.model_fields)
+        fix = suggestion(name, [*Warmup.model_fields, *SavedModelOptions.model_fields])
     return f"unknown key {quote(key)}{fix}"

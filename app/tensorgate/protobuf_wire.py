@@ -42,3 +42,19 @@ def find(message: memoryview, *path: int) -> Iterator[memoryview]:
     for number, value in fields(message):
         if number == path[0] and isinstance(value, memoryview):
             yield from find(value, *path[1:]) if path[1:] else [value]
+
+
+def varint(number: int) -> bytes:
+    """A negative number is written as its 64-bit two's complement."""
+    number &= 2**64 - 1
+    groups = bytearray()
+    while number > 0x7F:
+        groups.append(number & 0x7F | 0x80)
+        number >>= 7
+    groups.append(number)
+    return bytes(groups)
+
+
+def delimited(number: int, payload: bytes) -> bytes:
+    """A field that holds bytes, a string, a message or packed numbers."""
+    return b"".join((varint(number << 3 | _DELIMITED), varint(len(payload)), payload))

@@ -63,8 +63,17 @@ class Settings(BaseSettings):
     load_timeout_s: _Seconds = 600
     """Time for a version to load and warm up."""
 
-    exit_on_error: bool = False
-    """End the process if any model fails to load at start."""
+    load_retries: int = Field(0, ge=0)
+    """How often to try a failed load again though its files have not changed."""
+
+    load_retry_interval_s: float = Field(60, ge=0, le=86_400)
+    """Time between those tries."""
+
+    exit_on_error: bool | None = None
+    """End the process if any model fails to load at start. Unset, it ends only if none loads."""
+
+    strict_readiness: bool = False
+    """Be ready only while every model that is wanted can answer."""
 
     host: str = "127.0.0.1"
     """The address to listen on."""
@@ -140,6 +149,18 @@ class Settings(BaseSettings):
 
     access_log: bool = False
     """Log a line for each request."""
+
+    tfserving_metrics_path: str | None = Field(None, pattern=r"^/[^{}]*$")
+    """A path that serves the metrics with TF-Serving's three request series added."""
+
+    triton_metrics: bool = False
+    """Add Triton's nv_inference series to the metrics."""
+
+    metrics_port: int | None = Field(None, ge=0, le=65535)
+    """A second port, which serves only /metrics."""
+
+    metrics_host: str | None = None
+    """That port's address. The default is the host."""
 
     tracing: bool | None = None
     """Export OpenTelemetry spans. The default is on if OTEL_EXPORTER_OTLP_ENDPOINT is set."""

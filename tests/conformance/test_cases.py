@@ -9,23 +9,55 @@ from tests.conformance import run
 from tests.support import Server
 
 HERE = Path(__file__).parent
-SUITES = ("v2", "tfserving")
-CASES = [
-    json.loads(line)
-    for suite in SUITES
-    for line in (HERE / suite / "cases.jsonl").read_text("utf-8").split("\n")
-    if line
-]
+TRITON = ("triton", "--http-port=0", "--allow-metrics=false")
+
+
+def each_case_of(*suites):
+    lines = [
+        x for suite in suites for x in (HERE / suite / "cases.jsonl").read_bytes().splitlines()
+    ]
+    cases = list(map(json.loads, lines))
+    return pytest.mark.parametrize("case", cases, ids=[case["id"] for case in cases])
+
+
+def write_models(folder, style, *suites):
+    run.write_models(folder / "models", [HERE / x / "models.json" for x in suites], style)
+    return folder / "models"
 
 
 @pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("conformance")
-    run.write_models(folder / "models", [HERE / x / "models.json" for x in SUITES], "native")
-    with Server(folder, folder / "models") as server:
+def native(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("native")
+    with Server(folder, write_models(folder, "native", "v2", "tfserving")) as server:
         yield server
 
 
-@pytest.mark.parametrize("case", CASES, ids=[case["id"] for case in CASES])
-def test_case(server, case):
-    assert run.faults(server.url, case, peer=False) == []
+@pytest.fixture(scope="module")
+def v2_as_triton_models(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("v2")
+    with Server(folder, write_models(folder, "triton", "v2")) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def triton(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("triton")
+    flags = ["--model-control-mode=explicit", "--load-model=*"]
+    repository = f"--model-repository={write_models(folder, 'triton', 'triton')}"
+    with Server(folder, repository, *flags, command=TRITON) as server:
+        yield server
+
+
+@each_case_of("v2", "tfserving")
+def test_native_models(native, case):
+    assert run.faults(native.url, case, peer=False) == []
+
+
+@each_case_of("v2")
+def test_v2_on_triton_models(v2_as_triton_models, case):
+    assert run.faults(v2_as_triton_models.url, case, peer=False) == []
+
+
+@each_case_of("triton")
+def test_tritons_extensions(triton, case):
+    assert run.faults(triton.url, case, peer=False) == []

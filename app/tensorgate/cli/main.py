@@ -1,15 +1,17 @@
-"""The commands. They import the server late, after they have sized native thread pools."""
+"""The `tensorgate` command and its own `serve`."""
 
-import os
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from tensorgate import logs
+from tensorgate.cli.launch import Command, Launch, run
 from tensorgate.cli.options import given, setting_options
-from tensorgate.cpus import size_native_pools
-from tensorgate.errors import ConfigError
-from tensorgate.settings import read_settings
+from tensorgate.cli.tfserving.command import command as tfserving
+from tensorgate.cli.triton import command as triton
+from tensorgate.settings import Settings
+
+if TYPE_CHECKING:
+    from tensorgate.serving.repository import Source
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
@@ -18,7 +20,7 @@ def main() -> None:
     """Serve models over KServe v2 and TensorFlow Serving's REST API."""
 
 
-@main.command(params=[click.Argument(["path"], required=False), *setting_options()])
+@main.command(cls=Command, params=[click.Argument(["path"], required=False), *setting_options()])
 def serve(**values: Any) -> None:
     """Serve PATH: a repository, one model's folder or one model file.
 
@@ -27,16 +29,14 @@ def serve(**values: Any) -> None:
     chosen = given(values)
     if "path" in chosen or chosen.get("demo"):  # Either one overrides the other's variable.
         chosen = {"path": None, "demo": False, **chosen}
-    try:
-        settings = read_settings(**chosen)
-        logs.configure(settings.log_level, settings.log_format)
-        size_native_pools(settings.threads_per_worker)
-        os.environ.setdefault("PYTHONUNBUFFERED", "1")  # So that a child's print shows at once.
+    run(Launch(chosen), _repository)
 
-        from tensorgate.cli.banner import announce
-        from tensorgate.http import server
-        from tensorgate.serving.repository import Repository
 
-        server.serve(settings, Repository(settings), lambda *served: announce(settings, *served))
-    except ConfigError as error:
-        raise click.ClickException(str(error)) from None
+def _repository(settings: Settings) -> "Source":
+    from tensorgate.serving.repository import Repository
+
+    return Repository(settings)
+
+
+main.add_command(tfserving)
+main.add_command(triton)

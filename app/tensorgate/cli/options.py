@@ -45,3 +45,11 @@ def given(values: dict[str, Any]) -> dict[str, Any]:
         for name, value in values.items()
         if value not in (None, ())
     }
+
+
+def foreign_flag(name: str, kind: Any, help: str, multiple: bool = False) -> click.Option:
+    """Another server's flag. A boolean one is `--name`, `--name=true` or `--name=false`."""
+    declarations = [f"--{name}", f"their_{name.replace('-', '_')}"]
+    if kind is bool:
+        return click.Option(declarations, type=bool, is_flag=False, flag_value=True, help=help)
+    return click.Option(declarations, type=kind, multiple=multiple, help=help)

@@ -13,18 +13,20 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Lifespan, Receive, Scope, Send
 
 from tensorgate.errors import ConfigError, Fault
-from tensorgate.http import docs, prometheus, tf_routes, v2_routes
+from tensorgate.http import docs, prometheus, tf_routes, triton_routes, v2_routes
 from tensorgate.http.access_log import AccessLog
 from tensorgate.http.errors import InternalError, error_response, fault_response
 from tensorgate.http.inference import Inference
 from tensorgate.http.keys import OPEN_PATHS, Keys, RequireKey
 from tensorgate.http.paths import local_path
+from tensorgate.http.peer_metrics import triton_samples
 from tensorgate.http.routes import Routes
 from tensorgate.http.schemas import SCHEMAS
 from tensorgate.http.shortcut import Shortcut
 from tensorgate.serving.controller import Controller
 from tensorgate.serving.repository import Repository
 from tensorgate.serving.service import Service
+from tensorgate.serving.statistics import by_version
 from tensorgate.settings import read_settings
 from tensorgate.wording import quote
 
@@ -35,7 +37,7 @@ _DESCRIPTION = (
 _USUAL_ROUTES = "models answer POST /v2/models/NAME/infer and POST /v1/models/NAME:predict"
 _COMMAND_ONLY = {
     *("host", "http_port", "workers", "tls_cert_file", "tls_key_file", "keep_alive_s"),
-    *("drain_delay_s", "log_level", "log_format"),
+    *("drain_delay_s", "log_level", "log_format", "metrics_port", "metrics_host"),
 }
 
 
@@ -57,19 +59,24 @@ class Api(FastAPI):
         self.service = service
         self.inference = Inference(service)
         self._keys = Keys(service.settings)
+        triton_routes.add_routes(self.router, service, self.inference)
         v2_routes.add_routes(self.router, service, self.inference, self._keys)
         tf_routes.add_routes(self.router, service, self.inference)
         docs.add_routes(self.router)
         Routes(self.router, "Health").add(
             "GET", ["/metrics"], "Prometheus metrics", reply={"text/plain": {"type": "string"}}
         )(self._metrics)
+        if path := service.settings.tfserving_metrics_path:
+            self.add_api_route(path, self._metrics, include_in_schema=False)
         self.exception_handler(Fault)(_on_fault)
         self.exception_handler(HTTPException)(_on_unrouted)
         self.exception_handler(Exception)(_on_crash)
 
     async def _metrics(self, request: Request) -> Response:
-        text = prometheus.render(await self.service.totals())
-        return Response(text, media_type=prometheus.CONTENT_TYPE)
+        totals = await self.service.totals()
+        if self.service.settings.triton_metrics:
+            totals |= triton_samples(by_version(totals, self.service.table), totals)
+        return Response(prometheus.render(totals), media_type=prometheus.CONTENT_TYPE)
 
     def with_gateway(self, app: ASGIApp) -> ASGIApp:
         """A layer that is not configured is left out, and costs nothing."""

@@ -20,6 +20,7 @@ _SLOW_UPLOAD_S = 2.0
 
 class Exchange:
     __slots__ = (
+        "allowed_s",
         "awaited",
         "deadline",
         "held",
@@ -39,8 +40,13 @@ class Exchange:
         self.awaited = ""
         """The name of the model, once the body is in."""
         self.held = 0
+        self.allowed_s = 0.0
+        """The time that the model has, for its answer or for each response of a stream."""
         self.interruption: Fault | None = None
         self.listener: asyncio.Task[None] | None = None
+
+    def allow(self, seconds: float, since: float) -> None:
+        self.allowed_s, self.deadline = seconds, since + seconds
 
     def interrupt(self, fault: Fault) -> None:
         if self.interruption is None and self.task:
@@ -126,7 +132,7 @@ def _too_late(exchange: Exchange) -> Fault:
     if not exchange.uploaded_at:
         seconds = exchange.deadline - exchange.started_at
         return UploadTimeout(f"only {exchange.held} bytes of the body came in {seconds:.3g} s")
-    seconds = exchange.deadline - exchange.uploaded_at
+    seconds = exchange.allowed_s
     return DeadlineExceeded(
         f"model {quote(exchange.awaited)} did not answer within the timeout of {seconds:.3g} s"
     )

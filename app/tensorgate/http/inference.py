@@ -1,6 +1,8 @@
 """The one handler of every inference route, from the request's first byte to the reply's last."""
 
 import asyncio
+import contextlib
+import copy
 import logging
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -10,30 +12,27 @@ from typing import Any, TypeVar
 
 from starlette.types import Receive, Scope, Send
 
-from tensorgate.errors import Fault, ModelFailure
-from tensorgate.http import compression, tracing
-from tensorgate.http.errors import InternalError, error_response, status_of
+from tensorgate.errors import Fault, InvalidInput, ModelFailure
+from tensorgate.http.errors import InternalError, status_of
 from tensorgate.http.exchanges import Exchange, Exchanges
-from tensorgate.http.request_id import HEADER as REQUEST_ID_HEADER
+from tensorgate.http.recorder import Recorder
+from tensorgate.http.replies import EventStream, compressed, frame, frame_error, send_reply
 from tensorgate.http.request_id import request_id
-from tensorgate.http.upload import JSON_LENGTH_HEADER, Uploads
+from tensorgate.http.upload import Uploads
 from tensorgate.inference import Address, Tensors
 from tensorgate.logs import fields
-from tensorgate.protocols import tf_examples, tf_predict, v2_infer
-from tensorgate.protocols.wire import Decoder, Reply
+from tensorgate.protocols import tf_examples, tf_predict, v2_generate, v2_infer
+from tensorgate.protocols.wire import Call, Decoder, Reply
 from tensorgate.serving.job_queue import Job
 from tensorgate.serving.service import Service
+from tensorgate.serving.stream import Stream
+from tensorgate.serving.version import Version
 from tensorgate.wording import quote
 
 T = TypeVar("T")
-Headers = list[tuple[bytes, bytes]]
-Parts = list[bytes | memoryview]
 
 log = logging.getLogger("tensorgate")
 
-_JSON = (b"content-type", b"application/json")
-_BINARY = (b"content-type", b"application/octet-stream")
-_SLICE = 1 << 20
 # Past these, the codec takes long enough that probes and other requests should get turns.
 _LARGE_BODY = 8 << 20
 _LARGE_REPLY_ELEMENTS = 1 << 20
@@ -47,9 +46,11 @@ class Dialect:
 
 
 V2_INFER = Dialect("v2", "infer", v2_infer.decode)
+V2_GENERATE = Dialect("v2", "generate", v2_generate.decode)
+V2_GENERATE_STREAM = Dialect("v2", "generate_stream", v2_generate.decode)
 TF_PREDICT = Dialect("tfserving", "predict", tf_predict.decode)
-TF_CLASSIFY = Dialect("tfserving", "classify", tf_examples.decode)
-TF_REGRESS = Dialect("tfserving", "regress", tf_examples.decode)
+TF_CLASSIFY = Dialect("tfserving", "classify", tf_examples.decode_classify)
+TF_REGRESS = Dialect("tfserving", "regress", tf_examples.decode_regress)
 
 
 class Inference:
@@ -57,7 +58,7 @@ class Inference:
         self.exchanges = Exchanges(service)
         self._service = service
         self._uploads = Uploads(service.settings, self.exchanges)
-        self._tracer = tracing.Tracer() if tracing.is_wanted(service.settings.tracing) else None
+        self._recorder = Recorder(service)
         # One thread, because parsing a large body takes several times its size in memory.
         self._codec_thread = ThreadPoolExecutor(1, "codec")
 
@@ -69,109 +70,115 @@ class Inference:
         identity = request_id(scope, headers)
         name = "" if isinstance(address, Fault) else address.name
         exchange = self.exchanges.open(receive)
-        status, job = 200, None
+        status, job, events = 200, None, None
         try:
             if isinstance(address, Fault):
                 raise address
-            reply, job = await self._answer(dialect, address, exchange, headers)
-            reply_headers, parts = _frame(reply)
-            if b"accept-encoding" in headers and dialect is V2_INFER:
-                parts = await _compressed(parts, reply_headers, headers[b"accept-encoding"])
+            version, call = await self._decode(dialect, address, exchange, headers)
+            if dialect is V2_GENERATE_STREAM:
+                stream = await self._service.open_stream(address, version, call.request)
+                events = EventStream(send, identity)
+                status = await self._relay(stream, call, exchange, events, identity)
+            else:
+                reply, job = await self._answer(dialect, address, version, call)
+                reply_headers, parts = frame(reply)
+                if b"accept-encoding" in headers and dialect is V2_INFER:
+                    parts = await compressed(parts, reply_headers, headers[b"accept-encoding"])
+            del call
         except (Exception, asyncio.CancelledError) as error:
             cause = error if isinstance(error, Exception) else exchange.take_interruption()
             if cause is None:
                 raise
-            status, message = self._explain(cause, name, identity.decode())
-            response = error_response(status, message)
-            reply_headers = [x for x in response.raw_headers if x[0] != b"content-length"]
-            parts = [response.body]
+            status, message = self._explain(cause, name, identity)
+            reply_headers, parts = frame_error(status, message)
             del cause  # Its traceback holds this frame, and with it the whole body.
         finally:
             self.exchanges.close(exchange)
 
-        now = monotonic()
-        metrics = self._service.metrics_for(name)
-        metrics.requests[dialect.protocol, status] += 1
-        metrics.request_time.observe(now - exchange.started_at)
-        if job:
-            metrics.codec_time.observe(job.queued_at - exchange.uploaded_at + now - job.ended_at)
-        if self._tracer:
-            self._trace(self._tracer, dialect, name, identity, headers, exchange, job, status)
+        self._recorder.record(dialect.protocol, dialect.verb, name, status, exchange, job)
+        if self._recorder.tracer:
+            self._recorder.trace(dialect.verb, name, status, exchange, job, identity, headers)
         del job
-
-        size = sum(map(len, parts))
-        reply_headers += ((b"content-length", b"%d" % size), (REQUEST_ID_HEADER, identity))
-        await send({"type": "http.response.start", "status": status, "headers": reply_headers})
-        if size <= _SLICE:
-            await send({"type": "http.response.body", "body": b"".join(parts)})
+        if events is None:
+            await send_reply(status, reply_headers, parts, identity, send)
         else:
-            await _send_in_slices(parts, send)
+            await events.end(None if events.is_complete else message)
 
-    async def _answer(
+    async def _decode(
         self, dialect: Dialect, address: Address, exchange: Exchange, headers: dict[bytes, bytes]
-    ) -> tuple[Reply, Job]:
+    ) -> tuple[Version, Call]:
         body = await self._uploads.read(exchange, headers)
         version = self._service.find(address)
         version.check_room()  # Under overload, refuse before paying for the decoding.
         exchange.awaited, exchange.uploaded_at = address.name, monotonic()
-        exchange.deadline = exchange.uploaded_at + version.timeout_s
+        exchange.allow(version.timeout_s, exchange.uploaded_at)
         if exchange.held < _LARGE_BODY:
             call = dialect.decode(body, version.description)
         else:
             call = await self._off_the_loop(dialect.decode, body, version.description)
-        del body
         request = call.request
-        if request.timeout_s:
-            exchange.deadline = min(exchange.deadline, exchange.uploaded_at + request.timeout_s)
+        if request.timeout_s and request.timeout_s < version.timeout_s:
+            exchange.allow(request.timeout_s, exchange.uploaded_at)
+        request.deadline = exchange.deadline
+        return version, call
 
-        version, job, outputs = await self._service.infer(
-            address, version, request, exchange.deadline
-        )
+    async def _answer(
+        self, dialect: Dialect, address: Address, version: Version, call: Call
+    ) -> tuple[Reply, Job | None]:
+        if dialect is V2_GENERATE and version.description.streams:
+            stream = await self._service.open_stream(address, version, call.request)
+            return call.reply(await _only_response(stream), address.name, stream.version), None
+        version, job, outputs = await self._service.infer(address, version, call.request)
+        number = version.load.version
         if _element_count(outputs) < _LARGE_REPLY_ELEMENTS:
-            return call.reply(outputs, address.name, version.load.version), job
-        return await self._off_the_loop(
-            call.reply, outputs, address.name, version.load.version
-        ), job
+            return call.reply(outputs, address.name, number), job
+        return await self._off_the_loop(call.reply, outputs, address.name, number), job
+
+    async def _relay(
+        self, stream: Stream, call: Call, exchange: Exchange, events: EventStream, identity: bytes
+    ) -> int:
+        """Return the status to count: that of the last failure, if the model sent any."""
+        status, name = 200, exchange.awaited
+        with contextlib.closing(stream):
+            await events.begin()
+            while (outcome := await stream.get()) is not None:
+                exchange.allow(exchange.allowed_s, monotonic())
+                if isinstance(outcome, Fault):
+                    status, message = self._explain(outcome, name, identity)
+                    await events.send_error(message)
+                else:
+                    await events.send(call.reply(outcome, name, stream.version).json)
+        events.is_complete = True
+        return status
 
     async def _off_the_loop(self, work: Callable[..., T], *arguments: Any) -> T:
-        return await asyncio.get_running_loop().run_in_executor(
-            self._codec_thread, work, *arguments
-        )
+        loop = asyncio.get_running_loop()
+        return await loop.run_in_executor(self._codec_thread, work, *arguments)
 
-    def _explain(self, error: Exception, name: str, identity: str) -> tuple[int, str]:
+    def _explain(self, error: Exception, name: str, identity: bytes) -> tuple[int, str]:
+        request = identity.decode()
         if not isinstance(error, Fault):
-            log.error("a request failed", exc_info=error, extra=fields(request_id=identity))
+            log.error("a request failed", exc_info=error, extra=fields(request_id=request))
             return 500, str(InternalError())
         if isinstance(error, ModelFailure):
-            log.error("%s", str(error), extra=fields(request_id=identity, trace=error.trace))
+            log.error("%s", str(error), extra=fields(request_id=request, trace=error.trace))
             if self._service.settings.hide_model_errors:
-                return 500, f"model {quote(name)} failed; see request {identity} in the log"
+                return 500, f"model {quote(name)} failed; see request {request} in the log"
         return status_of(error), str(error)
 
-    def _trace(
-        self,
-        tracer: tracing.Tracer,
-        dialect: Dialect,
-        name: str,
-        identity: bytes,
-        headers: dict[bytes, bytes],
-        exchange: Exchange,
-        job: Job | None,
-        status: int,
-    ) -> None:
-        now = monotonic()
-        name = name if name in self._service.table.views else ""
-        stages = []
-        if job:
-            stages = [
-                tracing.Span("decode", exchange.uploaded_at, job.queued_at),
-                tracing.Span("queue", job.queued_at, job.started_at),
-                tracing.Span("model", job.started_at, job.ended_at),
-                tracing.Span("encode", job.ended_at, now),
-            ]
-        whole = tracing.Span(f"{dialect.verb} {name}".strip(), exchange.started_at, now)
-        attributes = {"tensorgate.model": name, "tensorgate.request_id": identity.decode()}
-        tracer.record(headers, whole, stages, status, attributes)
+
+async def _only_response(stream: Stream) -> Tensors:
+    with contextlib.closing(stream):
+        outcomes = [await stream.get(), await stream.get()]
+    for outcome in outcomes:
+        if isinstance(outcome, Fault):
+            raise copy.copy(outcome)
+    if not isinstance(outcomes[0], dict) or outcomes[1] is not None:
+        sent = "none" if outcomes[0] is None else "more"
+        raise InvalidInput(
+            f"generate needs one response, but the model sent {sent}; use generate_stream"
+        )
+    return outcomes[0]
 
 
 def _element_count(outputs: Tensors) -> int:
@@ -179,26 +186,3 @@ def _element_count(outputs: Tensors) -> int:
     for array in outputs.values():
         count += array.size
     return count
-
-
-def _frame(reply: Reply) -> tuple[Headers, Parts]:
-    if not reply.binary:
-        return [_JSON], [reply.json]
-    return [_BINARY, (JSON_LENGTH_HEADER, b"%d" % len(reply.json))], [reply.json, *reply.binary]
-
-
-async def _compressed(parts: Parts, headers: Headers, accept_encoding: bytes) -> Parts:
-    coding = compression.reply_coding(accept_encoding)
-    if coding is None:
-        return parts
-    headers.append((b"content-encoding", coding.encode()))
-    return await compression.compress(parts, coding)
-
-
-async def _send_in_slices(parts: Parts, send: Send) -> None:
-    """One write would copy the whole reply once more, and under TLS hide a stalled reader."""
-    for part in parts:
-        for start in range(0, len(part), _SLICE):
-            body = bytes(part[start : start + _SLICE])
-            await send({"type": "http.response.body", "body": body, "more_body": True})
-    await send({"type": "http.response.body", "body": b""})

@@ -108,7 +108,8 @@ class RequireKey:
         await app(scope, receive, send)
 
     def _count(self, path: str, method: str) -> None:
-        protocol = "tfserving" if ":" in path else "v2" if path.endswith("/infer") else ""
+        is_v2 = path.endswith(("/infer", "/generate", "/generate_stream"))
+        protocol = "v2" if is_v2 else "tfserving" if ":" in path else ""
         if protocol and method == "POST":
             self._service.metrics_for("").requests[protocol, 401] += 1
 

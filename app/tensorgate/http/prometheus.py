@@ -1,42 +1,53 @@
-"""The metrics in Prometheus's text format."""
+"""The metrics in Prometheus's text format.
 
-from collections.abc import Iterable
-from dataclasses import dataclass
-from itertools import accumulate
+Prometheus's own client adds _total to every counter's name, which would rename the series that
+we keep from Triton, TF-Serving and their models.
+"""
 
-from prometheus_client import core, exposition, registry, utils
+import math
+from collections.abc import Iterator
+from itertools import accumulate, groupby
 
 from tensorgate.serving.metrics import Samples, Series
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
-
-@dataclass
-class _Collector(registry.Collector):
-    samples: Samples
-
-    def collect(self) -> Iterable[core.Metric]:
-        families: dict[Series, core.Metric] = {}
-        for (series, values), numbers in sorted(self.samples.items(), key=_by_name):
-            name = series.name.removesuffix("_total")
-            family = families.setdefault(series, core.Metric(name, series.help, series.kind))
-            labels = dict(zip(series.labels, values, strict=True))
-            if series.kind != "histogram":
-                family.add_sample(series.name, labels, numbers[0])
-                continue
-            *counts, total = numbers
-            bounds = [*map(utils.floatToGoString, series.bounds), "+Inf"]
-            for bound, count in zip(bounds, accumulate(counts), strict=True):
-                family.add_sample(f"{name}_bucket", {**labels, "le": bound}, count)
-            family.add_sample(f"{name}_count", labels, sum(counts))
-            family.add_sample(f"{name}_sum", labels, total)
-        return families.values()
-
-
-def _by_name(item: tuple[tuple[Series, tuple[str, ...]], object]) -> tuple[str, ...]:
-    (series, labels), _ = item
-    return series.name, *labels
+_HELP_ESCAPES = str.maketrans({"\\": r"\\", "\n": r"\n"})
+_LABEL_ESCAPES = _HELP_ESCAPES | str.maketrans({'"': r"\""})
 
 
 def render(samples: Samples) -> bytes:
-    return exposition.generate_latest(_Collector(samples))
+    keys = sorted((key for key in samples if key[0].kind != "private"), key=_by_name_and_labels)
+    lines = []
+    for name, group in groupby(keys, lambda key: key[0].name):
+        family = list(group)
+        first, _ = family[0]
+        lines += [f"# HELP {name} {first.help.translate(_HELP_ESCAPES)}"]
+        lines += [f"# TYPE {name} {first.kind}"]
+        for series, values in family:
+            lines += _lines(
+                series, dict(zip(series.labels, values, strict=True)), samples[series, values]
+            )
+    return "".join(line + "\n" for line in lines).encode(errors="replace")
+
+
+def _by_name_and_labels(key: tuple[Series, tuple[str, ...]]) -> tuple[str, ...]:
+    return key[0].name, *key[1]
+
+
+def _lines(series: Series, labels: dict[str, str], numbers: list[float]) -> Iterator[str]:
+    if series.kind != "histogram":
+        yield _line(series.name, labels, numbers[0])
+        return
+    *counts, total = numbers
+    bounds = [*(repr(float(bound)) for bound in series.bounds), "+Inf"]
+    for bound, count in zip(bounds, accumulate(counts), strict=True):
+        yield _line(f"{series.name}_bucket", {**labels, "le": bound}, count)
+    yield _line(f"{series.name}_count", labels, sum(counts))
+    yield _line(f"{series.name}_sum", labels, total)
+
+
+def _line(name: str, labels: dict[str, str], value: float) -> str:
+    pairs = ",".join(f'{key}="{labels[key].translate(_LABEL_ESCAPES)}"' for key in sorted(labels))
+    number = int(value) if math.isfinite(value) and value == int(value) else value
+    return f"{name}{{{pairs}}} {number}" if pairs else f"{name} {number}"

@@ -40,6 +40,7 @@ _BINARY_SIZE = _object(
 )
 _TENSOR_OR_NAMED = {"anyOf": [ref("Values"), _map(ref("Values"))]}
 _SIGNATURE_NAME = _about(_TEXT, "Absent or empty means serving_default.")
+_CONFIG_TENSOR = _object({"name": _TEXT, "data_type": _TEXT, "dims": _list({"type": "integer"})})
 _TF_TENSOR = _object(
     {
         "dtype": _TEXT,
@@ -87,7 +88,14 @@ SCHEMAS: dict[str, Schema] = {
             "id": _about(_TEXT, "Echoed in the reply."),
             "outputs": _about(
                 _list(
-                    _object({"name": _TEXT}, {"parameters": _object({}, {"binary_data": _FLAG})})
+                    _object(
+                        {"name": _TEXT},
+                        {
+                            "parameters": _object(
+                                {}, {"binary_data": _FLAG, "classification": _COUNT}
+                            )
+                        },
+                    )
                 ),
                 "Absent or empty means all.",
             ),
@@ -118,6 +126,39 @@ SCHEMAS: dict[str, Schema] = {
                 "reason": _TEXT,
             },
         )
+    ),
+    "GenerateRequest": _about(
+        _object({}, {"id": _TEXT, "parameters": {"type": "object"}}),
+        "A member that names an input is its data; any other is a parameter.",
+    ),
+    "GenerateReply": _about(
+        _object({"model_name": _TEXT, "model_version": _TEXT}, {"id": _TEXT}),
+        "And a member for each output: a flat list, or the value if there is just one.",
+    ),
+    "TritonConfig": _object(
+        {
+            "name": _TEXT,
+            "max_batch_size": _COUNT,
+            "input": _list(_CONFIG_TENSOR),
+            "output": _list(_CONFIG_TENSOR),
+        }
+    ),
+    "Statistics": _object(
+        {
+            "model_stats": _list(
+                _object(
+                    {
+                        "name": _TEXT,
+                        "version": _TEXT,
+                        "last_inference": _COUNT,
+                        "inference_count": _COUNT,
+                        "execution_count": _COUNT,
+                        "inference_stats": _map(_object({"count": _COUNT, "ns": _COUNT})),
+                        "batch_stats": _list(_object({"batch_size": _COUNT})),
+                    }
+                )
+            )
+        }
     ),
     "ModelList": _object({"models": _list(_TEXT)}),
     "PredictRequest": {

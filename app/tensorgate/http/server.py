@@ -14,10 +14,12 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mappin
 
 import uvicorn
 import uvloop
+from starlette.types import Receive, Scope, Send
 
 from tensorgate.errors import ConfigError, Unavailable
 from tensorgate.http.app import Api
 from tensorgate.http.connection import Connection
+from tensorgate.http.errors import error_response
 from tensorgate.inference import Description
 from tensorgate.serving.controller import Controller
 from tensorgate.serving.repository import Source
@@ -46,8 +48,10 @@ class Front:
     def __init__(self, settings: Settings) -> None:
         self.service = Service(settings)
         self._api = api = Api(self.service)
+        self._app = api.with_gateway(api)
+        self._metrics_ports: set[int] = set()
         config = uvicorn.Config(
-            api.with_gateway(api),
+            self._by_port if settings.metrics_port is not None else self._app,
             http=type("Connection", (Connection,), {"patience_s": settings.client_timeout_s}),
             interface="asgi3",
             ws="none",
@@ -70,11 +74,21 @@ class Front:
         self._uvicorn = _Uvicorn(config)
         gc.freeze()  # What is imported by now lives for ever, so collections need not visit it.
 
+    async def _by_port(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """The metrics port may be open to a network that must not reach the models."""
+        is_stray = scope["server"][1] in self._metrics_ports and scope["path"] != "/metrics"
+        app = error_response(404, "this port serves only /metrics") if is_stray else self._app
+        await app(scope, receive, send)
+
     @contextlib.asynccontextmanager
-    async def serving(self, listener: socket.socket) -> AsyncIterator[None]:
-        """On the way out: turn unready, stop accepting, and let requests in flight finish."""
+    async def serving(self, listeners: list[socket.socket]) -> AsyncIterator[None]:
+        """On the way out: turn unready, stop accepting, and let requests in flight finish.
+
+        Any listener after the first is for the metrics alone.
+        """
+        self._metrics_ports = {listener.getsockname()[1] for listener in listeners[1:]}
         settings = self.service.settings
-        running = asyncio.create_task(self._uvicorn.serve([listener]))
+        running = asyncio.create_task(self._uvicorn.serve(listeners))
         try:
             yield
         finally:
@@ -123,8 +137,12 @@ def _end_soon(status: int) -> None:
 def serve(settings: Settings, source: Source, announce: Announce) -> None:
     """Return after a clean shutdown. Raises ConfigError if the server cannot start."""
     front = Front(settings)  # With several workers, only to find a wrong setting before they do.
-    listener = _listen(settings)
-    address, port = listener.getsockname()[:2]
+    listeners = [_listen(settings.host, settings.http_port, "--host and --http-port")]
+    if settings.metrics_port is not None:
+        metrics_host = settings.metrics_host or settings.host
+        listeners.append(_listen(metrics_host, settings.metrics_port, "--metrics-port"))
+        log.info("metrics are also on port %d", listeners[1].getsockname()[1])
+    address, port = listeners[0].getsockname()[:2]
     host = f"[{address}]" if ":" in address else address
     url = f"{'https' if settings.tls_cert_file else 'http'}://{host}:{port}"
     log.info("listening on %s", url)
@@ -135,7 +153,7 @@ def serve(settings: Settings, source: Source, announce: Announce) -> None:
         stop = stop_on_signals()
         async with contextlib.AsyncExitStack() as stack:
             if settings.workers > 1:
-                supervisor = Supervisor(settings, source, listener, _WORKER_MODULE)
+                supervisor = Supervisor(settings, source, listeners, _WORKER_MODULE)
                 controller, start = supervisor.controller, supervisor.start
                 stack.push_async_callback(supervisor.close)
             else:
@@ -144,7 +162,7 @@ def serve(settings: Settings, source: Source, announce: Announce) -> None:
                 front.service.open(controller)
                 stack.push_async_callback(front.service.close)
                 stack.push_async_callback(controller.close)
-                await stack.enter_async_context(front.serving(listener))
+                await stack.enter_async_context(front.serving(listeners))
             if await unless_stopped(start(), stop):
                 announce(url, controller.reconciler.served())
                 await stop.wait()
@@ -164,14 +182,12 @@ async def unless_stopped(work: Awaitable[object], stop: asyncio.Event) -> bool:
     return not stop.is_set()
 
 
-def _listen(settings: Settings) -> socket.socket:
-    host, port = settings.host.strip("[]"), settings.http_port
+def _listen(host: str, port: int, flags: str) -> socket.socket:
+    host = host.strip("[]")
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
         return socket.create_server(
             (host, port), family=family, backlog=_BACKLOG, dualstack_ipv6=host == "::"
         )
     except (OSError, ValueError) as error:
-        raise ConfigError(
-            f"cannot listen on {host} port {port}: {error}; see --host and --http-port"
-        ) from None
+        raise ConfigError(f"cannot listen on {host} port {port}: {error}; see {flags}") from None

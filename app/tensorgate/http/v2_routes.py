@@ -1,6 +1,7 @@
 """KServe v2: health, metadata, inference and the repository."""
 
 import asyncio
+import contextlib
 from importlib.metadata import version
 from typing import Any
 
@@ -14,11 +15,12 @@ from tensorgate.http.keys import Keys
 from tensorgate.http.routes import InferenceResponse, Routes, address_in, json_response
 from tensorgate.http.schemas import ref
 from tensorgate.protocols import v2_metadata
+from tensorgate.protocols.v2_envelope import member
 from tensorgate.serving.service import Service
-from tensorgate.tensors.json_document import describe, parse_object
+from tensorgate.tensors.json_document import parse_object
 from tensorgate.wording import quote
 
-_MODEL = ("/v2/models/{name}", "/v2/models/{name}/versions/{version}")
+MODEL_PATHS = ("/v2/models/{name}", "/v2/models/{name}/versions/{version}")
 _LARGEST_SMALL_BODY = 64 << 10
 _JSON_THEN_BINARY = {"type": "string", "format": "binary"}
 _JSON_LENGTH = {
@@ -53,19 +55,18 @@ def _add_health(routes: Routes, service: Service) -> None:
     async def ready(request: Request) -> Response:
         if service.is_ready:
             return json_response({"ready": True})
-        reason = "shutting down" if service.is_draining else "loading its models"
+        reason = "short of a model" if service.table.is_complete else "loading its models"
+        reason = "shutting down" if service.is_draining else reason
         return json_response({"ready": False, "error": f"the server is {reason}"}, 503)
 
-    paths = [f"{path}/ready" for path in _MODEL]
+    paths = [f"{path}/ready" for path in MODEL_PATHS]
 
     @routes.add("GET", paths, "Whether a model takes traffic", reply="Ready")
     async def model_ready(request: Request) -> Response:
         name = request.path_params["name"]
-        try:
-            if not service.find(address_in(request)).refusal:
+        with contextlib.suppress(Fault):
+            if service.is_model_ready(address_in(request)):
                 return json_response({"name": name, "ready": True})
-        except Fault:
-            pass
         # No reason and no other names, because probes need no key.
         error = f"model {quote(name)} is not ready"
         status = 400 if name in service.table.views else 404
@@ -78,7 +79,7 @@ def _add_models(routes: Routes, service: Service, inference: Inference) -> None:
         about = {"name": "tensorgate", "version": version("tensorgate")}
         return json_response({**about, "extensions": v2_metadata.EXTENSIONS})
 
-    @routes.add("GET", _MODEL, "Model metadata", reply="ModelMetadata")
+    @routes.add("GET", MODEL_PATHS, "Model metadata", reply="ModelMetadata")
     async def model_metadata(request: Request) -> Response:
         address = address_in(request)
         description = service.find(address).description
@@ -88,7 +89,7 @@ def _add_models(routes: Routes, service: Service, inference: Inference) -> None:
 
     @routes.add(
         "POST",
-        [f"{path}/infer" for path in _MODEL],
+        [f"{path}/infer" for path in MODEL_PATHS],
         "Run a model",
         body={
             "application/json": ref("InferRequest"),
@@ -118,9 +119,7 @@ def _add_repository(routes: Routes, service: Service, keys: Keys) -> None:
         examples={"All": {}, "Serving": {"ready": True}},
     )
     async def index(request: Request) -> Response:
-        only_ready = (await _small_body(request, service)).get("ready")
-        if only_ready is not None and type(only_ready) is not bool:
-            raise InvalidInput(f'"ready" must be true or false, got {describe(only_ready)}')
+        only_ready = member(await _small_body(request, service), "ready", bool)
         statuses = dict.fromkeys(await service.control.loadable_models(), ()) | {
             name: view.statuses for name, view in service.table.views.items()
         }
@@ -130,14 +129,18 @@ def _add_repository(routes: Routes, service: Service, keys: Keys) -> None:
     async def load(request: Request) -> Response:
         keys.check_admin(request.scope)
         if (await _small_body(request, service)).get("parameters"):
-            raise InvalidInput("a load takes no parameters; put config and files in the repository")
+            raise InvalidInput(
+                "a config or files in a load request are not supported; put them in the repository"
+            )
         await service.control.load_model(request.path_params["name"])
         return Response()
 
     @routes.add("POST", ["/v2/repository/models/{name}/unload"], "Unload a model (explicit mode)")
     async def unload(request: Request) -> Response:
         keys.check_admin(request.scope)
-        await service.control.unload_model(request.path_params["name"])
+        parameters = member(await _small_body(request, service), "parameters", dict) or {}
+        with_steps = bool(member(parameters, "unload_dependents", bool))
+        await service.control.unload_model(request.path_params["name"], with_steps)
         return Response()
 
 

@@ -5,6 +5,7 @@ import socket
 
 from tensorgate import logs
 from tensorgate.http.server import Front, run_to_the_end, stop_on_signals, unless_stopped
+from tensorgate.serving.children import adopt
 from tensorgate.serving.link import Link
 from tensorgate.serving.worker_link import SupervisorLink
 
@@ -16,9 +17,8 @@ def main(connection: socket.socket) -> None:
 async def _work(connection: socket.socket) -> None:
     stop = stop_on_signals()
     link = await Link.over(connection)
-    _, _, (settings, descriptor) = await link.receive()
-    listener = socket.socket(fileno=descriptor)
-    listener.set_inheritable(False)
+    _, _, (settings, descriptors) = await link.receive()
+    listeners = list(map(adopt, descriptors))
     logs.configure(settings.log_level, settings.log_format)
 
     front = Front(settings)
@@ -27,7 +27,7 @@ async def _work(connection: socket.socket) -> None:
     obeying = asyncio.create_task(supervisor.run(stop.set))
     try:
         if await unless_stopped(supervisor.may_accept.wait(), stop):
-            async with front.serving(listener):
+            async with front.serving(listeners):
                 await stop.wait()
     finally:
         supervisor.report()

@@ -25,7 +25,7 @@ def model_status(statuses: Iterable[VersionStatus]) -> dict[str, Any]:
                 "version": str(status.version),
                 "state": _STATES[status.state],
                 "status": {
-                    "error_code": "UNKNOWN" if status.state is State.FAILED else "OK",
+                    "error_code": status.code if status.state is State.FAILED else "OK",
                     "error_message": status.reason,
                 },
             }
@@ -35,7 +35,9 @@ def model_status(statuses: Iterable[VersionStatus]) -> dict[str, Any]:
 
 
 def model_metadata(name: str, version: int, description: Description) -> dict[str, Any]:
-    signatures = {key: _signature(value) for key, value in description.signatures.items()}
+    signatures = description.signature_defs or {
+        key: _signature(value) for key, value in description.signatures.items()
+    }
     return {
         "model_spec": {"name": name, "signature_name": "", "version": str(version)},
         "metadata": {"signature_def": {"signature_def": signatures}},

@@ -2,12 +2,14 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import orjson
 
 from tensorgate.errors import InvalidInput
 from tensorgate.inference import Description, Request, Signature, Tensors
+from tensorgate.protocols.v2_classification import check_classifiable, top_classes
+from tensorgate.protocols.v2_envelope import member, start_request
 from tensorgate.protocols.wire import Body, Reply
 from tensorgate.tensors.binary import read_binary, write_binary
 from tensorgate.tensors.datatypes import BY_DTYPE, DATATYPES, Array, object_array, unknown_datatype
@@ -18,32 +20,23 @@ from tensorgate.tensors.limits import element_count
 from tensorgate.tensors.spec import TensorSpec
 from tensorgate.wording import counted, listing, quote
 
-T = TypeVar("T")
-
-_TYPE_NAMES: dict[type, str] = {
-    bool: "true or false",
-    dict: "an object",
-    int: "a whole number",
-    list: "a list",
-    str: "a string",
-}
-_SERVER_PARAMETERS = {
-    *("binary_data_output", "priority", "timeout", "signature_name"),
-    *("sequence_id", "sequence_start", "sequence_end"),
-}
-_LONGEST_TIMEOUT_US = 2**63
 _ENTRY = '{"name", "datatype", "shape", "data"}'
 
 
 @dataclass(slots=True)
 class InferCall:
     request: Request
-    binary_outputs: frozenset[str]
+    description: Description
+    binary_outputs: tuple[str, ...]
+    classes: dict[str, int] | None = None
+    """How many of its best classes are wanted in place of each of these outputs."""
 
     def reply(self, outputs: Tensors, model_name: str, version: int) -> Reply:
         entries = []
         parts = []
         for name, array in outputs.items():
+            if self.classes and name in self.classes:
+                array = top_classes(name, array, self.classes[name], self.description)
             entry: dict[str, Any] = {
                 "name": name,
                 "datatype": BY_DTYPE[array.dtype].name,
@@ -65,33 +58,17 @@ class InferCall:
 
 def decode(body: Body, description: Description) -> InferCall:
     if body.binary is not None and not body.json:
-        return _decode_raw(body.binary, description.signature())
+        return _decode_raw(body.binary, description)
     return read_document(body.json, lambda document: _interpret(document, body.binary, description))
-
-
-def _member(holder: dict[str, Any], key: str, kind: type[T], owner: str = "") -> T | None:
-    """An optional member; null is the same as absent, as MLServer's clients send it."""
-    value = holder.get(key)
-    if value is None or type(value) is kind:
-        return value
-    where = owner and f"tensor {quote(owner)}: "
-    raise InvalidInput(f'{where}"{key}" must be {_TYPE_NAMES[kind]}, got {describe(value)}')
 
 
 def _interpret(
     document: dict[str, Any], binary: bytearray | None, description: Description
 ) -> InferCall:
-    request = Request({}, ())
-    signature_name, all_binary = "", False
-    if parameters := _member(document, "parameters", dict):
-        signature_name = _member(parameters, "signature_name", str) or ""
-        all_binary = bool(_member(parameters, "binary_data_output", bool))
-        request.timeout_s = _timeout_s(parameters)
-        request.parameters = _model_parameters(parameters)
-    if request_id := _member(document, "id", str):
-        request.id = _checked_id(request_id)
-    signature = description.signature(signature_name)
-    request.signature = signature.name
+    request = start_request(document)
+    signature = description.signature(request.signature)
+    parameters = document.get("parameters")
+    all_binary = bool(parameters and member(parameters, "binary_data_output", bool))
 
     parts = _BinaryParts(binary)
     for index, entry in enumerate(_input_entries(document)):
@@ -102,40 +79,10 @@ def _interpret(
     signature.check_complete(request.inputs)
     parts.check_all_taken()
 
-    if wanted := _member(document, "outputs", list):
-        forms = _output_forms(wanted, signature, all_binary)
-        request.outputs = tuple(forms)
-        return InferCall(request, frozenset(name for name in forms if forms[name]))
+    if wanted := member(document, "outputs", list):
+        return _with_outputs(wanted, request, description, all_binary)
     request.outputs = tuple(signature.outputs)
-    return InferCall(request, frozenset(request.outputs if all_binary else ()))
-
-
-def _timeout_s(parameters: dict[str, Any]) -> float | None:
-    microseconds = _member(parameters, "timeout", int) or 0
-    if microseconds < 0:
-        raise InvalidInput(f'"timeout" is microseconds, 0 or more; got {describe(microseconds)}')
-    return min(microseconds, _LONGEST_TIMEOUT_US) / 1e6 or None
-
-
-def _model_parameters(parameters: dict[str, Any]) -> dict[str, Any]:
-    for key in parameters:
-        if key.startswith("triton_"):
-            raise InvalidInput(
-                f"parameter {quote(key)}: names that start with triton_ are reserved"
-            )
-    return {
-        key: value
-        for key, value in parameters.items()
-        if value is not None and key not in _SERVER_PARAMETERS
-    }
-
-
-def _checked_id(request_id: str) -> str:
-    try:
-        request_id.encode()
-    except UnicodeEncodeError:
-        raise InvalidInput('"id" has a lone surrogate, which has no UTF-8 form') from None
-    return request_id
+    return InferCall(request, description, request.outputs if all_binary else ())
 
 
 def _input_entries(document: dict[str, Any]) -> list[Any]:
@@ -201,9 +148,9 @@ def _read_input(
 
     data = entry.get("data")
     null_is_nan = False
-    if parameters := _member(entry, "parameters", dict, name):
-        _refuse_unsupported(parameters, name)
-        size = _member(parameters, "binary_data_size", int, name)
+    if parameters := member(entry, "parameters", dict, name):
+        _refuse_shared_memory(parameters, name)
+        size = member(parameters, "binary_data_size", int, name)
         if size is not None and data is not None:
             raise InvalidInput(f"input {quote(name)} has both data and a binary_data_size")
         if size is not None:
@@ -252,26 +199,32 @@ def _shape(shape: Any, name: str) -> list[int]:
     return shape
 
 
-def _refuse_unsupported(parameters: dict[str, Any], name: str) -> None:
-    """Ignoring these would give an answer to another question."""
-    for key in ("shared_memory_region", "classification"):
-        if parameters.get(key):
-            raise InvalidInput(f"tensor {quote(name)}: the {key} parameter is not supported")
+def _refuse_shared_memory(parameters: dict[str, Any], name: str) -> None:
+    if parameters.get("shared_memory_region"):
+        raise InvalidInput(f"tensor {quote(name)}: shared memory is not supported")
 
 
-def _output_forms(entries: list[Any], signature: Signature, all_binary: bool) -> dict[str, bool]:
-    """Whether each wanted output is to be binary."""
-    forms: dict[str, bool] = {}
+def _with_outputs(
+    entries: list[Any], request: Request, description: Description, all_binary: bool
+) -> InferCall:
+    signature = description.signature(request.signature)
+    is_binary: dict[str, bool] = {}
+    classes: dict[str, int] = {}
     for index, entry in enumerate(entries):
-        name = signature.output(_entry_name(entry, "outputs", index)).name
-        parameters = _member(entry, "parameters", dict, name) or {}
-        _refuse_unsupported(parameters, name)
-        binary = _member(parameters, "binary_data", bool, name)
-        forms.setdefault(name, all_binary if binary is None else binary)
-    return forms
+        spec = signature.output(_entry_name(entry, "outputs", index))
+        parameters = member(entry, "parameters", dict, spec.name) or {}
+        _refuse_shared_memory(parameters, spec.name)
+        binary = member(parameters, "binary_data", bool, spec.name)
+        is_binary.setdefault(spec.name, all_binary if binary is None else binary)
+        if count := member(parameters, "classification", int, spec.name):
+            check_classifiable(spec.name, spec.datatype, count)
+            classes.setdefault(spec.name, count)
+    request.outputs = tuple(is_binary)
+    return InferCall(request, description, tuple(filter(is_binary.get, is_binary)), classes)
 
 
-def _decode_raw(data: bytearray, signature: Signature) -> InferCall:
+def _decode_raw(data: bytearray, description: Description) -> InferCall:
+    signature = description.signature()
     if len(signature.inputs) != 1:
         raise InvalidInput(
             "a raw request (Inference-Header-Content-Length: 0) needs a model with one input; "
@@ -280,6 +233,8 @@ def _decode_raw(data: bytearray, signature: Signature) -> InferCall:
     (spec,) = signature.inputs.values()
     datatype = DATATYPES[spec.datatype]
     declared = [-1] if spec.shape is None else list(spec.shape)
+    if description.batching.needs_rows:
+        declared[0] = 1
     if datatype.kind == "bytes":
         shape = [1] * len(declared)
         signature.check_shape(spec, shape)
@@ -288,7 +243,7 @@ def _decode_raw(data: bytearray, signature: Signature) -> InferCall:
         shape = _raw_shape(spec, declared, len(data))
         array = read_binary(memoryview(data), spec.name, datatype, shape)
     request = Request({spec.name: array}, tuple(signature.outputs), signature.name)
-    return InferCall(request, frozenset(request.outputs))
+    return InferCall(request, description, request.outputs)
 
 
 def _raw_shape(spec: TensorSpec, declared: list[int], size: int) -> list[int]:

@@ -7,7 +7,11 @@ from tensorgate.inference import DEFAULT_SIGNATURE, Description, Signature
 from tensorgate.status import State, VersionStatus
 from tensorgate.tensors.spec import TensorSpec
 
-EXTENSIONS = ["binary_tensor_data", "model_repository", "parameters"]
+EXTENSIONS = [
+    *("binary_tensor_data", "classification", "generate", "model_configuration"),
+    *("model_repository", "model_repository(unload_dependents)", "parameters", "sequence"),
+    "statistics",
+]
 
 _STATES = {
     State.LOADING: "LOADING",

@@ -1,38 +1,56 @@
 """What a runtime is given, and what it must provide."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeAlias
 
-from tensorgate.inference import Description, Request, Tensors
+from tensorgate.inference import Description, Outcome, Request, Tensors
 from tensorgate.model_config import ModelConfig
-
-CallModel: TypeAlias = Callable[[str, Tensors], Tensors]
-"""Calls another model by name, and blocks until it answers."""
+from tensorgate.runtimes.backchannel import Backchannel
+from tensorgate.runtimes.triton.config import TritonModel
 
 
 @dataclass(frozen=True, slots=True)
 class ModelSource:
+    name: str
+    version: int
     file: Path
+    model_folder: Path
     config: ModelConfig
+    triton: TritonModel | None
+    server: Backchannel
+    instance: int
+    """Which of the version's instances this is, from 0."""
+
     threads: int
     """How many native threads this instance should use."""
 
 
 class Runtime(ABC):
-    """One loaded copy of a model. The constructor loads it; calls come one at a time."""
+    """One loaded copy of a model. The constructor and `start` load it."""
 
     description: Description
+    warmups: Iterable[tuple[str, Request]] = ()
+    """Requests that came with the model and must pass, each with a name for its error."""
+
     is_async = False
+    overlaps = False
+    """Calls come one at a time, unless this is set and the instance is inline."""
 
     @abstractmethod
     def __init__(self, source: ModelSource) -> None: ...
 
     @abstractmethod
-    def run(self, request: Request, call_model: CallModel) -> Tensors | Awaitable[Tensors]:
-        """Answer a checked request with arrays that nothing else will write to."""
+    def run(self, request: Request) -> Tensors | Awaitable[Tensors]:
+        """Answer a checked request with arrays that nothing else will write to.
+
+        A model that streams sends its responses through `ModelSource.server`, and returns none.
+        """
+
+    def run_listed(self, requests: Sequence[Request]) -> list[Outcome]:
+        """Answer several in one call. Only for a runtime whose batching mode is "listed"."""
+        raise NotImplementedError
 
     async def start(self) -> None:  # noqa: B027
         """The rest of loading, on the event loop of a runtime that `is_async`."""

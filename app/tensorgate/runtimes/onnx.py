@@ -2,6 +2,7 @@
 
 import mmap
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
 from tensorgate import protobuf_wire
 from tensorgate.errors import InvalidInput, LoadFailure
 from tensorgate.inference import Description, Request, Tensors
-from tensorgate.runtimes.base import CallModel, ModelSource, Runtime
+from tensorgate.runtimes.base import ModelSource, Runtime
 from tensorgate.tensors.conform import conform
 from tensorgate.tensors.datatypes import DATATYPES, Array, object_array
 from tensorgate.tensors.spec import TensorSpec
@@ -38,8 +39,11 @@ _TENSOR_SHAPE = (2, 1, 2)
 
 
 class OnnxRuntime(Runtime):
-    def __init__(self, source: ModelSource) -> None:
-        self._session = _open_session(source)
+    def __init__(
+        self, source: ModelSource, options: Mapping[str, object] = {}, gpu: int = 0
+    ) -> None:
+        """`options` are attributes of ONNX Runtime's `SessionOptions`."""
+        self._session = _open_session(source, options, gpu)
         # ONNX Runtime logs each failed run, which would let callers write to our log.
         self._run_options = onnxruntime.RunOptions()
         self._run_options.log_severity_level = _ONLY_FATAL_LOGS
@@ -51,7 +55,7 @@ class OnnxRuntime(Runtime):
             [_spec(node, ranked, source.file) for node in outputs],
         )
 
-    def run(self, request: Request, call_model: CallModel) -> Tensors:
+    def run(self, request: Request) -> Tensors:
         feed = {
             name: _as_text(name, array) if array.dtype.kind == "O" else array
             for name, array in request.inputs.items()
@@ -89,16 +93,18 @@ class OnnxRuntime(Runtime):
                         )
 
 
-def _open_session(source: ModelSource) -> Any:
+def _open_session(source: ModelSource, given: Mapping[str, object], gpu: int) -> Any:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = source.threads
     # Threads that spin between calls take the CPU that the event loop needs to feed them.
     options.add_session_config_entry("session.force_spinning_stop", "1")
+    for attribute, value in given.items():
+        setattr(options, attribute, value)
 
     device, _, index = source.config.device.partition(":")
     providers: list[Any] = [_CPU]
     if device != "cpu" and _CUDA in onnxruntime.get_available_providers():
-        providers.insert(0, (_CUDA, {"device_id": int(index or 0)}))
+        providers.insert(0, (_CUDA, {"device_id": int(index or gpu)}))
     session = onnxruntime.InferenceSession(str(source.file), options, providers)
     if device == "cuda" and _CUDA not in session.get_providers():
         raise LoadFailure(

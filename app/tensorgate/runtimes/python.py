@@ -1,24 +1,22 @@
 """Serves a `Model` subclass from a `model.py`."""
 
-import asyncio
+import contextlib
 import copy
 import inspect
-from collections.abc import Awaitable, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import AsyncGenerator, Awaitable, Generator, Iterator, Mapping
+from dataclasses import replace
 from types import ModuleType
 from typing import Any
 
-from tensorgate.errors import LoadFailure, ModelFailure
-from tensorgate.inference import Description, Request, Tensors
+from tensorgate.errors import BadCall, LoadFailure, ModelFailure, NotFound
+from tensorgate.inference import Address, Description, Request, Tensors
 from tensorgate.model import Context, Model
-from tensorgate.runtimes.base import CallModel, ModelSource, Runtime
+from tensorgate.runtimes.base import ModelSource, Runtime
 from tensorgate.runtimes.python_imports import ModelPackage
 from tensorgate.tensors.conform import conform, to_tensor
 from tensorgate.tensors.datatypes import DATATYPES
 from tensorgate.tensors.spec import TensorSpec, fits
 from tensorgate.wording import listing, quote, unknown
-
-_MOST_CALLS_AT_ONCE = 32
 
 
 class PythonRuntime(Runtime):
@@ -26,8 +24,7 @@ class PythonRuntime(Runtime):
         self._file = source.file
         self._package = ModelPackage(source.file.parent)
         self._loaded = False
-        # Not the loop's own pool: a model's calls would fill it, and starve those of its callees.
-        self._callers = ThreadPoolExecutor(_MOST_CALLS_AT_ONCE, "infer")
+        self._server = source.server
         try:
             model_class = self._find_class(self._package.run(source.file))
             # Set before __init__, which may want them too.
@@ -39,9 +36,11 @@ class PythonRuntime(Runtime):
         except BaseException:
             self._package.close()
             raise
-        self._predicts_async = inspect.iscoroutinefunction(model.predict)
-        self.is_async = any(
-            map(inspect.iscoroutinefunction, (model.load, model.predict, model.unload))
+        yields_async = inspect.isasyncgenfunction(model.predict)
+        self._streams = yields_async or inspect.isgeneratorfunction(model.predict)
+        self._predicts_async = yields_async or inspect.iscoroutinefunction(model.predict)
+        self.is_async = self._predicts_async or any(
+            map(inspect.iscoroutinefunction, (model.load, model.unload))
         )
 
     def _find_class(self, module: ModuleType) -> type[Model]:
@@ -61,9 +60,7 @@ class PythonRuntime(Runtime):
 
     def _count_arguments(self, model_class: type[Model]) -> int:
         predict = getattr(self._model, "predict", None)
-        if callable(predict) and not (
-            inspect.isgeneratorfunction(predict) or inspect.isasyncgenfunction(predict)
-        ):
+        if callable(predict):
             signature = inspect.signature(predict)
             # In predict(self, inputs, threshold=0.5) the default is the model's own.
             for count in (2, 1) if "context" in signature.parameters else (1, 2):
@@ -74,7 +71,7 @@ class PythonRuntime(Runtime):
                 return count
         raise LoadFailure(
             f"{self._where(model_class)} needs a predict(self, inputs) or "
-            "predict(self, inputs, context) that returns its outputs"
+            "predict(self, inputs, context) method"
         )
 
     def _where(self, model_class: type[Model]) -> str:
@@ -89,7 +86,8 @@ class PythonRuntime(Runtime):
         if inspect.isawaitable(loading := self._model.load()):
             await loading
         self._loaded = True
-        self.description = Description.of("python", self._specs("inputs"), self._specs("outputs"))
+        description = Description.of("python", self._specs("inputs"), self._specs("outputs"))
+        self.description = replace(description, streams=self._streams)
         self._outputs = self.description.signature().outputs
 
     def _specs(self, attribute: str) -> list[TensorSpec]:
@@ -104,29 +102,54 @@ class PythonRuntime(Runtime):
             return list(specs)
         raise LoadFailure(f"{self._where(type(self._model))}.{attribute} {problem}")
 
-    def run(self, request: Request, call_model: CallModel) -> Tensors | Awaitable[Tensors]:
+    def run(self, request: Request) -> Tensors | Awaitable[Tensors]:
         self._package.activate()
         if self._takes_context:
-            result = self._model.predict(request.inputs, self._context(request, call_model))
+            result = self._model.predict(request.inputs, self._context(request))
         else:
             result = self._model.predict(request.inputs)
+        if self._streams:
+            return (self._send_later if self._predicts_async else self._send)(result, request)
         if self._predicts_async:
             return self._check_later(result, request)
         return self._check(result, request)
 
-    def _context(self, request: Request, call_model: CallModel) -> Context:
-        def infer(model: str, inputs: Mapping[str, Any]) -> Any:
+    def _context(self, request: Request) -> Context:
+        def call(model: str, inputs: Mapping[str, Any]) -> tuple[Address, Request]:
             tensors = {name: to_tensor(value) for name, value in inputs.items()}
-            if self._predicts_async:
-                return self._call_later(call_model, model, tensors)
-            return call_model(model, tensors)
+            return Address(model), Request(tensors, (), id=request.id, deadline=request.deadline)
+
+        def infer(model: str, inputs: Mapping[str, Any]) -> Any:
+            with _as_own_mistake():
+                return self._server.ask("infer", *call(model, inputs))
+
+        async def infer_later(model: str, inputs: Mapping[str, Any]) -> Any:
+            with _as_own_mistake():
+                return await self._server.ask_async("infer", *call(model, inputs))
 
         # A copy, because a failed batch is run again from the same requests.
         parameters = copy.deepcopy(request.parameters)
-        return Context(request.id, parameters, list(request.outputs), infer)
+        caller = infer_later if self._predicts_async else infer
+        return Context(request.id, parameters, list(request.outputs), caller)
 
-    async def _call_later(self, call_model: CallModel, model: str, inputs: Tensors) -> Tensors:
-        return await asyncio.wrap_future(self._callers.submit(call_model, model, inputs))
+    def _send(self, results: Generator[object], request: Request) -> Tensors:
+        """When the caller leaves, the generator is closed at its next yield."""
+        with contextlib.closing(results):
+            for result in results:
+                outputs = self._check(result, request)
+                if not self._server.ask("respond", request.ticket, [outputs], False):
+                    break
+        self._server.tell("respond", request.ticket, [], True)
+        return {}
+
+    async def _send_later(self, results: AsyncGenerator[object], request: Request) -> Tensors:
+        async with contextlib.aclosing(results):
+            async for result in results:
+                outputs = self._check(result, request)
+                if not await self._server.ask_async("respond", request.ticket, [outputs], False):
+                    break
+        self._server.tell("respond", request.ticket, [], True)
+        return {}
 
     async def _check_later(self, result: Awaitable[object], request: Request) -> Tensors:
         return self._check(await result, request)
@@ -165,5 +188,13 @@ class PythonRuntime(Runtime):
             if self._loaded and inspect.isawaitable(unloading := self._model.unload()):
                 await unloading
         finally:
-            self._callers.shutdown(wait=False, cancel_futures=True)
             self._package.close()
+
+
+@contextlib.contextmanager
+def _as_own_mistake() -> Iterator[None]:
+    """A wrong call to another model is this model's failure, and no fault of its caller's."""
+    try:
+        yield
+    except (BadCall, NotFound) as fault:
+        raise ModelFailure(str(fault)) from None

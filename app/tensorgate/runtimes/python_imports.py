@@ -25,13 +25,15 @@ _running: ContextVar[str] = ContextVar("running_model_package", default="")
 
 
 class ModelPackage:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, *folders: Path, installed_first: bool = False) -> None:
+        """With `installed_first`, as in Triton, no file of the model hides an installed module."""
         self.name = f"_tensorgate_model_{next(_serials)}"
         self.builtins = {**vars(builtins), "__import__": self._import}
-        self._folder = folder
+        self._folders = list(map(str, folders))
+        self._installed_first = installed_first
         self._owned: dict[str, bool] = {}
         spec = machinery.ModuleSpec(self.name, None, is_package=True)
-        spec.submodule_search_locations = [str(folder)]
+        spec.submodule_search_locations = self._folders
         sys.modules[self.name] = util.module_from_spec(spec)
         _packages[self.name] = self
         if _FIRST_FINDER not in sys.meta_path:
@@ -61,12 +63,11 @@ class ModelPackage:
     def owns(self, name: str) -> bool:
         """As for a script: a file beside it wins, a bare folder only if nothing is installed."""
         if name not in self._owned:
-            spec = _find_in([str(self._folder)], name)
-            if spec is None or spec.loader is not None:
+            spec = _find_in(self._folders, name)
+            if spec is None or (spec.loader is not None and not self._installed_first):
                 self._owned[name] = spec is not None
             else:
-                installed = name in sys.modules and not isinstance(sys.modules[name], _StandIn)
-                self._owned[name] = not (installed or machinery.PathFinder.find_spec(name))
+                self._owned[name] = not _is_installed(name)
         return self._owned[name]
 
     def _import(
@@ -87,6 +88,13 @@ class ModelPackage:
             # C code such as pickle's imports this way, and then looks in sys.modules.
             importlib.import_module(name)
         return module if fromlist else sys.modules[f"{self.name}.{top}"]
+
+
+def _is_installed(name: str) -> bool:
+    if name in sys.modules and not isinstance(sys.modules[name], _StandIn):
+        return True
+    finders = (finder for finder in sys.meta_path if finder is not _LAST_FINDER)
+    return any(finder.find_spec(name, None) for finder in finders if hasattr(finder, "find_spec"))
 
 
 def _forget(package: str) -> None:

@@ -24,7 +24,20 @@ class Format:
 FORMATS = (
     Format("model.py", "tensorgate.runtimes.python:PythonRuntime"),
     Format("model.onnx", "tensorgate.runtimes.onnx:OnnxRuntime", "onnxruntime", "onnx"),
+    Format(
+        "saved_model.pb",
+        "tensorgate.runtimes.saved_model:SavedModelRuntime",
+        "tensorflow",
+        "tensorflow",
+    ),
 )
+_TRITON_BACKENDS = {
+    "python": Format("model.py", "tensorgate.runtimes.triton.python:TritonPythonRuntime"),
+    "onnxruntime": Format(
+        "model.onnx", "tensorgate.runtimes.triton.onnx:TritonOnnxRuntime", "onnxruntime", "onnx"
+    ),
+    "ensemble": Format("config.pbtxt", "tensorgate.runtimes.triton.ensemble:EnsembleRuntime"),
+}
 FILE_NAMES = [format.file_name for format in FORMATS]
 
 
@@ -43,8 +56,8 @@ def format_of(file: Path) -> Format | None:
     return next((format for format in FORMATS if Path(format.file_name).suffix == suffix), None)
 
 
-def runtime_for(file: Path) -> type[Runtime]:
-    format = format_of(file)
+def runtime_for(file: Path, triton_backend: str | None) -> type[Runtime]:
+    format = _TRITON_BACKENDS[triton_backend] if triton_backend else format_of(file)
     if format is None:
         raise LoadFailure(f"{file}: not a kind of model file ({', '.join(FILE_NAMES)})")
     if format.library and find_spec(format.library) is None:

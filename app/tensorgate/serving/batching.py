@@ -6,8 +6,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from tensorgate.errors import Fault
-from tensorgate.inference import Outcome, Request, Signature, Tensors
+from tensorgate.errors import Fault, InvalidInput
+from tensorgate.inference import Batching, Outcome, Request, Signature, Tensors
+from tensorgate.wording import listing, quote
 
 
 def row_count(request: Request) -> int:
@@ -21,8 +22,28 @@ def row_count(request: Request) -> int:
     return rows
 
 
-def merge_key(request: Request, signature: Signature) -> Hashable | None:
-    """Requests with equal keys may be merged. None means that this one runs alone."""
+def check_rows(request: Request, rows: int, batching: Batching) -> None:
+    """The rules of Triton's and TF-Serving's config files; ours let any request run alone."""
+    if batching.refuses_larger and 0 < batching.max_rows < rows:
+        raise InvalidInput(
+            f"input {listing(request.inputs)} has {rows} rows, but the model's max_batch_size is "
+            f"{batching.max_rows}; send them in several requests"
+        )
+    if batching.needs_rows and request.inputs and not rows:
+        sizes = [f"{quote(name)} has {len(array)}" for name, array in request.inputs.items()]
+        raise InvalidInput(
+            f"every input needs the same number of rows, from 1 to {batching.max_rows}, but "
+            + ", ".join(sizes[:8])
+        )
+
+
+def merge_key(request: Request, signature: Signature, batching: Batching) -> Hashable | None:
+    """Requests with equal keys may share a call. None means that this one runs alone."""
+    if batching.mode == "none":
+        return None
+    if batching.mode == "listed":
+        shaped = request.inputs.keys() - batching.ragged
+        return frozenset((name, request.inputs[name].shape[1:]) for name in shaped)
     specs = [signature.inputs[name] for name in request.inputs]
     specs += [signature.outputs[name] for name in request.outputs]
     if any(spec.shape is not None and tuple(spec.shape[:1]) != (-1,) for spec in specs):
@@ -55,7 +76,8 @@ def _merge(requests: Sequence[Request]) -> Request:
     first = requests[0]
     inputs = {name: np.concatenate([x.inputs[name] for x in requests]) for name in first.inputs}
     same_id = all(request.id == first.id for request in requests)
-    return replace(first, inputs=inputs, id=first.id if same_id else "")
+    deadline = max(request.deadline for request in requests)
+    return replace(first, inputs=inputs, id=first.id if same_id else "", deadline=deadline)
 
 
 def _split(outputs: Tensors, requests: Sequence[Request]) -> list[Tensors]:

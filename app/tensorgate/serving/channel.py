@@ -41,6 +41,15 @@ class Channel:
         buffers = [self._read(size) for size in struct.unpack_from(f"={count}Q", head)]
         return pickle.loads(head[8 * count :], buffers=buffers)
 
+    def has_news(self, deadline: float) -> bool:
+        """Wait for the start of a message, or for the other side's end."""
+        self._limit(deadline)
+        try:
+            self._socket.recv(1, socket.MSG_PEEK)
+        except TimeoutError:
+            return False
+        return True
+
     def close(self) -> None:
         self._socket.close()
 

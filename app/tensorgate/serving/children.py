@@ -47,6 +47,11 @@ def attach(descriptor: int, parent: int) -> socket.socket:
     if sys.platform == "linux":  # Works even while native code holds the GIL.
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     threading.Thread(target=_exit_when_orphaned, args=[parent], daemon=True).start()
+    return adopt(descriptor)
+
+
+def adopt(descriptor: int) -> socket.socket:
+    """Take over a socket that the parent has passed down."""
     connection = socket.socket(fileno=descriptor)
     connection.set_inheritable(False)
     # A fork that a model makes would hold the connection open, and so hide this process's death.

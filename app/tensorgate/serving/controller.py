@@ -20,7 +20,7 @@ class Control(Protocol):
 
     async def load_model(self, name: str) -> None: ...
 
-    async def unload_model(self, name: str) -> None: ...
+    async def unload_model(self, name: str, with_steps: bool) -> None: ...
 
     async def refresh(self, name: str) -> None: ...
 
@@ -29,11 +29,12 @@ class Control(Protocol):
 
 class Controller:
     def __init__(self, settings: Settings, source: Source, fleet: Fleet) -> None:
-        self.reconciler = Reconciler(fleet)
+        self.reconciler = Reconciler(fleet, settings.load_retries, settings.load_retry_interval_s)
         self._settings = settings
         self._source = source
         self._fleet = fleet
         self._chosen: set[str] = set()
+        self._only_as_steps: set[str] = set()
         self._scanning = asyncio.Lock()  # Keeps an older scan from overriding a newer one.
         self._tasks = Tasks()
 
@@ -44,14 +45,15 @@ class Controller:
         except Unavailable as error:
             raise ConfigError(str(error)) from None
         for name in self._first_choice(found):
-            self._want(name, found[name])
+            self._ask_for(name, found)
         if not found:
             log.warning("no models were found")
         if self._settings.model_control_mode == "poll":
             self._tasks.start(self._poll(found))
         await self.reconciler.settled()
         failures = self.reconciler.failures()
-        if failures and (self._settings.exit_on_error or not self.reconciler.served()):
+        must_end = self._settings.exit_on_error
+        if failures and (not self.reconciler.served() if must_end is None else must_end):
             raise ConfigError("models failed to load:" + "".join(f"\n  {x}" for x in failures))
         await self._fleet.settle(ready=True)
 
@@ -62,6 +64,15 @@ class Controller:
         for name in set(asked) - found.keys():
             raise ConfigError(f"--load-model: {unknown('model', name, found, 'the repository')}")
         return asked
+
+    def _ask_for(self, name: str, found: dict[str, Wanted]) -> None:
+        """Want a model, and with an ensemble the models that it is made of."""
+        self._only_as_steps.discard(name)
+        self._want(name, found[name], retry=True)
+        for step in sorted(found[name].steps & found.keys()):
+            if step not in self._chosen:
+                self._ask_for(step, found)
+                self._only_as_steps.add(step)
 
     def _want(self, name: str, wanted: Wanted | None, retry: bool = False) -> None:
         if wanted is None:
@@ -106,7 +117,7 @@ class Controller:
         found = await self._scan()
         if name not in found:
             raise NotFound(unknown("model", name, found, "the repository"))
-        self._want(name, found[name], retry=True)
+        self._ask_for(name, found)
         await self._settled(name)
         failures = self.reconciler.failures(name)
         if failures or name not in self.reconciler.served():
@@ -115,10 +126,15 @@ class Controller:
                 reason = "see the server's log"
             raise InvalidInput(f"model {quote(name)} did not load: {reason}")
 
-    async def unload_model(self, name: str) -> None:
+    async def unload_model(self, name: str, with_steps: bool) -> None:
+        """`with_steps` also unloads the models that were loaded only for this ensemble."""
         self._require_explicit_mode()
+        steps = self.reconciler.wanted(name).steps if with_steps else set()
         self._want(name, None)
         await self._settled(name, unloaded=True)
+        for step in sorted(steps & self._only_as_steps):
+            if not any(step in self.reconciler.wanted(other).steps for other in self._chosen):
+                await self.unload_model(step, with_steps)
 
     async def refresh(self, name: str) -> None:
         """A restarted process found other files than the ones it should load: load those anew."""

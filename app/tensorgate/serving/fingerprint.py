@@ -26,9 +26,26 @@ def _counts(entry: os.DirEntry[str]) -> bool:
 
 def fingerprint(location: Path) -> str:
     """`location` is a version's folder, or a model file that stands among unrelated ones."""
+    return _digest(_walk(location, set()) if location.is_dir() else _companions(location))
+
+
+def shared_fingerprint(model_folder: Path) -> str:
+    """The files and packages beside the version folders, which a Triton model's versions share."""
+    return _digest(_shared(model_folder))
+
+
+def _shared(model_folder: Path) -> Iterator[os.DirEntry[str]]:
+    for entry in entries(model_folder):
+        if entry.is_file() and entry.name.lower() != CONFIG_FILE:
+            yield entry
+        elif entry.is_dir() and entry.name.isidentifier():
+            yield from _walk(Path(entry.path), set())
+
+
+def _digest(files: Iterator[os.DirEntry[str]]) -> str:
     digest = hashlib.blake2b(digest_size=12)
     try:
-        for entry in _walk(location, set()) if location.is_dir() else _companions(location):
+        for entry in files:
             stat = entry.stat()
             # Real paths, because a swapped link may lead to files of equal size and times.
             # ctime too, because cp -p and rsync keep mtime.

@@ -13,9 +13,10 @@ from concurrent.futures import Future
 from time import monotonic
 from typing import Any, TypeVar
 
-from tensorgate.serving.instance import Instance, latest_deadline
+from tensorgate.runtimes.faults import as_load_failure
+from tensorgate.serving.instance import Instance
 from tensorgate.serving.job_queue import Job
-from tensorgate.serving.loaded_model import Driver, LoadedModel, as_load_failure
+from tensorgate.serving.loaded_model import Driver, LoadedModel
 
 T = TypeVar("T")
 
@@ -30,13 +31,14 @@ class InlineInstance(Instance):
 
     async def _live(self) -> None:
         owner, failure = self._owner, None
+        server = self.desk.backchannel(may_block=False)
         try:
-            model = await _on_a_thread(lambda: LoadedModel(owner.load, owner.threads))
+            model = await _on_a_thread(lambda: LoadedModel(self._setup, server))
             try:
                 self._is_async = model.is_async
-                warming_up = model.start(owner.caller(monotonic() + owner.load_timeout_s))
-                self._started.set_result(await _where_it_belongs(model, warming_up))
-                await self._serve(model)
+                self._started.set_result(await _where_it_belongs(model, model.start()))
+                async with asyncio.TaskGroup() as overlapping:
+                    await self._serve(model, overlapping)
             finally:
                 await _where_it_belongs(model, model.close())
         except Exception as error:
@@ -44,10 +46,10 @@ class InlineInstance(Instance):
         finally:
             self._end(failure)
 
-    async def _serve(self, model: LoadedModel) -> None:
+    async def _serve(self, model: LoadedModel, overlapping: asyncio.TaskGroup) -> None:
         woken = asyncio.Event()
         turn_began = monotonic()
-        while (taken := self._owner.queue.take(woken.set)) is not None:
+        while (taken := self._owner.queue.take(woken.set, self._index)) is not None:
             if isinstance(taken, float):
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(None if taken == math.inf else taken):
@@ -55,21 +57,31 @@ class InlineInstance(Instance):
                 woken.clear()
                 turn_began = monotonic()
                 continue
-            await self._run(model, taken)
+            if model.overlaps:
+                _cancel_with(overlapping.create_task(self._answer(model, taken)), taken[0])
+                continue
+            self.busy_since = monotonic()
+            await self._answer(model, taken)
+            self.busy_since = None
             if monotonic() - turn_began > _LONGEST_TURN_S:  # Let replies and probes through.
                 await asyncio.sleep(0)
                 turn_began = monotonic()
 
-    async def _run(self, model: LoadedModel, jobs: list[Job]) -> None:
-        self.busy_since = started_at = monotonic()
-        call_model = self._owner.caller(latest_deadline(jobs))
-        outcomes = await model.run([job.request for job in jobs], call_model)
-        self.busy_since = None
+    async def _answer(self, model: LoadedModel, jobs: list[Job]) -> None:
+        started_at = monotonic()
+        self.desk.begin(jobs)
+        outcomes = await model.run([job.request for job in jobs])
+        self.desk.running = []
         self._owner.finish(jobs, outcomes, started_at)
 
     def abort(self) -> None:
         if self._is_async and (self.busy_since is not None or not self._started.done()):
             self._task.cancel()
+
+
+def _cancel_with(task: asyncio.Task[None], job: Job) -> None:
+    """An ensemble whose caller has left withdraws the steps that have not begun."""
+    job.future.add_done_callback(lambda future: future.cancelled() and task.cancel())
 
 
 async def _where_it_belongs(model: LoadedModel, work: Coroutine[Any, Any, T]) -> T:

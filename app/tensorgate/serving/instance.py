@@ -6,6 +6,7 @@ This is the interface behind `execution = "thread" | "inline" | "process"`.
 import asyncio
 import gc
 import logging
+import socket
 from abc import ABC, abstractmethod
 from concurrent.futures import Future
 from typing import Protocol
@@ -13,8 +14,9 @@ from typing import Protocol
 from tensorgate.errors import LoadFailure
 from tensorgate.inference import Description, Outcome
 from tensorgate.logs import fields
-from tensorgate.runtimes.base import CallModel
+from tensorgate.serving.desk import Desk
 from tensorgate.serving.job_queue import Job, JobQueue
+from tensorgate.serving.loaded_model import Setup
 from tensorgate.serving.plan import Load
 
 log = logging.getLogger("tensorgate")
@@ -31,8 +33,11 @@ class Owner(Protocol):
 
     def finish(self, jobs: list[Job], outcomes: list[Outcome], started_at: float) -> None: ...
 
-    def caller(self, deadline: float) -> CallModel:
-        """How the model calls others, within `deadline`."""
+    def open_desk(self, child: socket.socket | None = None) -> Desk:
+        """With `child`, the desk answers on that socket."""
+
+    def forget_sequences(self, instance: int) -> None:
+        """Return once no request can count on the state that this instance had."""
 
     def count_restart(self) -> None: ...
 
@@ -41,8 +46,11 @@ class Owner(Protocol):
 
 
 class Instance(ABC):
-    def __init__(self, owner: Owner) -> None:
+    def __init__(self, owner: Owner, index: int) -> None:
+        self.desk = owner.open_desk()
         self._owner = owner
+        self._index = index
+        self._setup = Setup(owner.load, index, owner.threads, owner.load_timeout_s)
         self._started: Future[Description] = Future()
         self._stopped: Future[None] = Future()
         # Running futures cannot be cancelled, so a waiter that gives up leaves them settable.
@@ -78,7 +86,3 @@ class Instance(ABC):
 
     def abort(self) -> None:  # noqa: B027
         """Stop at once, where that is possible."""
-
-
-def latest_deadline(jobs: list[Job]) -> float:
-    return jobs[0].deadline if len(jobs) == 1 else max(job.deadline for job in jobs)

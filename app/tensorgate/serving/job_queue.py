@@ -24,16 +24,22 @@ class Job:
     queued_at: float
     rows: int = 0
     merge_key: Hashable | None = None
+    instance: int | None = None
+    """The one instance that may take it, for a job of a sequence."""
+
+    desk: object = None
+    """That of the copy of the model that took it."""
+
     started_at: float = 0.0
     ended_at: float = 0.0
     was_returned: bool = False
 
 
 class JobQueue:
-    def __init__(self, max_rows: int, delay_s: float) -> None:
+    def __init__(self, max_rows: int = 0, delay_s: float = 0) -> None:
         self.closed = False
-        self._max_rows = max_rows
-        self._delay_s = delay_s
+        self.max_rows = max_rows
+        self.delay_s = delay_s
         self._jobs: deque[Job] = deque()
         self._idle: dict[Wake, None] = {}  # An ordered set.
         self._lock = threading.Lock()
@@ -45,6 +51,8 @@ class JobQueue:
         with self._lock:
             self._jobs.append(job)
             self._wake_one()
+            while job.instance is not None and self._idle:  # Any of them may be the one.
+                self._wake_one()
 
     def put_back(self, jobs: list[Job]) -> None:
         with self._lock:
@@ -56,10 +64,11 @@ class JobQueue:
             if job in self._jobs:
                 self._jobs.remove(job)
 
-    def take_all(self) -> list[Job]:
+    def take_all(self, instance: int | None = None) -> list[Job]:
+        """With `instance`, only the jobs that are meant for it."""
         with self._lock:
-            jobs = list(self._jobs)
-            self._jobs.clear()
+            jobs = [job for job in self._jobs if instance in (None, job.instance)]
+            self._jobs = deque(job for job in self._jobs if instance not in (None, job.instance))
         return jobs
 
     def close(self) -> None:
@@ -75,16 +84,19 @@ class JobQueue:
             self._idle.pop(wake, None)
             self._wake_one()
 
-    def take(self, wake: Wake) -> list[Job] | float | None:
+    def take(self, wake: Wake, instance: int = 0) -> list[Job] | float | None:
         """Return the next call's jobs, or how long to wait for `wake`, or None to leave."""
         with self._lock:
             jobs, now = self._jobs, monotonic()
             # Whoever waits for an expired job has a timer of their own.
             while jobs and (jobs[0].deadline <= now or jobs[0].future.done()):
                 jobs.popleft()
-            if not jobs and self.closed:
+            if jobs and jobs[0].instance is not None:
+                taken = self._take_own(instance, now)
+            else:
+                taken = self._take_batch(now) if jobs else math.inf
+            if taken == math.inf and self.closed:
                 return None
-            taken = self._take_batch(now) if jobs else math.inf
             if isinstance(taken, float):
                 self._idle[wake] = None
             else:
@@ -93,11 +105,18 @@ class JobQueue:
                     self._wake_one()
             return taken
 
+    def _take_own(self, instance: int, now: float) -> list[Job] | float:
+        for job in self._jobs:
+            if job.instance == instance and job.deadline > now and not job.future.done():
+                self._jobs.remove(job)
+                return [job]
+        return math.inf
+
     def _take_batch(self, now: float) -> list[Job] | float:
         oldest = self._jobs[0]
         if oldest.merge_key is None:
             return [self._jobs.popleft()]
-        batch, room, is_full = [], self._max_rows, False
+        batch, room, is_full = [], self.max_rows, False
         for job in self._jobs:
             if job.merge_key == oldest.merge_key and job.deadline > now and not job.future.done():
                 is_full = is_full or job.rows >= room
@@ -108,7 +127,7 @@ class JobQueue:
                     break
         if not batch:  # The oldest was abandoned this instant.
             return 0.0
-        if self._delay_s and not is_full and not self.closed and (due := self._due()) > now:
+        if self.delay_s and not is_full and not self.closed and (due := self._due()) > now:
             # What can never be merged gains nothing by waiting behind the batch.
             lone = (job for job in self._jobs if job.merge_key is None and job.deadline > now)
             batch = [job for job in lone if not job.future.done()][:1]
@@ -121,7 +140,7 @@ class JobQueue:
     def _due(self) -> float:
         """When the oldest job's delay ends. It may use half of any waiting job's time at most."""
         halfway = min(job.queued_at + job.deadline for job in self._jobs) / 2
-        return min(self._jobs[0].queued_at + self._delay_s, halfway)
+        return min(self._jobs[0].queued_at + self.delay_s, halfway)
 
     def _wake_one(self) -> None:
         if self._idle:

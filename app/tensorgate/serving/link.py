@@ -1,15 +1,18 @@
-"""Calls in both directions between the supervisor and a worker, over their socket pair.
+"""Calls in both directions between two of our processes, over a socket pair.
 
 Messages take effect in the order in which they were sent.
 """
 
 import asyncio
+import contextlib
 import inspect
 import itertools
 import pickle
 import socket
 import struct
+import threading
 from collections.abc import Awaitable, Callable, Mapping
+from concurrent.futures import Future
 from typing import Any
 
 from tensorgate.errors import Fault, Unavailable
@@ -98,5 +101,38 @@ class Link:
 
     def _send(self, number: int, method: str, payload: object) -> None:
         if not self._writer.is_closing():
-            data = pickle.dumps((number, method, payload))
-            self._writer.write(_SIZE.pack(len(data)) + data)
+            self._writer.write(_framed(number, method, payload))
+
+
+class BlockingLink:
+    """The calling end of a `Link`, for the threads of a process that has no event loop."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        self._socket = connection
+        self._numbers = itertools.count(1)
+        self._waiting: dict[int, Future[Any]] = {}
+        self._sending = threading.RLock()  # A finalizer may call in the middle of a call.
+        threading.Thread(target=self._read_answers, daemon=True).start()
+
+    def submit(self, method: str, arguments: tuple[object, ...]) -> Future[Any]:
+        future: Future[Any] = Future()
+        future.set_running_or_notify_cancel()
+        self._waiting[number := next(self._numbers)] = future
+        message = _framed(number, method, arguments)
+        with self._sending:
+            self._socket.sendall(message)
+        return future
+
+    def _read_answers(self) -> None:
+        with contextlib.suppress(OSError), self._socket.makefile("rb") as stream:
+            while size := stream.read(_SIZE.size):
+                number, _, result = pickle.loads(stream.read(*_SIZE.unpack(size)))
+                future = self._waiting.pop(number)
+                (future.set_exception if isinstance(result, Fault) else future.set_result)(result)
+        for future in list(self._waiting.values()):
+            future.set_exception(LinkClosed())
+
+
+def _framed(number: int, method: str, payload: object) -> bytes:
+    data = pickle.dumps((number, method, payload))
+    return _SIZE.pack(len(data)) + data

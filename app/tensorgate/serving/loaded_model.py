@@ -7,70 +7,110 @@ model they never suspend, and `Driver` runs them with no event loop, as such a m
 import asyncio
 import gc
 import logging
-import traceback
-from collections.abc import Coroutine, Sequence
-from pathlib import Path
+from collections.abc import Coroutine, Iterator, Sequence
+from dataclasses import dataclass, replace
+from time import monotonic
 from typing import Any, TypeVar
 
 import numpy as np
 
 from tensorgate.errors import Fault, InvalidInput, LoadFailure, ModelFailure
-from tensorgate.inference import Description, Outcome, Request
+from tensorgate.inference import Batching, Description, Outcome, Request
 from tensorgate.logs import fields
-from tensorgate.model_config import Warmup
-from tensorgate.runtimes.base import CallModel, ModelSource
+from tensorgate.model_config import ModelConfig, Warmup
+from tensorgate.runtimes.backchannel import Backchannel
+from tensorgate.runtimes.base import ModelSource
+from tensorgate.runtimes.faults import as_call_fault, as_load_failure, cause_of, trace_of
 from tensorgate.runtimes.registry import runtime_for
 from tensorgate.serving.batching import run_merged
 from tensorgate.serving.plan import Load
-from tensorgate.serving.repository import file_to_load
+from tensorgate.serving.repository import file_to_load, model_folder
 from tensorgate.tensors.datatypes import DATATYPES
 from tensorgate.tensors.json_reader import read_tensor
 from tensorgate.tensors.limits import element_count
-from tensorgate.wording import quote, shorten
 
 T = TypeVar("T")
 
 log = logging.getLogger("tensorgate")
 
-_LONGEST_CAUSE = 1000
+
+@dataclass(frozen=True, slots=True)
+class Setup:
+    load: Load
+    instance: int
+    threads: int
+    load_timeout_s: float
 
 
 class LoadedModel:
-    def __init__(self, load: Load, threads: int) -> None:
-        self._load = load
+    def __init__(self, setup: Setup, server: Backchannel) -> None:
+        self._load = load = setup.load
         self._file = load.location
+        self._deadline = monotonic() + setup.load_timeout_s
         try:
             self._file = file_to_load(load)
-            self._runtime = runtime_for(self._file)(ModelSource(self._file, load.config, threads))
+            source = ModelSource(
+                name=load.name,
+                version=load.version,
+                file=self._file,
+                model_folder=model_folder(load.location),
+                config=load.config,
+                triton=load.triton,
+                server=server,
+                instance=setup.instance,
+                threads=setup.threads,
+            )
+            backend = load.triton.backend if load.triton else None
+            self._runtime = runtime_for(self._file, backend)(source)
         except BaseException as error:
             raise as_load_failure(error, self._file) from None
-        self.is_async = self._runtime.is_async
+        self.is_async, self.overlaps = self._runtime.is_async, self._runtime.overlaps
 
-    async def start(self, call_model: CallModel) -> Description:
+    async def start(self) -> Description:
         """Finish loading and warm up. Call `close` afterwards, whether or not this fails."""
         try:
             await self._runtime.start()
+            description = self._runtime.description
+            self._batching = _batching(description, self._load.config)
+            for label, warmup in self._warmups():
+                await self._warm_up(label, warmup, description)
         except BaseException as error:
             raise as_load_failure(error, self._file) from None
-        description = self._runtime.description
+        return replace(description, batching=self._batching)
+
+    def _warmups(self) -> Iterator[tuple[str, Request | Warmup]]:
+        yield from self._runtime.warmups
         for number, warmup in enumerate(self._load.config.warmup, 1):
-            try:
-                outcome = await self._run_one(_warmup_request(warmup, description), call_model)
-            except InvalidInput as fault:
-                outcome = fault
-            if isinstance(outcome, Fault):
-                trace = outcome.trace if isinstance(outcome, ModelFailure) else ""
-                raise LoadFailure(f"{self._file}: warm-up request {number}: {outcome}", trace)
-        return description
+            yield f"warm-up request {number}", warmup
 
-    async def run(self, requests: Sequence[Request], call_model: CallModel) -> list[Outcome]:
-        if len(requests) == 1:
-            return [await self._run_one(requests[0], call_model)]
-        return await run_merged(requests, lambda request: self._run_one(request, call_model))
-
-    async def _run_one(self, request: Request, call_model: CallModel) -> Outcome:
+    async def _warm_up(
+        self, label: str, warmup: Request | Warmup, description: Description
+    ) -> None:
         try:
-            result = self._runtime.run(request, call_model)
+            request = warmup if isinstance(warmup, Request) else _request(warmup, description)
+            description.signature(request.signature).check(request)
+            outcome = await self._run_one(replace(request, deadline=self._deadline))
+        except InvalidInput as fault:
+            outcome = fault
+        if isinstance(outcome, Fault):
+            trace = outcome.trace if isinstance(outcome, ModelFailure) else ""
+            raise LoadFailure(f"{self._file}: {label}: {outcome}", trace)
+
+    async def run(self, requests: Sequence[Request]) -> list[Outcome]:
+        if len(requests) == 1:
+            return [await self._run_one(requests[0])]
+        if self._batching.mode == "merged":
+            return await run_merged(requests, self._run_one)
+        name = self._load.name
+        try:
+            outcomes = self._runtime.run_listed(requests)
+        except BaseException as error:
+            return [as_call_fault(error, name) for _ in requests]
+        return [as_call_fault(x, name) if isinstance(x, Fault) else x for x in outcomes]
+
+    async def _run_one(self, request: Request) -> Outcome:
+        try:
+            result = self._runtime.run(request)
             return result if isinstance(result, dict) else await result
         except BaseException as error:  # sys.exit() in a model is only its own failure.
             return as_call_fault(error, self._load.name)
@@ -79,8 +119,8 @@ class LoadedModel:
         try:
             await self._runtime.close()
         except BaseException as error:
-            extra = fields(trace=_trace(error))
-            log.error("unloading %r raised %s", self._load.name, _cause(error), extra=extra)
+            extra = fields(trace=trace_of(error))
+            log.error("unloading %r raised %s", self._load.name, cause_of(error), extra=extra)
         del self._runtime
         gc.collect()  # Modules and classes are cycles, which may hold the weights.
 
@@ -107,7 +147,19 @@ class Driver:
             self._runner.close()
 
 
-def _warmup_request(warmup: Warmup, description: Description) -> Request:
+def _batching(description: Description, config: ModelConfig) -> Batching:
+    """A Triton model's own config has the say; a stream's responses could not be split."""
+    if description.triton_config or not config.max_batch_size:
+        return description.batching
+    return Batching(
+        config.max_batch_size,
+        config.batch_delay_ms / 1000,
+        "none" if description.streams else "merged",
+        refuses_larger=config.larger_requests == "refuse",
+    )
+
+
+def _request(warmup: Warmup, description: Description) -> Request:
     signature = description.signature(warmup.signature)
     inputs = {
         name: read_tensor(value, name, DATATYPES[signature.input(name).datatype])
@@ -117,55 +169,4 @@ def _warmup_request(warmup: Warmup, description: Description) -> Request:
         datatype = DATATYPES[signature.input(name).datatype]
         element_count(name, shape)
         inputs[name] = np.full(shape, b"" if datatype.kind == "bytes" else 0, datatype.dtype)
-    request = Request(inputs, tuple(signature.outputs), signature.name, "", warmup.parameters)
-    signature.check(request)
-    return request
-
-
-def _text(error: BaseException) -> str:
-    try:
-        return shorten(str(error).strip(), _LONGEST_CAUSE)
-    except Exception:
-        return ""
-
-
-def _cause(error: BaseException) -> str:
-    return f"{type(error).__name__}: {_text(error)}".removesuffix(": ")
-
-
-def _trace(error: BaseException) -> str:
-    return "".join(traceback.format_exception(error))
-
-
-def as_call_fault(error: BaseException, model_name: str) -> Fault:
-    """Always a new, plain fault: the original holds the model's frames, and may not pickle."""
-    if isinstance(error, InvalidInput):
-        return InvalidInput(_text(error) or "the model refused the input")
-    if isinstance(error, ModelFailure):
-        return ModelFailure(f"model {quote(model_name)} failed: {_text(error)}", error.trace)
-    if isinstance(error, Fault):
-        return type(error)(_text(error))
-    return ModelFailure(f"model {quote(model_name)} raised {_cause(error)}", _trace(error))
-
-
-def as_load_failure(error: BaseException, file: Path) -> LoadFailure:
-    """A new failure with the cause, at the last line of the model's own code that led to it."""
-    if isinstance(error, LoadFailure):
-        return LoadFailure(str(error), error.trace)
-    if isinstance(error, SyntaxError) and error.filename and error.lineno:
-        cause = f"{type(error).__name__}: {error.msg}"
-        return LoadFailure(f"{error.filename}:{error.lineno}: {cause}")
-    own_lines = [
-        f"{frame.filename}:{frame.lineno}"
-        for frame in traceback.extract_tb(error.__traceback__)
-        if _is_beside(Path(frame.filename), file)
-    ]
-    if not own_lines:
-        return LoadFailure(f"{file}: {_cause(error)}")
-    return LoadFailure(f"{own_lines[-1]}: {_cause(error)}", _trace(error))
-
-
-def _is_beside(code: Path, file: Path) -> bool:
-    """A virtual environment inside the model's folder is not the model's own code."""
-    folder = file.parent
-    return code.is_relative_to(folder) and "site-packages" not in code.relative_to(folder).parts
+    return Request(inputs, tuple(signature.outputs), signature.name, "", warmup.parameters)

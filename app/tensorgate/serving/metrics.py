@@ -16,10 +16,16 @@ SECONDS = (
 ROWS = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024)
 
 
+Kind: TypeAlias = Literal["counter", "gauge", "histogram", "private"]
+Change: TypeAlias = Literal["declare", "add", "set", "observe"]
+
+
 @dataclass(frozen=True, slots=True)
 class Series:
     name: str
-    kind: Literal["counter", "gauge", "histogram"]
+    kind: Kind
+    """A private series is added up like the others, and is not shown at /metrics."""
+
     labels: tuple[str, ...]
     help: str
     bounds: tuple[float, ...] = ()
@@ -91,6 +97,17 @@ class ModelMetrics:
             ):
                 samples[series, (model,)] = histogram.values.copy()
         return samples
+
+
+def record(
+    samples: Samples, series: Series, labels: tuple[str, ...], change: Change, value: float
+) -> None:
+    """For series that are not on every request's path."""
+    size = len(series.bounds) + 2 if series.kind == "histogram" else 1
+    values = samples.setdefault((series, labels), [0] * size)
+    if change == "observe":
+        values[bisect_left(series.bounds, value)] += 1
+    values[-1] = value if change == "set" else values[-1] + value
 
 
 def add_up(parts: Iterable[Samples]) -> Samples:

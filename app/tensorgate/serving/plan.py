@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from tensorgate.model_config import Latest, ModelConfig
+from tensorgate.runtimes.triton.config import TritonModel
 from tensorgate.status import State
 
 
@@ -21,11 +22,12 @@ class Load:
     location: Path
     fingerprint: str
     config: ModelConfig = field(compare=False)
+    triton: TritonModel | None = field(default=None, compare=False)
     _config_text: str = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
         # Compared as text, because in Python nan differs from itself, and 1 equals true.
-        object.__setattr__(self, "_config_text", repr(self.config))
+        object.__setattr__(self, "_config_text", repr((self.config, self.triton)))
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,6 +38,11 @@ class Wanted:
     policy: Latest | str | list[int] = field(default_factory=lambda: Latest(latest=1))
     labels: Mapping[str, int] = field(default_factory=dict)
     problem: str = ""
+
+    @property
+    def steps(self) -> set[str]:
+        """The models that this one is made of, if it is an ensemble."""
+        return {name for load in self.loads if load.triton for name in load.triton.steps}
 
 
 @dataclass(frozen=True, slots=True)

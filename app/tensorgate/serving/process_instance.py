@@ -5,22 +5,23 @@ That thread alone uses the child, except that `abort` may kill it.
 
 import contextlib
 import logging
+import socket
 import subprocess
 from concurrent.futures import Future
 from time import monotonic
 from typing import Any
 
-from tensorgate.errors import DeadlineExceeded, Fault, LoadFailure, ModelFailure
+from tensorgate.errors import DeadlineExceeded, LoadFailure, ModelFailure
 from tensorgate.inference import Description, Outcome
 from tensorgate.logs import fields
-from tensorgate.runtimes.base import CallModel
+from tensorgate.runtimes.faults import as_load_failure
 from tensorgate.serving import model_process
 from tensorgate.serving.channel import Channel
 from tensorgate.serving.children import STEADY_AFTER_S, backoff_s, how_it_ended, kill, spawn
+from tensorgate.serving.desk import Desk
 from tensorgate.serving.fingerprint import fingerprint
-from tensorgate.serving.instance import Owner, latest_deadline
+from tensorgate.serving.instance import Owner
 from tensorgate.serving.job_queue import Job
-from tensorgate.serving.loaded_model import as_load_failure
 from tensorgate.serving.thread_instance import ThreadInstance
 from tensorgate.wording import quote
 
@@ -30,24 +31,19 @@ _LOOK_EVERY_S = 0.25
 
 
 class _Child:
-    def __init__(self) -> None:
-        self.process, connection = spawn(model_process.__name__)
+    def __init__(self, backchannel: socket.socket) -> None:
+        self.process, connection = spawn(model_process.__name__, backchannel.fileno())
         self.born_at = monotonic()
         self._channel = Channel(connection)
 
-    def ask(self, message: object, call_model: CallModel, deadline: float) -> Any:
-        self._channel.send(message, deadline)
-        while isinstance(answer := self._channel.receive(deadline), model_process.NestedCall):
-            outcome: Outcome
-            try:
-                outcome = call_model(answer.model, answer.inputs)
-            except Fault as fault:
-                outcome = fault
-            try:
-                self._channel.send(outcome, deadline)
-            except ConnectionError:
-                raise EOFError from None  # It had read its requests.
-        return answer
+    def ask(self, message: object, patience_s: float, desk: Desk | None = None) -> Any:
+        """With `desk`, the time starts afresh at each response that the model streams."""
+        started_at = monotonic()
+        self._channel.send(message, started_at + patience_s)
+        while desk and not self._channel.has_news(started_at + patience_s):
+            if (started_at := desk.silent_since(started_at)) + patience_s <= monotonic():
+                raise TimeoutError
+        return self._channel.receive(started_at + patience_s)
 
     def end(self, patience_s: float) -> str:
         """Let the child unload and leave, kill it if it does not, and say how it ended."""
@@ -61,9 +57,10 @@ class _Child:
 
 
 class ProcessInstance(ThreadInstance):
-    def __init__(self, owner: Owner, log_level: str, log_format: str) -> None:
-        super().__init__(owner)
-        self._setup = model_process.Setup(owner.load, owner.threads, log_level, log_format)
+    def __init__(self, owner: Owner, index: int, log_level: str, log_format: str) -> None:
+        super().__init__(owner, index)
+        self._logging = log_level, log_format
+        self._streams = False
         self._child: _Child | None = None
         self._aborted = False
         self._failures_in_a_row = 0
@@ -94,12 +91,15 @@ class ProcessInstance(ThreadInstance):
 
     def _start_child(self) -> Description:
         owner = self._owner
-        deadline = monotonic() + owner.load_timeout_s
         try:
-            self._child = _Child()
+            ours, theirs = socket.socketpair()
+            self.desk = owner.open_desk(ours)
+            with theirs:
+                orders = model_process.Orders(self._setup, theirs.fileno(), *self._logging)
+                self._child = _Child(theirs)
             if self._aborted:
                 self._child.process.kill()
-            answer = self._child.ask(self._setup, owner.caller(deadline), deadline)
+            answer = self._child.ask(orders, owner.load_timeout_s)
         except (OSError, EOFError) as error:
             ending = self._end_child(1) or f"could not start ({error})"
             if isinstance(error, TimeoutError):
@@ -110,6 +110,7 @@ class ProcessInstance(ThreadInstance):
         if not isinstance(answer, Description):
             self._end_child(1)
             raise answer
+        self._streams = answer.streams
         return answer
 
     def _end_child(self, patience_s: float) -> str:
@@ -122,10 +123,10 @@ class ProcessInstance(ThreadInstance):
         name = quote(owner.load.name)
         requests = [job.request for job in jobs]
         outcomes: list[Outcome]
+        self.desk.begin(jobs)
         try:
             # The model's own timeout: a caller's shorter one must not be able to kill it.
-            deadline = started_at + owner.timeout_s
-            outcomes = child.ask(requests, owner.caller(latest_deadline(jobs)), deadline)
+            outcomes = child.ask(requests, owner.timeout_s, self.desk if self._streams else None)
             self._failures_in_a_row = 0
         except TimeoutError:
             child.process.kill()
@@ -141,10 +142,11 @@ class ProcessInstance(ThreadInstance):
             # A reset, unlike an end of file, means that the child died with the call unread.
             if isinstance(error, ConnectionError) and not any(job.was_returned for job in jobs):
                 for job in jobs:
-                    job.was_returned = True
+                    job.was_returned, job.desk = True, None
                 owner.queue.put_back(jobs)
                 return
             outcomes = [ModelFailure(f"the process of model {name} {ending}") for _ in jobs]
+        self.desk.running = []
         owner.finish(jobs, outcomes, started_at)
 
     def _lose_child(self, ending: str = "") -> str:
@@ -165,6 +167,7 @@ class ProcessInstance(ThreadInstance):
             self._sleep(min(left, _LOOK_EVERY_S))
         if owner.queue.closed:
             return False
+        owner.forget_sequences(self._index)
         if (found := fingerprint(owner.load.location)) != owner.load.fingerprint:
             self._await_reload(found)
             return True

@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import logging
 import time
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Protocol
@@ -11,7 +12,7 @@ from typing import Protocol
 from tensorgate.errors import LoadFailure
 from tensorgate.inference import Description
 from tensorgate.logs import fields
-from tensorgate.serving.loaded_model import as_load_failure
+from tensorgate.runtimes.faults import as_load_failure
 from tensorgate.serving.plan import Actual, Load, Wanted, absent_versions, plan
 from tensorgate.serving.tasks import Tasks
 from tensorgate.status import TRANSITIONS, State, VersionStatus
@@ -53,7 +54,7 @@ class _Record:
     load: Load
     serial: int
     state: State = State.LOADING
-    reason: str = ""
+    failure: LoadFailure | None = None
     description: Description | None = None
 
     def move(self, state: State) -> None:
@@ -66,11 +67,13 @@ class _Model:
     wanted: Wanted = field(default_factory=Wanted)
     records: dict[Load, _Record] = field(default_factory=dict)
     view: ModelView = field(default_factory=ModelView)
+    retried: Counter[Load] = field(default_factory=Counter)
 
 
 class Reconciler:
-    def __init__(self, fleet: Fleet) -> None:
+    def __init__(self, fleet: Fleet, retries: int = 0, retry_interval_s: float = 0) -> None:
         self._fleet = fleet
+        self._retries, self._retry_interval_s = retries, retry_interval_s
         self._models: dict[str, _Model] = {}
         self._serials = itertools.count(1)
         self._tasks = Tasks()
@@ -84,12 +87,16 @@ class Reconciler:
         if wanted == model.wanted and not retry:
             return
         model.wanted = wanted
+        model.retried = Counter({load: model.retried[load] for load in wanted.loads})
         for problem in _problems(wanted).values():
             log.error("model %r: %s", name, problem)
         for load, record in list(model.records.items()):
             if record.state is State.FAILED and (retry or load not in wanted.loads):
                 del model.records[load]
         self._advance(name)
+
+    def wanted(self, name: str) -> Wanted:
+        return self._models.get(name, _Model()).wanted
 
     def lose(self, load: Load, failure: LoadFailure) -> None:
         """No worker holds `load` any more, and it cannot be loaded again."""
@@ -151,12 +158,19 @@ class Reconciler:
         for load in retired[:-_REMEMBERED_VERSIONS]:
             del records[load]
         serving = {version: records[load].serial for version, load in step.serve.items()}
+        has_arrived = bool(serving and not model.view.serving)
         model.view = ModelView(serving, step.labels, _statuses(model))
         self._fleet.publish(name, model.view)
         self._changed.set()
+        if has_arrived:  # An ensemble that failed for want of this model may load now.
+            for other, ensemble in self._models.items():
+                if name in ensemble.wanted.steps:
+                    self.want(other, ensemble.wanted, retry=True)
 
     async def _load(self, record: _Record) -> None:
         load, started = record.load, time.monotonic()
+        for warning in load.triton.warnings if load.triton else ():
+            log.warning("model %r: %s", load.name, warning)
         try:
             record.description = await self._fleet.load(record.serial, load)
         except Exception as error:  # Whatever went wrong, the load must not stay LOADING.
@@ -171,7 +185,7 @@ class Reconciler:
 
     def _fail(self, record: _Record, failure: LoadFailure) -> None:
         record.move(State.FAILED)
-        record.reason = str(failure)
+        record.failure = failure
         load = record.load
         log.error(
             "could not load %r version %d: %s",
@@ -179,6 +193,16 @@ class Reconciler:
             extra=fields(trace=failure.trace),
         )
         self._tasks.start(self._fleet.unload(record.serial))
+        if self._models[load.name].retried[load] < self._retries:
+            self._tasks.start(self._retry(record))
+
+    async def _retry(self, record: _Record) -> None:
+        await asyncio.sleep(self._retry_interval_s)
+        model = self._models[record.load.name]
+        if model.records.get(record.load) is record:
+            model.retried[record.load] += 1
+            del model.records[record.load]
+            self._advance(record.load.name)
 
     async def _unload(self, record: _Record) -> None:
         await self._fleet.unload(record.serial)
@@ -201,19 +225,25 @@ def _problems(wanted: Wanted) -> dict[int | None, str]:
 def _statuses(model: _Model) -> tuple[VersionStatus, ...]:
     """One row for each version, though it may have several loads."""
     states: dict[int, State] = {}
-    reasons: dict[int, str] = {}
+    failures: dict[int, LoadFailure] = {}
     for record in sorted(model.records.values(), key=lambda x: _SHOWN_FIRST.index(x.state)):
         states.setdefault(record.load.version, record.state)
-        if record.reason:
-            reasons[record.load.version] = record.reason
+        if record.failure:
+            failures[record.load.version] = record.failure
     for version, problem in _problems(model.wanted).items():
         live = [number for number, state in states.items() if state not in _ENDED]
         for number in [version] if version is not None else live or [max(states, default=1)]:
-            reasons[number] = problem
+            failures[number] = LoadFailure(
+                problem, code="INVALID_ARGUMENT" if version is None else "NOT_FOUND"
+            )
             if number not in live:
                 states[number] = State.FAILED
-    return tuple(
-        # File names and exceptions may hold lone surrogates, which JSON writers refuse.
-        VersionStatus(version, state, reasons.get(version, "").encode(errors="replace").decode())
-        for version, state in sorted(states.items())
-    )
+    return tuple(_status(x, state, failures.get(x)) for x, state in sorted(states.items()))
+
+
+def _status(version: int, state: State, failure: LoadFailure | None) -> VersionStatus:
+    if failure is None:
+        return VersionStatus(version, state)
+    # File names and exceptions may hold lone surrogates, which JSON writers refuse.
+    reason = str(failure).encode(errors="replace").decode()
+    return VersionStatus(version, state, reason, failure.code)

@@ -2,13 +2,15 @@
 
 import logging
 import os
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 from tensorgate.errors import ConfigError, LoadFailure
 from tensorgate.model_config import ModelConfig, read_model_config
 from tensorgate.runtimes.registry import FILE_NAMES, format_of, pick_model_file
-from tensorgate.serving.fingerprint import CONFIG_FILE, entries, fingerprint
+from tensorgate.runtimes.triton import config as triton_config
+from tensorgate.serving.fingerprint import CONFIG_FILE, entries, fingerprint, shared_fingerprint
 from tensorgate.serving.plan import Load, Wanted
 from tensorgate.settings import Settings
 from tensorgate.wording import listing
@@ -26,6 +28,27 @@ class Source(Protocol):
         """Raises OSError or ConfigError if nothing can be said about any model."""
 
 
+class ModelFolders:
+    """Lists a repository, and warns once of each folder that it passes over."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._ignored: set[Path] = set()
+
+    def list(self) -> list[Path]:
+        folders = [Path(entry.path) for entry in entries(self._path) if entry.is_dir()]
+        # A name that is not text could not be written in a URL, a reply or a metric.
+        models = [x for x in folders if x.name.isprintable() and _holds_a_model(x)]
+        ignored = set(folders) - set(models)
+        for folder in sorted(ignored - self._ignored):
+            if folder.name.isprintable():
+                log.warning("ignoring %s, which holds no model; %s", folder, _LAYOUT)
+            else:
+                log.warning("ignoring %s, as its name is not printable text", folder)
+        self._ignored = ignored
+        return models
+
+
 class Repository:
     """A repository, one model's folder or one model file; each scan finds out which."""
 
@@ -37,7 +60,9 @@ class Repository:
         # Links stay unresolved, so that swapping one is seen.
         self._path = (settings.path or _DEMO).expanduser().absolute()
         self._name = settings.model_name
-        self._ignored: set[Path] = set()
+        self._folders = ModelFolders(self._path)
+        if self._path.name == "saved_model.pb":  # It is nothing without the files around it.
+            self._path = self._path.parent
         if not self._path.exists():
             raise ConfigError(f"{self._path} does not exist")
         if self._path.is_file() and format_of(self._path) is None:
@@ -48,16 +73,7 @@ class Repository:
         if path.is_file() or _is_one_model(path):
             name = self._name or _default_name(path)
             return {name: read_model(name, path)}
-        folders = [Path(entry.path) for entry in entries(path) if entry.is_dir()]
-        # A name that is not text could not be written in a URL, a reply or a metric.
-        models = [x for x in folders if x.name.isprintable() and _holds_a_model(x)]
-        ignored = set(folders) - set(models)
-        for folder in sorted(ignored - self._ignored):
-            if folder.name.isprintable():
-                log.warning("ignoring %s, which holds no model; %s", folder, _LAYOUT)
-            else:
-                log.warning("ignoring %s, as its name is not printable text", folder)
-        self._ignored = ignored
+        models = self._folders.list()
         if self._name and len(models) > 1:
             raise ConfigError(f"--model-name needs one model, but {path} holds {len(models)}")
         names = [self._name or folder.name for folder in models]
@@ -85,20 +101,24 @@ def _model_file(folder: Path) -> Path | None:
     return folder / name if name else None
 
 
-def _config_file(folder: Path) -> Path | None:
-    return next((Path(e.path) for e in entries(folder) if e.name.lower() == CONFIG_FILE), None)
+def _file_named(name: str, folder: Path) -> Path | None:
+    return next((Path(e.path) for e in entries(folder) if e.name.lower() == name), None)
+
+
+def _is_configured(folder: Path) -> bool:
+    return any(_file_named(name, folder) for name in (CONFIG_FILE, triton_config.CONFIG_FILE))
 
 
 def _holds_a_model(folder: Path) -> bool:
     try:
-        return bool(_version_folders(folder) or _model_file(folder) or _config_file(folder))
+        return bool(_version_folders(folder) or _model_file(folder) or _is_configured(folder))
     except OSError:
         return True  # It may; read_model reports the error, and what is serving stays.
 
 
 def _is_one_model(folder: Path) -> bool:
     file = _model_file(folder)
-    if _config_file(folder) or (file and file.name.lower() in FILE_NAMES):
+    if _is_configured(folder) or (file and file.name.lower() in FILE_NAMES):
         return True
     versions = _version_folders(folder)
     others = [Path(e.path) for e in entries(folder) if e.is_dir() and not _is_number(e.name)]
@@ -110,24 +130,50 @@ def _is_one_model(folder: Path) -> bool:
     return bool(file) and not any(map(_holds_a_model, others))
 
 
-def read_model(name: str, path: Path, config: ModelConfig | None = None) -> Wanted:
-    """`path` is a model's folder or its one file. Without `config`, its model.toml is read."""
+def read_model(
+    name: str, path: Path, overrides: Mapping[str, Any] = {}, as_triton: bool = False
+) -> Wanted:
+    """`path` is a model's folder or its one file. `overrides` are fields of `ModelConfig`.
+
+    With `as_triton`, an ONNX model follows Triton's rules though it has no config.pbtxt.
+    """
     try:
-        if config is None:
-            config_file = _config_file(path if path.is_dir() else path.parent)
-            config = read_model_config(config_file) if config_file else ModelConfig()
-        locations = _locations(path)
+        return _read_model(name, path, overrides, as_triton)
     except (OSError, ConfigError) as error:
         return Wanted(problem=str(error))
     except RecursionError:
         return Wanted(problem=f"{path}: its {CONFIG_FILE} is nested too deeply")
-    # Moving a label or changing the policy is no reason to load a version again.
-    running = config.model_copy(update={"versions": "all", "labels": {}})
-    loads = tuple(
-        Load(name, version, location, fingerprint(location), running)
-        for version, location in sorted(locations.items())
-    )
-    return Wanted(loads, config.versions, config.labels)
+
+
+def _read_model(name: str, path: Path, overrides: Mapping[str, Any], as_triton: bool) -> Wanted:
+    folder = path if path.is_dir() else path.parent
+    config_file = _file_named(CONFIG_FILE, folder)
+    own = read_model_config(config_file) if config_file else ModelConfig()
+    stated = {key: getattr(own, key) for key in own.model_fields_set} | dict(overrides)
+    config, loads = own.model_copy(update=stated), []
+    for version, location in sorted(_locations(path).items()):
+        triton = _triton_model(name, folder, location, as_triton)
+        config = own.model_copy(update=(triton.overrides() if triton else {}) | stated)
+        # Moving a label or changing the policy is no reason to load a version again.
+        running = config.model_copy(update={"versions": "all", "labels": {}})
+        loads.append(Load(name, version, location, fingerprint(location), running, triton))
+    return Wanted(tuple(loads), config.versions, config.labels)
+
+
+def _triton_model(
+    name: str, folder: Path, location: Path, as_triton: bool
+) -> triton_config.TritonModel | None:
+    config_file = _file_named(triton_config.CONFIG_FILE, folder)
+    file = _model_file(location) if location.is_dir() else location
+    is_onnx = file is not None and file.suffix.lower() == ".onnx"
+    if (
+        config_file
+        or (as_triton and is_onnx)
+        or (file and triton_config.defines_triton_model(file))
+    ):
+        shared = shared_fingerprint(folder) if location.is_dir() and location != folder else ""
+        return triton_config.read_triton_model(name, config_file, file.name if file else "", shared)
+    return None
 
 
 def _locations(path: Path) -> dict[int, Path]:
@@ -136,6 +182,8 @@ def _locations(path: Path) -> dict[int, Path]:
     folders = _version_folders(path)
     if _model_file(path) and not any(map(_model_file, folders)):
         return {1: path}
+    if not folders and _file_named(triton_config.CONFIG_FILE, path):
+        return {1: path}  # Git does not keep an ensemble's empty version folder.
     locations: dict[int, Path] = {}
     for folder in folders:
         if (other := locations.setdefault(int(folder.name), folder)) != folder:
@@ -143,11 +191,23 @@ def _locations(path: Path) -> dict[int, Path]:
     return locations
 
 
+def model_folder(location: Path) -> Path:
+    return location if location.is_dir() and not _is_number(location.name) else location.parent
+
+
 def file_to_load(load: Load) -> Path:
-    if not load.location.is_dir():
-        return load.location
-    file = _model_file(load.location)
-    if file is None:
-        found = listing([entry.name for entry in entries(load.location)])
-        raise LoadFailure(f"{load.location} has no {' or '.join(FILE_NAMES)}; it holds {found}")
+    folder = load.location
+    if not folder.is_dir():
+        return folder
+    if load.triton and load.triton.backend == "ensemble":
+        return model_folder(folder) / triton_config.CONFIG_FILE
+    names = [load.triton.config["default_model_filename"]] if load.triton else FILE_NAMES
+    file = folder / names[0] if load.triton else _model_file(folder)
+    if file and file.is_dir():  # Triton's place for a graph whose weights are beside it.
+        file /= "model.onnx"
+    if not (file and file.exists()):
+        found = listing([entry.name for entry in entries(folder)])
+        raise LoadFailure(
+            f"{folder} has no {' or '.join(names)}; it holds {found}", code="NOT_FOUND"
+        )
     return file

@@ -3,24 +3,23 @@
 import asyncio
 import contextlib
 import copy
-from collections import Counter
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
-from time import monotonic
 
-from tensorgate.errors import DeadlineExceeded, InvalidInput, ModelFailure, NotFound, Unavailable
+from tensorgate.errors import Fault, Unavailable, Unsupported
 from tensorgate.inference import Address, Description, Request, Tensors
 from tensorgate.serving import metrics
 from tensorgate.serving.controller import Control
 from tensorgate.serving.job_queue import Job
+from tensorgate.serving.nested_calls import NestedCalls
 from tensorgate.serving.plan import Load
 from tensorgate.serving.reconciler import ModelView
 from tensorgate.serving.routing import RoutingTable, StillLoading
+from tensorgate.serving.stream import Stream
 from tensorgate.serving.tasks import Tasks
 from tensorgate.serving.version import Version
 from tensorgate.settings import Settings
-from tensorgate.tensors.conform import conform
-from tensorgate.tensors.datatypes import DATATYPES
+from tensorgate.status import State
 from tensorgate.wording import quote
 
 _HEALTH_CHECK_EVERY_S = 0.25
@@ -37,9 +36,12 @@ class Service:
         self.table = RoutingTable()
         self.is_draining = False
         self.held_bytes = 0
+        self.nested_calls = NestedCalls(self)
+        self.more_samples: metrics.Samples = {}
+        """Series that are not ours: a model's own, and TF-Serving's."""
+
         self._metrics = {"": metrics.ModelMetrics()}
         self._versions: dict[int, Version] = {}
-        self._waits: Counter[tuple[str, str]] = Counter()
         self._tasks = Tasks()
 
     def open(
@@ -62,7 +64,23 @@ class Service:
 
     @property
     def is_ready(self) -> bool:
-        return self.table.is_complete and not self.is_draining
+        is_open = self.table.is_complete and not self.is_draining
+        return is_open and not (self.settings.strict_readiness and self.broken_models())
+
+    def broken_models(self) -> list[str]:
+        """Those that are wanted and cannot answer."""
+        return [
+            name
+            for name, view in self.table.views.items()
+            if (view.serving or any(status.state is State.FAILED for status in view.statuses))
+            and not self.is_model_ready(Address(name))
+        ]
+
+    def is_model_ready(self, address: Address) -> bool:
+        try:
+            return not self.find(address).refusal
+        except Fault:
+            return False
 
     @property
     def is_stuck(self) -> bool:
@@ -76,7 +94,7 @@ class Service:
 
     async def load(self, serial: int, load: Load) -> Description:
         self._metrics.setdefault(load.name, metrics.ModelMetrics())
-        version = Version(load, self.settings, self._metrics[load.name], self)
+        version = Version(load, self)
         self._versions[serial] = version
         description = await version.start()
         self._changed.set()
@@ -99,29 +117,36 @@ class Service:
         if ready:
             self.table = replace(self.table, is_complete=True)
 
-    async def refresh(self, name: str) -> None:
-        await self.control.refresh(name)
-
     def find(self, address: Address) -> Version:
         version = self._versions.get(self.table.serial(address))
         if version is None or not version.is_started:  # Only in a worker that is catching up.
             raise StillLoading
         return version
 
+    async def find_when_loaded(self, address: Address) -> Version:
+        """A model may call, or be made of, others that are loading at the same time."""
+        while True:
+            with contextlib.suppress(StillLoading):
+                return self.find(address)
+            self._changed.clear()
+            await self._changed.wait()
+
     async def infer(
-        self, address: Address, version: Version, request: Request, deadline: float
+        self, address: Address, version: Version, request: Request
     ) -> tuple[Version, Job, Tensors]:
         """Run a request that was checked against `version`, and say which version answered.
 
-        The caller holds the timer for `deadline`. Cancelling withdraws a job that has not begun.
+        The caller holds the timer for its deadline. Cancelling withdraws a job that has not begun.
         """
         while True:
-            if version.queue.closed:  # It was replaced before the request could run.
-                version = self.find(address)
-                if version.queue.closed:
-                    raise Unavailable("the server is shutting down")
-                version.description.signature(request.signature).check(request)
-            job = version.submit(request, deadline)
+            if version.is_closed:
+                version = self._successor(address, request)
+            if version.description.streams:
+                raise Unsupported(
+                    f"model {quote(address.name)} streams its responses; call it at "
+                    "/v2/models/NAME/generate_stream"
+                )
+            job = await _submit(version, request)
             try:
                 outcome = await job.future
             except asyncio.CancelledError:
@@ -133,37 +158,21 @@ class Service:
                 # A copy: the job holds the original, and the traceback will hold the job.
                 raise copy.copy(outcome)
 
-    async def call_for(self, caller: str, deadline: float, name: str, inputs: Tensors) -> Tensors:
-        """One model's call to another. Its mistakes are that model's, and not its client's."""
-        if self._waits_for(name, caller):
-            raise ModelFailure(f"calling {quote(name)} would make models wait in a circle")
-        self._waits[caller, name] += 1
-        try:
-            async with asyncio.timeout(deadline - monotonic()):
-                try:
-                    version = await self._find_when_loaded(Address(name))
-                    request = _nested_request(version.description, inputs)
-                except (NotFound, InvalidInput) as fault:
-                    raise ModelFailure(f"calling {quote(name)}: {fault}") from None
-                *_, outputs = await self.infer(Address(name), version, request, deadline)
-                return outputs
-        except TimeoutError:
-            raise DeadlineExceeded(f"time ran out in a call to model {quote(name)}") from None
-        finally:
-            self._waits -= Counter([(caller, name)])
+    async def open_stream(
+        self, address: Address, version: Version, request: Request, is_bounded: bool = True
+    ) -> Stream:
+        """Like `infer`, for any number of responses. The caller must close the stream."""
+        if version.is_closed:
+            version = self._successor(address, request)
+        return version.open_stream(await _submit(version, request), is_bounded)
 
-    def _waits_for(self, model: str, other: str) -> bool:
-        return model == other or any(
-            self._waits_for(callee, other) for caller, callee in self._waits if caller == model
-        )
-
-    async def _find_when_loaded(self, address: Address) -> Version:
-        """A warm-up may call a model that is loading at the same time."""
-        while True:
-            with contextlib.suppress(StillLoading):
-                return self.find(address)
-            self._changed.clear()
-            await self._changed.wait()
+    def _successor(self, address: Address, request: Request) -> Version:
+        """For a request whose version was replaced before it could run."""
+        version = self.find(address)
+        if version.is_closed:
+            raise Unavailable("the server is shutting down")
+        version.description.signature(request.signature).check(request)
+        return version
 
     def metrics_for(self, name: str) -> metrics.ModelMetrics:
         """Names that the repository never had share one nameless series."""
@@ -184,17 +193,14 @@ class Service:
             {(metrics.QUEUE_DEPTH, (version.load.name,)): [len(version.queue)]}
             for version in self._versions.values()
         ]
+        parts += [version.statistics.samples(serial) for serial, version in self._versions.items()]
+        parts.append({key: values.copy() for key, values in self.more_samples.items()})
         parts.append({(metrics.HELD_BYTES, ()): [self.held_bytes], (metrics.WORKERS, ()): [1]})
         return metrics.add_up(parts)
 
 
-def _nested_request(description: Description, inputs: Tensors) -> Request:
-    signature = description.signature()
-    request = Request({}, tuple(signature.outputs))
-    for name, array in inputs.items():
-        try:
-            request.inputs[name] = conform(array, DATATYPES[signature.input(name).datatype])
-        except ValueError as error:
-            raise InvalidInput(f"input {quote(name)}: {error}") from None
-    signature.check(request)
-    return request
+async def _submit(version: Version, request: Request) -> Job:
+    version.check_room()
+    if version.sequences:
+        return await version.submit_in_sequence(request, version.sequences)
+    return version.submit(request)

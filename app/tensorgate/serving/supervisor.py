@@ -14,12 +14,12 @@ from time import monotonic
 
 from tensorgate.errors import ConfigError, Fault, LoadFailure
 from tensorgate.inference import Description
+from tensorgate.runtimes.faults import as_load_failure
 from tensorgate.serving import metrics
 from tensorgate.serving.children import STEADY_AFTER_S, backoff_s, how_it_ended, kill, spawn
 from tensorgate.serving.controller import Controller
 from tensorgate.serving.fingerprint import fingerprint
 from tensorgate.serving.link import Link, LinkClosed
-from tensorgate.serving.loaded_model import as_load_failure
 from tensorgate.serving.plan import Load
 from tensorgate.serving.reconciler import ModelView
 from tensorgate.serving.repository import Source
@@ -59,11 +59,11 @@ class _Worker:
 
 class Supervisor:
     def __init__(
-        self, settings: Settings, source: Source, listener: socket.socket, worker_module: str
+        self, settings: Settings, source: Source, listeners: list[socket.socket], worker_module: str
     ) -> None:
         self.controller = Controller(settings, source, self)
         self._settings = settings
-        self._listener = listener
+        self._listeners = listeners
         self._worker_module = worker_module
         self._workers: set[_Worker] = set()
         self._members: set[_Worker] = set()
@@ -89,7 +89,8 @@ class Supervisor:
     async def close(self) -> None:
         self._is_closing = True
         await self.controller.close()
-        self._listener.close()
+        for listener in self._listeners:
+            listener.close()
         for worker in self._workers:
             worker.process.terminate()
         drain_s = self._settings.drain_delay_s + self._settings.shutdown_timeout_s
@@ -162,9 +163,10 @@ class Supervisor:
 
     async def _run_a_worker(self) -> str:
         """Return how it ended."""
-        process, connection = spawn(self._worker_module, self._listener.fileno())
+        descriptors = [listener.fileno() for listener in self._listeners]
+        process, connection = spawn(self._worker_module, *descriptors)
         worker = _Worker(process, await Link.over(connection), monotonic() + _IMPORT_ALLOWANCE_S)
-        worker.link.notify("setup", self._settings, self._listener.fileno())
+        worker.link.notify("setup", self._settings, descriptors)
         for name, view in self._views.items():
             worker.link.notify("publish", name, view)
         self._workers.add(worker)

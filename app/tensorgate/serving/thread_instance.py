@@ -6,14 +6,15 @@ import queue
 import threading
 from time import monotonic
 
-from tensorgate.serving.instance import Instance, Owner, latest_deadline
+from tensorgate.runtimes.faults import as_call_fault, as_load_failure
+from tensorgate.serving.instance import Instance, Owner
 from tensorgate.serving.job_queue import Job
-from tensorgate.serving.loaded_model import Driver, LoadedModel, as_call_fault, as_load_failure
+from tensorgate.serving.loaded_model import Driver, LoadedModel
 
 
 class ThreadInstance(Instance):
-    def __init__(self, owner: Owner) -> None:
-        super().__init__(owner)
+    def __init__(self, owner: Owner, index: int) -> None:
+        super().__init__(owner, index)
         self._wake_ups: queue.SimpleQueue[None] = queue.SimpleQueue()
 
     def _launch(self) -> None:
@@ -31,12 +32,10 @@ class ThreadInstance(Instance):
         self._end(failure)
 
     def _serve(self) -> None:
-        owner = self._owner
-        model = LoadedModel(owner.load, owner.threads)
+        model = LoadedModel(self._setup, self.desk.backchannel())
         driver = Driver(model)
         try:
-            warming_up = model.start(owner.caller(monotonic() + owner.load_timeout_s))
-            self._started.set_result(driver.run(warming_up))
+            self._started.set_result(driver.run(model.start()))
             while self._run(model, driver, self._next_jobs(math.inf)):
                 pass
         finally:
@@ -47,18 +46,18 @@ class ThreadInstance(Instance):
         """A function of its own, so that no request is held while the thread waits."""
         if jobs:
             self.busy_since = started_at = monotonic()
-            call_model = self._owner.caller(latest_deadline(jobs))
+            self.desk.begin(jobs)
             try:
-                outcomes = driver.run(model.run([job.request for job in jobs], call_model))
+                outcomes = driver.run(model.run([job.request for job in jobs]))
             except BaseException as error:  # An async model can stop its own event loop.
                 outcomes = [as_call_fault(error, self._owner.load.name) for _ in jobs]
-            self.busy_since = None
+            self.busy_since, self.desk.running = None, []
             self._owner.finish(jobs, outcomes, started_at)
         return jobs is not None
 
     def _next_jobs(self, patience_s: float) -> list[Job] | None:
         """Jobs; or none, after a wait; or None, once the queue is closed and empty."""
-        taken = self._owner.queue.take(self._wake)
+        taken = self._owner.queue.take(self._wake, self._index)
         if not isinstance(taken, float):
             return taken
         self._sleep(min(taken, patience_s))

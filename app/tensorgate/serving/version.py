@@ -1,77 +1,79 @@
 """One loaded version in one worker: its queue and its instances.
 
-A job in the queue or in a call is the lease on the version: `stop` waits for both to empty.
+A queued or running job, or an open stream, is a lease on the version: `stop` waits for them.
 """
 
 import asyncio
 import contextlib
+import itertools
 import logging
+import socket
 from collections import deque
 from collections.abc import Coroutine
 from concurrent.futures import Future
-from functools import partial
 from time import monotonic
-from typing import Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from tensorgate.errors import LoadFailure, ModelFailure, Unavailable
-from tensorgate.inference import Description, Outcome, Request, Tensors
-from tensorgate.runtimes.base import CallModel
-from tensorgate.serving.batching import merge_key, row_count
+from tensorgate.errors import InvalidInput, LoadFailure, Unavailable
+from tensorgate.inference import Description, Outcome, Request
+from tensorgate.serving.batching import check_rows, merge_key, row_count
+from tensorgate.serving.desk import Desk
 from tensorgate.serving.inline_instance import InlineInstance
 from tensorgate.serving.instance import Instance
 from tensorgate.serving.job_queue import Job, JobQueue
-from tensorgate.serving.metrics import ModelMetrics
 from tensorgate.serving.plan import Load
 from tensorgate.serving.process_instance import ProcessInstance
+from tensorgate.serving.sequences import Place, Sequences
+from tensorgate.serving.statistics import Statistics
+from tensorgate.serving.stream import Stream
+from tensorgate.serving.tasks import Tasks
 from tensorgate.serving.thread_instance import ThreadInstance
-from tensorgate.settings import Settings
 from tensorgate.wording import quote
+
+if TYPE_CHECKING:
+    from tensorgate.serving.service import Service
 
 T = TypeVar("T")
 
 log = logging.getLogger("tensorgate")
 
+_tickets = itertools.count(1)
 _KILL_WAIT_S = 2.0
-
-
-class Host(Protocol):
-    """The service, as a version sees it."""
-
-    async def call_for(
-        self, caller: str, deadline: float, name: str, inputs: Tensors
-    ) -> Tensors: ...
-
-    async def refresh(self, name: str) -> None: ...
 
 
 class Version:
     description: Description
 
-    def __init__(self, load: Load, settings: Settings, metrics: ModelMetrics, host: Host) -> None:
-        config = load.config
+    def __init__(self, load: Load, service: "Service") -> None:
+        config, settings = load.config, service.settings
         self.load = load
-        self.queue = JobQueue(config.max_batch_size, config.batch_delay_ms / 1000)
+        self.queue = JobQueue()
+        self.streams: dict[int, Stream] = {}
+        self.sequences: Sequences | None = None
+        self.statistics = Statistics()
         self.threads = max(1, settings.threads_per_worker // config.instances)
         self.timeout_s = config.timeout_s or settings.timeout_s
         self.load_timeout_s = settings.load_timeout_s
         self.is_started = False
+        self.is_closed = False
         self.is_stuck = False
         self.refusal = ""
         self._max_queue_size = config.max_queue_size or settings.max_queue_size
         self._stuck_after_s = self.timeout_s + settings.stuck_timeout_s
-        self._metrics = metrics
-        self._host = host
+        self._metrics = service.metrics_for(load.name)
+        self._service = service
+        self._desks = Tasks()
+        self._stream_ended = asyncio.Event()
         self._loop = asyncio.get_running_loop()
         self._finished: deque[tuple[list[Job], list[Outcome], float, float]] = deque()
         self._delivery_is_due = False
-        self._instances = [self._make_instance(settings) for _ in range(config.instances)]
+        self._instances = list(map(self._make_instance, range(config.instances)))
 
-    def _make_instance(self, settings: Settings) -> Instance:
-        if self.load.config.execution == "process":
-            return ProcessInstance(self, settings.log_level, settings.log_format)
-        return (
-            InlineInstance(self) if self.load.config.execution == "inline" else ThreadInstance(self)
-        )
+    def _make_instance(self, index: int) -> Instance:
+        execution, settings = self.load.config.execution, self._service.settings
+        if execution == "process":
+            return ProcessInstance(self, index, settings.log_level, settings.log_format)
+        return (InlineInstance if execution == "inline" else ThreadInstance)(self, index)
 
     async def start(self) -> Description:
         try:
@@ -82,23 +84,49 @@ class Version:
                 f"{self.load.location}: still loading after {self.load_timeout_s:g} s "
                 "(load_timeout_s)"
             ) from None
+        self._schedule_for(self.description)
         self.is_started = True
         return self.description
+
+    def _schedule_for(self, description: Description) -> None:
+        self.queue.max_rows = description.batching.max_rows
+        self.queue.delay_s = description.batching.delay_s
+        self._counts_rows = description.is_batched
+        if description.sequences:
+            if self._service.settings.workers > 1:
+                raise LoadFailure(
+                    f"{self.load.location}: sequence_batching needs --workers 1, as a sequence's "
+                    "requests may arrive at any worker; use more instances instead"
+                )
+            self.sequences = Sequences(description.sequences, len(self._instances))
 
     async def stop(self, patience_s: float | None = None) -> None:
         """Drain and unload. A thread that outlasts the wait unloads by itself if it ever ends.
 
         Cancelling this leaves the instances draining, and it may be called again.
         """
+        self.is_closed = True
+        patience_s = patience_s or self.timeout_s + self._stuck_after_s
+        await self._end_streams(patience_s)
         self.queue.close()
         if self.is_started:
-            await self._instances_stopped(patience_s or self.timeout_s + self._stuck_after_s)
+            await self._instances_stopped(patience_s)
         for instance in self._instances:
             instance.abort()
         for job in self.queue.take_all():
             _resolve(job, None)
         if self.load.config.execution == "process":
             await self._instances_stopped(_KILL_WAIT_S)
+        await self._desks.cancel()
+
+    async def _end_streams(self, patience_s: float) -> None:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(patience_s):
+                while self.streams:
+                    self._stream_ended.clear()
+                    await self._stream_ended.wait()
+        for stream in list(self.streams.values()):
+            stream.end(Unavailable(f"model {quote(self.load.name)} was unloaded"))
 
     async def _instances_stopped(self, patience_s: float) -> None:
         with contextlib.suppress(TimeoutError):
@@ -108,25 +136,65 @@ class Version:
                         await instance.stopped()
 
     def _has_overrun(self, instance: Instance) -> bool:
-        busy_since = instance.busy_since
-        return busy_since is not None and monotonic() - busy_since > self._stuck_after_s
+        if (busy_since := instance.busy_since) is None:
+            return False
+        return monotonic() - instance.desk.silent_since(busy_since) > self._stuck_after_s
 
     def check_room(self) -> None:
         if self.refusal:
             raise Unavailable(self.refusal)
-        if len(self.queue) >= self._max_queue_size:
+        if (
+            len(self.queue) + (self.sequences.waiting if self.sequences else 0)
+            >= self._max_queue_size
+        ):
             raise Unavailable(
                 f"model {quote(self.load.name)} has {self._max_queue_size} requests waiting, "
                 "which is its limit (max_queue_size); try again shortly"
             )
 
-    def submit(self, request: Request, deadline: float) -> Job:
-        self.check_room()
-        job = Job(request, self._loop.create_future(), deadline, monotonic(), row_count(request))
-        if 0 < job.rows < self.load.config.max_batch_size:
-            job.merge_key = merge_key(request, self.description.signatures[request.signature])
+    def submit(self, request: Request, place: Place | None = None) -> Job:
+        description = self.description
+        rows = row_count(request)
+        job = Job(request, self._loop.create_future(), request.deadline, monotonic(), rows)
+        request.ticket = next(_tickets)
+        if (batching := description.batching).max_rows:
+            check_rows(request, rows, batching)
+            if 0 < rows < batching.max_rows and not place:
+                signature = description.signatures[request.signature]
+                job.merge_key = merge_key(request, signature, batching)
+        if place and request.sequence:
+            request.sequence = request.sequence._replace(slot=place.slot)
+            job.instance = place.instance
         self.queue.put(job)
         return job
+
+    async def submit_in_sequence(self, request: Request, sequences: Sequences) -> Job:
+        """Waits while every slot is taken."""
+
+        def enqueue(place: Place) -> Job:
+            if self.is_closed:
+                raise Unavailable(f"model {quote(self.load.name)} was replaced; start again")
+            return self.submit(request, place)
+
+        if request.sequence is None:
+            raise InvalidInput(
+                f"model {quote(self.load.name)} runs sequences: a request needs a v2 parameter "
+                "sequence_id that is not 0, and the first also sequence_start"
+            )
+        return await sequences.submit(request.sequence, enqueue)
+
+    def open_stream(self, job: Job, is_bounded: bool) -> Stream:
+        """Call this in the same step as `submit`, before the model can respond."""
+        ticket, streams = job.request.ticket, self.description.streams
+
+        def forget() -> None:
+            del self.streams[ticket]
+            self.queue.withdraw(job)
+            self._stream_ended.set()
+
+        self.streams[ticket] = stream = Stream(job, self.load.version, is_bounded, forget)
+        job.future.add_done_callback(lambda _: stream.end_with_job(streams))
+        return stream
 
     def check_health(self) -> None:
         """Refuse traffic while no instance can take it, and take it again when one can."""
@@ -159,39 +227,65 @@ class Version:
 
     def _deliver(self) -> None:
         self._delivery_is_due = False
-        metrics = self._metrics
         while self._finished:
             jobs, outcomes, started_at, ended_at = self._finished.popleft()
-            rows = 0
             for job, outcome in zip(jobs, outcomes, strict=True):
-                rows += job.rows or 1
                 job.started_at, job.ended_at = started_at, ended_at
-                metrics.queue_time.observe(started_at - job.queued_at)
-                metrics.model_time.observe(ended_at - started_at)
                 _resolve(job, outcome)
-            metrics.batch_rows.observe(rows)
+            self._count(jobs, outcomes, started_at, ended_at)
 
-    def caller(self, deadline: float) -> CallModel:
-        return partial(self._call_model, deadline)
+    def _count(
+        self, jobs: list[Job], outcomes: list[Outcome], started_at: float, ended_at: float
+    ) -> None:
+        metrics, statistics, model_s = self._metrics, self.statistics, ended_at - started_at
+        rows = answered = 0
+        for job, outcome in zip(jobs, outcomes, strict=True):
+            queue_s = started_at - job.queued_at
+            rows += job.rows or 1
+            metrics.queue_time.observe(queue_s)
+            metrics.model_time.observe(model_s)
+            if isinstance(outcome, dict):
+                answered += job.rows or 1 if self._counts_rows else 1
+                statistics.successes += 1
+                statistics.queue_s += queue_s
+                statistics.model_s += model_s
+            else:
+                statistics.failures += 1
+                statistics.failure_s += queue_s + model_s
+        metrics.batch_rows.observe(rows)
+        statistics.last_at = ended_at
+        if answered:
+            statistics.rows += answered
+            # Capped, so that callers cannot make a row for each size that they care to send.
+            batch = statistics.batches[min(answered, self.queue.max_rows or 1)]
+            batch[0] += 1
+            batch[1] += model_s
 
-    def _call_model(self, deadline: float, name: str, inputs: Tensors) -> Tensors:
-        with contextlib.suppress(RuntimeError):
-            if asyncio.get_running_loop() is self._loop:
-                raise ModelFailure("an inline model can call others only from an async def predict")
-        return self._on_the_loop(
-            self._host.call_for(self.load.name, deadline, name, inputs)
-        ).result()
+    def open_desk(self, child: socket.socket | None = None) -> Desk:
+        desk = Desk(self, self._service)
+        if child:
+            self._loop.call_soon_threadsafe(lambda: self._desks.start(desk.attend(child)))
+        return desk
+
+    def forget_sequences(self, instance: int) -> None:
+        async def forget(sequences: Sequences) -> None:
+            sequences.forget(instance)
+            for job in self.queue.take_all(instance):
+                _resolve(job, Unavailable("the sequence was lost with its process; start again"))
+
+        if self.sequences:
+            self.on_the_loop(forget(self.sequences)).result()
 
     def count_restart(self) -> None:
         async def count() -> None:
             self._metrics.restarts += 1
 
-        self._on_the_loop(count())
+        self.on_the_loop(count())
 
     def reload_changed_files(self) -> Future[None]:
-        return self._on_the_loop(self._host.refresh(self.load.name))
+        return self.on_the_loop(self._service.control.refresh(self.load.name))
 
-    def _on_the_loop(self, work: Coroutine[Any, Any, T]) -> Future[T]:
+    def on_the_loop(self, work: Coroutine[Any, Any, T]) -> Future[T]:
         return asyncio.run_coroutine_threadsafe(work, self._loop)
 
 

@@ -52,8 +52,8 @@ class SupervisorLink:
     async def load_model(self, name: str) -> None:
         await self._link.call("load_model", name)
 
-    async def unload_model(self, name: str) -> None:
-        await self._link.call("unload_model", name)
+    async def unload_model(self, name: str, with_steps: bool) -> None:
+        await self._link.call("unload_model", name, with_steps)
 
     async def refresh(self, name: str) -> None:
         await self._link.call("refresh", name)

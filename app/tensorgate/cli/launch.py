@@ -1,0 +1,103 @@
+"""From a command line to a running server, for all the serving commands."""
+
+import logging
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from tensorgate import logs
+from tensorgate.cli.options import given, setting_options
+from tensorgate.cpus import size_native_pools
+from tensorgate.errors import ConfigError
+from tensorgate.settings import Settings, read_settings
+
+if TYPE_CHECKING:
+    from tensorgate.serving.repository import Source
+
+log = logging.getLogger("tensorgate")
+
+# The other programs name their models in their own ways.
+_SERVE_ONLY = {"demo", "model_name"}
+
+
+@dataclass(slots=True)
+class Launch:
+    """Settings from our flags, then translated flags, then the environment, then defaults."""
+
+    own: dict[str, Any]
+    translated: dict[str, Any] = field(default_factory=dict)
+    defaults: dict[str, Any] = field(default_factory=dict)
+
+    def is_set(self, name: str) -> bool:
+        return name in self.own or bool(os.environ.get(f"TENSORGATE_{name.upper()}"))
+
+    def settings(self) -> Settings:
+        defaults = {name: value for name, value in self.defaults.items() if not self.is_set(name)}
+        return read_settings(**(defaults | self.translated | self.own))
+
+
+def run(launch: Launch, make_source: Callable[[Settings], "Source"]) -> None:
+    """The server is imported late, once native thread pools have been sized."""
+    settings = launch.settings()
+    logs.configure(settings.log_level, settings.log_format)
+    size_native_pools(settings.threads_per_worker)
+    os.environ.setdefault("PYTHONUNBUFFERED", "1")  # So that a child's print shows at once.
+    source = make_source(settings)
+
+    from tensorgate.cli.banner import announce
+    from tensorgate.http import server
+
+    server.serve(settings, source, lambda *served: announce(settings, *served))
+
+
+class Command(click.Command):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except ConfigError as error:
+            raise click.ClickException(str(error)) from None
+
+
+def command_for(
+    name: str,
+    summary: str,
+    flags: Sequence[click.Option],
+    no_meaning: Mapping[str, str],
+    translate: Callable[[dict[str, Any], Launch], None],
+    make_source: Callable[[dict[str, Any], Settings], "Source"],
+) -> click.Command:
+    """A command that takes another server's `flags` as well as ours, and warns of any others.
+
+    `no_meaning` gives the reason why a flag is ignored, by the start of its name.
+    """
+    theirs = {option for flag in flags for option in flag.opts}
+    ours = [x for x in setting_options() if x.name not in _SERVE_ONLY and not theirs & {*x.opts}]
+
+    def main(ignored: tuple[str, ...], **values: Any) -> None:
+        foreign = {
+            flag.opts[0].lstrip("-"): value
+            for flag in flags
+            if (value := values.pop(flag.name or "")) not in (None, ())
+        }
+        launch = Launch(given(values))
+        translate(foreign, launch)
+
+        def source(settings: Settings) -> "Source":
+            for flag in dict.fromkeys(x.partition("=")[0] for x in ignored if x.startswith("-")):
+                reasons = [why for key, why in no_meaning.items() if flag[2:].startswith(key)]
+                log.warning("%s", ": ".join([f"{flag} has no meaning here", *reasons[:1]]))
+            return make_source(foreign, settings)
+
+        run(launch, source)
+
+    command = Command(
+        name,
+        {"ignore_unknown_options": True},
+        main,
+        [*flags, *ours, click.Argument(["ignored"], nargs=-1, metavar="")],
+        help=summary,
+    )
+    return click.version_option(package_name="tensorgate")(command)

@@ -1,0 +1,1 @@
+"""`tensorgate tfserving`: TF-Serving's flags and files, translated into our settings."""

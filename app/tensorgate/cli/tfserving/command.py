@@ -1,0 +1,157 @@
+"""The flags of `tensorflow_model_server`."""
+
+import logging
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from tensorgate.cli.launch import Launch, command_for
+from tensorgate.cli.options import foreign_flag
+from tensorgate.cli.tfserving.config_files import ModelEntry, read_batching, read_metrics_path
+from tensorgate.errors import ConfigError
+from tensorgate.model_config import SavedModelOptions
+from tensorgate.settings import Settings
+
+if TYPE_CHECKING:
+    from tensorgate.serving.repository import Source
+
+log = logging.getLogger("tensorgate")
+
+_DOCKER_PORT = 8501
+_COUNT = click.IntRange(min=0)
+_FILE = click.Path(dir_okay=False)
+
+_FLAGS = [
+    foreign_flag("rest_api_port", click.IntRange(0, 65535), "The port to listen on."),
+    foreign_flag("model_name", str, "The one model's name."),
+    foreign_flag("model_base_path", str, "The folder that holds its versions."),
+    foreign_flag("model_config_file", _FILE, "Several models; overrides the two flags above."),
+    foreign_flag("model_config_file_poll_wait_seconds", _COUNT, "0 reads the file once."),
+    foreign_flag("file_system_poll_wait_seconds", int, "0 looks for versions once.  [default: 1]"),
+    foreign_flag("allow_version_labels_for_unavailable_models", bool, "Skip labels not served."),
+    foreign_flag("enable_batching", bool, "Merge waiting requests."),
+    foreign_flag("batching_parameters_file", _FILE, "Batch size, delay and queue."),
+    foreign_flag("monitoring_config_file", _FILE, "Where to serve TF-Serving's metrics."),
+    foreign_flag("rest_api_timeout_in_ms", click.IntRange(min=1), "[default: 30000]"),
+    foreign_flag("rest_api_enable_cors_support", bool, "Allow pages of any origin."),
+    foreign_flag("tensorflow_session_parallelism", _COUNT, "Sets both of the next two."),
+    foreign_flag("tensorflow_intra_op_parallelism", _COUNT, "Threads within an operation."),
+    foreign_flag("tensorflow_inter_op_parallelism", _COUNT, "Operations at once."),
+    foreign_flag("per_process_gpu_memory_fraction", click.FloatRange(0, 1), "0 grows as needed."),
+    foreign_flag("saved_model_tags", str, "Comma-separated.  [default: serve]"),
+    foreign_flag("enable_model_warmup", bool, "Replay the warm-up records.  [default: true]"),
+    foreign_flag("num_request_iterations_for_warmup", _COUNT, "[default: 1]"),
+    foreign_flag("max_num_load_retries", _COUNT, "[default: 5]"),
+    foreign_flag("load_retry_interval_micros", int, "[default: 60000000]"),
+]
+_NO_GRPC = "gRPC is not served"
+_NO_MEANING = {
+    "port": _NO_GRPC,
+    "grpc_": _NO_GRPC,
+    "enable_grpc_": _NO_GRPC,
+    "use_alts_credentials": _NO_GRPC,
+    "ssl_config_file": f"{_NO_GRPC}; for HTTPS, use --tls-cert-file",
+    "rest_api_num_threads": "requests share one event loop; for more cores, use --workers",
+    "num_load_threads": "models always load side by side",
+    "num_unload_threads": "models always unload side by side",
+}
+
+
+def _translate(flags: dict[str, Any], launch: Launch) -> None:
+    launch.defaults.update(
+        host="0.0.0.0", timeout_s=30, max_json_size="100MiB", load_retries=5, poll_interval_s=1
+    )
+    if {"MODEL_NAME", "MODEL_BASE_PATH"} & os.environ.keys():  # As upstream's image does.
+        name = os.environ.get("MODEL_NAME", "model")
+        flags.setdefault("model_name", name)
+        flags.setdefault(
+            "model_base_path", f"{os.environ.get('MODEL_BASE_PATH', '/models')}/{name}"
+        )
+        launch.defaults["http_port"] = _DOCKER_PORT
+    _choose_port(flags, launch)
+    _choose_polling(flags, launch)
+    chosen = launch.translated
+    if "rest_api_timeout_in_ms" in flags:
+        chosen["timeout_s"] = flags["rest_api_timeout_in_ms"] / 1000
+    if flags.get("rest_api_enable_cors_support"):
+        chosen["cors_origins"] = ["*"]
+    if "max_num_load_retries" in flags:
+        chosen["load_retries"] = flags["max_num_load_retries"]
+    if "load_retry_interval_micros" in flags:
+        chosen["load_retry_interval_s"] = max(0, flags["load_retry_interval_micros"]) / 1e6
+    if flags.get("monitoring_config_file"):
+        chosen["tfserving_metrics_path"] = read_metrics_path(Path(flags["monitoring_config_file"]))
+
+
+def _choose_port(flags: dict[str, Any], launch: Launch) -> None:
+    if flags.get("rest_api_port"):
+        launch.translated["http_port"] = flags["rest_api_port"]
+    elif not launch.is_set("http_port") and (
+        "rest_api_port" in flags or "http_port" not in launch.defaults
+    ):
+        raise ConfigError(
+            f"there is no REST port, and {_NO_GRPC}, so nothing would answer; "
+            f"add --rest_api_port={_DOCKER_PORT}"
+        )
+
+
+def _choose_polling(flags: dict[str, Any], launch: Launch) -> None:
+    """One poll does both jobs, as often as the more frequent of them is asked for."""
+    for_versions = flags.get("file_system_poll_wait_seconds", 1)
+    for_config = flags.get("model_config_file_poll_wait_seconds", 0)
+    intervals = [seconds for seconds in (for_versions, for_config) if seconds > 0]
+    if not intervals:
+        launch.translated["model_control_mode"] = "none"
+    elif min(intervals) > 1:
+        launch.translated["poll_interval_s"] = min(intervals)
+
+
+def _source(flags: dict[str, Any], settings: Settings) -> "Source":
+    from tensorgate.cli.tfserving.source import BasePaths, ModelConfigFile
+
+    overrides = _saved_model_options(flags)
+    batching_file = flags.get("batching_parameters_file")
+    if flags.get("enable_batching"):
+        overrides |= read_batching(Path(batching_file) if batching_file else None)
+    elif batching_file:
+        raise ConfigError("--batching_parameters_file needs --enable_batching")
+    if flags.get("model_config_file"):
+        return ModelConfigFile(
+            Path(flags["model_config_file"]),
+            flags.get("model_config_file_poll_wait_seconds", 0),
+            flags.get("allow_version_labels_for_unavailable_models", False),
+            overrides,
+        )
+    base_path = flags.get("model_base_path")
+    if not base_path:
+        raise ConfigError("give --model_base_path, --model_config_file, or MODEL_NAME")
+    if "://" in base_path:
+        raise ConfigError(f"--model_base_path must be a local folder, got {base_path!r}")
+    entry = ModelEntry(Path(base_path).expanduser().absolute(), {})
+    return BasePaths({flags.get("model_name", "default"): entry}, overrides)
+
+
+def _saved_model_options(flags: dict[str, Any]) -> dict[str, Any]:
+    both = flags.get("tensorflow_session_parallelism")
+    passes = flags.get("num_request_iterations_for_warmup") or None
+    options: dict[str, Any] = {
+        "tags": flags["saved_model_tags"].split(",") if flags.get("saved_model_tags") else None,
+        "intra_op_threads": both or flags.get("tensorflow_intra_op_parallelism"),
+        "inter_op_threads": both or flags.get("tensorflow_inter_op_parallelism"),
+        "gpu_memory_fraction": flags.get("per_process_gpu_memory_fraction"),
+        "warmup_passes": passes if flags.get("enable_model_warmup", True) else 0,
+    }
+    given = {name: value for name, value in options.items() if value is not None}
+    return {"saved_model": SavedModelOptions(**given)} if given else {}
+
+
+command = command_for(
+    "tfserving",
+    "Serve with tensorflow_model_server's flags, variables and config files.",
+    _FLAGS,
+    _NO_MEANING,
+    _translate,
+    _source,
+)

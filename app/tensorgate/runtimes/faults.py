@@ -1,0 +1,58 @@
+"""From whatever a model raised to a fault that is safe to keep, pickle and show."""
+
+import traceback
+from pathlib import Path
+
+from tensorgate.errors import Fault, InvalidInput, LoadFailure, ModelFailure
+from tensorgate.wording import quote, shorten
+
+_LONGEST_CAUSE = 1000
+
+
+def _text(error: BaseException) -> str:
+    try:
+        return shorten(str(error).strip(), _LONGEST_CAUSE)
+    except Exception:
+        return ""
+
+
+def cause_of(error: BaseException) -> str:
+    return f"{type(error).__name__}: {_text(error)}".removesuffix(": ")
+
+
+def trace_of(error: BaseException) -> str:
+    return "".join(traceback.format_exception(error))
+
+
+def as_call_fault(error: BaseException, model_name: str) -> Fault:
+    """Always a new, plain fault: the original holds the model's frames, and may not pickle."""
+    if isinstance(error, InvalidInput):
+        return InvalidInput(_text(error) or "the model refused the input")
+    if isinstance(error, ModelFailure):
+        return ModelFailure(f"model {quote(model_name)} failed: {_text(error)}", error.trace)
+    if isinstance(error, Fault):
+        return type(error)(_text(error))
+    return ModelFailure(f"model {quote(model_name)} raised {cause_of(error)}", trace_of(error))
+
+
+def as_load_failure(error: BaseException, file: Path) -> LoadFailure:
+    """A new failure with the cause, at the last line of the model's own code that led to it."""
+    if isinstance(error, LoadFailure):
+        return LoadFailure(str(error), error.trace, error.code)
+    if isinstance(error, SyntaxError) and error.filename and error.lineno:
+        cause = f"{type(error).__name__}: {error.msg}"
+        return LoadFailure(f"{error.filename}:{error.lineno}: {cause}")
+    own_lines = [
+        f"{frame.filename}:{frame.lineno}"
+        for frame in traceback.extract_tb(error.__traceback__)
+        if _is_beside(Path(frame.filename), file)
+    ]
+    if not own_lines:
+        return LoadFailure(f"{file}: {cause_of(error)}")
+    return LoadFailure(f"{own_lines[-1]}: {cause_of(error)}", trace_of(error))
+
+
+def _is_beside(code: Path, file: Path) -> bool:
+    """A virtual environment inside the model's folder is not the model's own code."""
+    folder = file.parent
+    return code.is_relative_to(folder) and "site-packages" not in code.relative_to(folder).parts

@@ -1,0 +1,1 @@
+"""Triton's model repositories: `config.pbtxt`, the Python backend's API, ONNX and ensembles."""

@@ -1,0 +1,93 @@
+"""What a `config.pbtxt` may not say, and what it may say to no effect."""
+
+from collections.abc import Iterator
+from math import prod
+
+from tensorgate.pbtxt.reader import Message
+from tensorgate.wording import quote
+
+# Without these, answers would differ. A path steps into every item of a repeated field.
+_REFUSED = (
+    *("batch_input", "batch_output", "model_operations", "model_repository_agents"),
+    *("input.is_shape_tensor", "output.is_shape_tensor"),
+    *("input.is_non_linear_format_io", "output.is_non_linear_format_io"),
+    *("sequence_batching.state", "sequence_batching.iterative_sequence"),
+)
+_IGNORED = (
+    *("runtime", "cc_model_filenames", "metric_tags", "model_metrics", "response_cache.enable"),
+    *(f"optimization.{name}" for name in ("priority", "cuda", "execution_accelerators")),
+    *(f"optimization.{name}" for name in ("input_pinned_memory", "output_pinned_memory")),
+    *(f"optimization.{name}" for name in ("gather_kernel_buffer_threshold", "eager_batching")),
+    *(f"dynamic_batching.{name}" for name in ("preferred_batch_size", "preserve_ordering")),
+    *(f"dynamic_batching.{name}" for name in ("priority_levels", "priority_queue_policy")),
+    "dynamic_batching.default_queue_policy.default_timeout_microseconds",
+    *(f"instance_group.{name}" for name in ("rate_limiter", "secondary_devices", "profile")),
+    *(f"instance_group.{name}" for name in ("passive", "host_policy")),
+    "sequence_batching.direct.max_queue_delay_microseconds",
+    "sequence_batching.direct.minimum_slot_utilization",
+    "sequence_batching.oldest.max_queue_delay_microseconds",
+    "sequence_batching.oldest.preferred_batch_size",
+    "ensemble_scheduling.max_inflight_requests",
+    "ensemble_scheduling.step.model_namespace",
+)
+_SCHEDULERS = ("dynamic_batching", "sequence_batching", "ensemble_scheduling")
+
+
+def _setters(message: Message, path: str) -> Iterator[tuple[Message, str]]:
+    """The messages in which the field at `path` is given, and not as its default."""
+    field, _, rest = path.partition(".")
+    value = message.get(field, True)
+    if field in message.given and not rest and value:
+        yield message, field
+    elif field in message.given and rest:
+        for inner in value if isinstance(value, list) else [value]:
+            yield from _setters(inner, rest)
+
+
+def warnings_for(config: Message) -> list[str]:
+    warnings = [
+        f"{holder.where(field)}: {field} has no effect here"
+        for path in _IGNORED
+        for holder, field in _setters(config, path)
+    ]
+    if "EXECUTION_ENV_PATH" in config["parameters"]:
+        warnings.append(
+            f"{config['parameters']['EXECUTION_ENV_PATH'].place}: EXECUTION_ENV_PATH has no "
+            "effect here; install the model's packages beside Tensorgate"
+        )
+    return warnings
+
+
+def check(config: Message) -> None:
+    for path in _REFUSED:
+        for holder, field in _setters(config, path):
+            raise holder.error(field, f"{field} is not supported, and answers depend on it")
+    if config["max_batch_size"] < 0:
+        raise config.error("max_batch_size", "max_batch_size must be 0 or more")
+    if len(schedulers := [name for name in _SCHEDULERS if name in config]) > 1:
+        raise config.error(schedulers[-1], f"choose one of {' and '.join(schedulers)}")
+    if len(config.get("version_policy", ())) > 1:
+        raise config.error("version_policy", "choose one of latest, all and specific")
+    for role in ("input", "output"):
+        names = set()
+        for tensor in config[role]:
+            if not tensor["name"] or tensor["name"] in names:
+                raise tensor.error("name", f"each {role} needs a name of its own")
+            names.add(tensor["name"])
+            _check_tensor(tensor, f"{role} {quote(tensor['name'])}")
+    for group in config["instance_group"]:
+        if not 0 <= group["count"] <= 256:
+            raise group.error("count", "count must be from 1 to 256")
+
+
+def _check_tensor(tensor: Message, subject: str) -> None:
+    if tensor["data_type"] == "TYPE_INVALID":
+        raise tensor.error("data_type", f"{subject} needs a data_type")
+    if tensor["data_type"] == "TYPE_BF16":
+        raise tensor.error("data_type", f"{subject} has the unsupported datatype BF16")
+    dims = tensor["dims"]
+    shape = tensor["reshape"]["shape"] if "reshape" in tensor else dims
+    if min(*dims, *shape, 0, 0) < -1:
+        raise tensor.error("dims", f"{subject}: a size is 0 or more, or -1 for any")
+    if dims.count(-1) != shape.count(-1) or prod(dims) != prod(shape):
+        raise tensor.error("reshape", f"{subject}: {shape} does not have the elements of {dims}")

@@ -1,0 +1,171 @@
+"""Serves a Triton ensemble: steps that are other models, each run once its inputs exist."""
+
+import asyncio
+from dataclasses import dataclass, replace
+
+from tensorgate.errors import Fault, LoadFailure, ModelFailure, Unavailable
+from tensorgate.inference import Address, Description, Request, Tensors
+from tensorgate.runtimes.base import ModelSource, Runtime
+from tensorgate.runtimes.triton.config import Config
+from tensorgate.runtimes.triton.interface import Interface
+from tensorgate.tensors.spec import TensorSpec, fits
+from tensorgate.wording import listing, quote
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class _Step:
+    """Both maps go from the step's name for a tensor to the ensemble's."""
+
+    address: Address
+    inputs: dict[str, str]
+    outputs: dict[str, str]
+    description: Description
+
+
+class EnsembleRuntime(Runtime):
+    is_async = overlaps = True
+
+    def __init__(self, source: ModelSource) -> None:
+        assert source.triton
+        self._config = dict(source.triton.config)
+        self._file = source.model_folder / "config.pbtxt"
+        self._server = source.server
+
+    async def start(self) -> None:
+        self._steps = [await self._step(x) for x in self._config["ensemble_scheduling"]["step"]]
+        streams = any(step.description.streams for step in self._steps)
+        self._config["model_transaction_policy"] = {"decoupled": streams}
+        self._interface = Interface(self._config, self._file.parent)
+        self.description = self._interface.describe("none")
+        self._check_wiring()
+
+    async def _step(self, entry: Config) -> _Step:
+        name, version = entry["model_name"], entry["model_version"]
+        address = Address(name, version if version > 0 else None)
+        try:
+            description: Description = await self._server.ask_async("describe", address)
+            signature = description.signature()
+            signature.check_complete([signature.input(key).name for key in entry["input_map"]])
+            for key in entry["output_map"]:
+                signature.output(key)
+        except Fault as fault:
+            raise LoadFailure(f"{self._file}: step {quote(name)}: {fault}") from None
+        return _Step(address, entry["input_map"], entry["output_map"], description)
+
+    def _check_wiring(self) -> None:
+        signature = self.description.signature()
+        types = {name: spec.datatype for name, spec in signature.inputs.items()}
+        waiting = list(self._steps)
+        while ready := [step for step in waiting if types.keys() >= set(step.inputs.values())]:
+            for step in ready:
+                waiting.remove(step)
+                callee = step.description.signature()
+                for key, name in step.inputs.items():
+                    self._check_type(name, types[name], callee.inputs[key], step.address.name)
+                for key, name in step.outputs.items():
+                    if name in types:
+                        raise LoadFailure(f"{self._file}: tensor {quote(name)} has two sources")
+                    types[name] = callee.outputs[key].datatype
+        if waiting:
+            lacking = [name for name in waiting[0].inputs.values() if name not in types]
+            raise LoadFailure(
+                f"{self._file}: step {quote(waiting[0].address.name)} can never run: nothing "
+                f"makes {listing(lacking)} before it, or the steps form a cycle"
+            )
+        for name, spec in signature.outputs.items():
+            if name not in types:
+                raise LoadFailure(f"{self._file}: no step makes the output {quote(name)}")
+            self._check_type(name, types[name], spec, self._config["name"])
+
+    def _check_type(self, name: str, made: str, spec: TensorSpec, taker: str) -> None:
+        if made != spec.datatype:
+            raise LoadFailure(
+                f"{self._file}: tensor {quote(name)} is {made}, but {quote(taker)} takes it as "
+                f"{spec.datatype}"
+            )
+
+    async def run(self, request: Request) -> Tensors:
+        steps = self._steps_for(request.outputs)
+        outputs = await self._flow(request, dict(self._interface.model_inputs(request)), steps)
+        if self.description.streams:
+            self._server.tell("respond", request.ticket, [], True)
+        return outputs
+
+    def _steps_for(self, outputs: tuple[str, ...]) -> list[_Step]:
+        needed, steps = set(outputs), list[_Step]()
+        while more := [x for x in self._steps if x not in steps and needed & {*x.outputs.values()}]:
+            steps += more
+            needed.update(name for step in more for name in step.inputs.values())
+        return steps
+
+    async def _flow(self, request: Request, tensors: Tensors, steps: list[_Step]) -> Tensors:
+        """Run `steps`. After one that streams, the rest run once for each of its responses."""
+        waiting, running = list(steps), set[asyncio.Task[Tensors]]()
+        try:
+            while True:
+                ready = [step for step in waiting if self._is_ready(step, tensors)]
+                for step in ready:
+                    if not step.description.streams:
+                        waiting.remove(step)
+                        running.add(asyncio.create_task(self._call(step, request, tensors)))
+                if not running:
+                    break
+                done, running = await asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED)
+                for outcome in await asyncio.gather(*done):
+                    tensors |= outcome
+        finally:
+            for task in running:
+                task.cancel()
+        if ready:
+            waiting.remove(ready[0])
+            return await self._follow_stream(ready[0], request, tensors, waiting)
+        if waiting and not self.description.streams:
+            raise ModelFailure(f"step {quote(waiting[0].address.name)} was left without an input")
+        outputs = {name: tensors[name] for name in request.outputs if name in tensors}
+        outputs = self._interface.client_outputs(outputs)
+        if not self.description.streams:
+            return outputs
+        if outputs and not await self._server.ask_async(
+            "respond", request.ticket, [outputs], False
+        ):
+            raise Unavailable("the caller left")
+        return {}
+
+    def _is_ready(self, step: _Step, tensors: Tensors) -> bool:
+        """An input of the ensemble's that is absent was left out by the caller, for good."""
+        own = self.description.signature().inputs
+        return all(name in tensors or name in own for name in step.inputs.values())
+
+    def _request(self, step: _Step, request: Request, tensors: Tensors) -> Request:
+        inputs = {key: tensors[name] for key, name in step.inputs.items() if name in tensors}
+        for key, array in inputs.items():
+            # Between a step that batches and one that does not, a batch of one comes or goes.
+            declared = step.description.signature().inputs[key].shape
+            if not fits(array.shape, declared):
+                if fits((1, *array.shape), declared):
+                    inputs[key] = array[None]
+                elif array.shape[:1] == (1,) and fits(array.shape[1:], declared):
+                    inputs[key] = array[0, ...]
+        return replace(request, inputs=inputs, outputs=tuple(step.outputs))
+
+    async def _call(self, step: _Step, request: Request, tensors: Tensors) -> Tensors:
+        outgoing = self._request(step, request, tensors)
+        return _renamed(step, await self._server.ask_async("infer", step.address, outgoing))
+
+    async def _follow_stream(
+        self, step: _Step, request: Request, tensors: Tensors, rest: list[_Step]
+    ) -> Tensors:
+        ask = self._server.ask_async
+        stream = await ask("open_stream", step.address, self._request(step, request, tensors), True)
+        try:
+            while outcomes := await ask("next_response", stream):
+                if isinstance(outcomes[0], Fault):
+                    raise outcomes[0]
+                await self._flow(request, tensors | _renamed(step, outcomes[0]), rest)
+        finally:
+            self._server.tell("close_stream", stream)
+        return {}
+
+
+def _renamed(step: _Step, outputs: Tensors) -> Tensors:
+    return {step.outputs[key]: array for key, array in outputs.items()}

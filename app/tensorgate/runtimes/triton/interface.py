@@ -1,0 +1,175 @@
+"""What a completed Triton config means for callers, and for the tensors on their way in and out."""
+
+import random
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from math import prod
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+
+from tensorgate.errors import InvalidInput, LoadFailure
+from tensorgate.inference import (
+    Batching,
+    Description,
+    Request,
+    SequenceRules,
+    SequenceStep,
+    Tensors,
+)
+from tensorgate.runtimes.triton.config import Config
+from tensorgate.tensors.binary import read_binary
+from tensorgate.tensors.datatypes import DATATYPES, Array, Datatype
+from tensorgate.tensors.spec import TensorSpec, fits
+from tensorgate.wording import quote
+
+_FLAG_TYPES = {"int32_false_true": np.int32, "fp32_false_true": np.float32, "bool_false_true": bool}
+
+
+def datatype_of(data_type: str) -> Datatype:
+    return DATATYPES[data_type.removeprefix("TYPE_").replace("STRING", "BYTES")]
+
+
+class Interface:
+    def __init__(self, config: Config, model_folder: Path) -> None:
+        self._config = config
+        self._folder = model_folder
+        self._batch = [-1] if config["max_batch_size"] else []
+        self._reshaped_inputs = {x["name"]: x for x in config["input"] if "reshape" in x}
+        self._reshaped_outputs = {x["name"]: x for x in config["output"] if "reshape" in x}
+        self._controls = {
+            entry["name"]: control
+            for entry in config.get("sequence_batching", {}).get("control_input", [])
+            for control in entry["control"]
+        }
+
+    @property
+    def control_names(self) -> set[str]:
+        return set(self._controls)
+
+    @property
+    def has_ready_control(self) -> bool:
+        return any(x["kind"] == "CONTROL_SEQUENCE_READY" for x in self._controls.values())
+
+    def describe(self, batches: Literal["merged", "listed", "none"]) -> Description:
+        config = self._config
+        dynamic = config.get("dynamic_batching")
+        batching = Batching(
+            max_rows=config["max_batch_size"],
+            delay_s=dynamic["max_queue_delay_microseconds"] / 1e6 if dynamic else 0,
+            mode=batches if dynamic else "none",
+            refuses_larger=True,
+            needs_rows=bool(self._batch),
+            ragged=frozenset(x["name"] for x in config["input"] if x["allow_ragged_batch"]),
+        )
+        return replace(
+            Description.of(
+                config["platform"] or config["backend"],
+                map(self._spec, config["input"]),
+                map(self._spec, config["output"]),
+            ),
+            batching=batching,
+            streams=config.get("model_transaction_policy", {}).get("decoupled", False),
+            sequences=self._sequence_rules(),
+            class_labels={x["name"]: self._labels(x) for x in config["output"]},
+            triton_config=config,
+        )
+
+    def _spec(self, tensor: Config) -> TensorSpec:
+        datatype = datatype_of(tensor["data_type"]).name
+        shape = self._batch + tensor["dims"]
+        return TensorSpec(tensor["name"], datatype, shape, tensor.get("optional", False))
+
+    def _labels(self, output: Config) -> list[str]:
+        if not output["label_filename"]:
+            return []
+        file: Path = self._folder / output["label_filename"]
+        try:
+            return file.read_text("utf-8-sig").removesuffix("\n").split("\n")
+        except (OSError, UnicodeError) as error:
+            raise LoadFailure(f"cannot read the labels in {file}: {error}") from None
+
+    def _sequence_rules(self) -> SequenceRules | None:
+        sequences = self._config.get("sequence_batching")
+        if sequences is None:
+            return None
+        slots = sequences.get("oldest", {}).get("max_candidate_sequences")
+        slots = slots or self._config["max_batch_size"] or 1
+        return SequenceRules(slots, sequences["max_sequence_idle_microseconds"] / 1e6)
+
+    def model_inputs(self, request: Request) -> Tensors:
+        if not (self._reshaped_inputs or self._controls):
+            return request.inputs
+        inputs = dict(request.inputs)
+        for name in inputs.keys() & self._reshaped_inputs:
+            tensor = self._reshaped_inputs[name]
+            inputs[name] = self._reshape(inputs[name], tensor["dims"], tensor["reshape"]["shape"])
+        for name, control in self._controls.items():
+            value = _control_value(control, request.sequence)
+            inputs[name] = value.reshape([1] * (len(self._batch) + 1))
+        return inputs
+
+    def client_outputs(self, outputs: Tensors) -> Tensors:
+        for name in outputs.keys() & self._reshaped_outputs:
+            tensor = self._reshaped_outputs[name]
+            outputs[name] = self._reshape(outputs[name], tensor["reshape"]["shape"], tensor["dims"])
+        return outputs
+
+    def _reshape(self, array: Array, source: list[int], target: list[int]) -> Array:
+        """The open sizes carry over in order. An output of some other shape goes as it is."""
+        source, target = self._batch + source, self._batch + target
+        if not fits(array.shape, source):
+            return array
+        open_sizes = (size for size, dim in zip(array.shape, source, strict=True) if dim == -1)
+        return array.reshape([next(open_sizes) if dim == -1 else dim for dim in target])
+
+    def warmups(self) -> Iterator[tuple[str, Request]]:
+        outputs = tuple(output["name"] for output in self._config["output"])
+        sequence = SequenceStep(1, True, True) if "sequence_batching" in self._config else None
+        for warmup in self._config["model_warmup"]:
+            label = f"model_warmup {quote(warmup['name'])}"
+            batch = [max(1, warmup["batch_size"])] * len(self._batch)
+            for _ in range(max(1, warmup["count"])):
+                try:
+                    inputs = {
+                        name: np.stack([self._sample(name, given)] * batch[0])
+                        if batch
+                        else self._sample(name, given)
+                        for name, given in warmup["inputs"].items()
+                        if name not in self._controls
+                    }
+                except (OSError, KeyError, ValueError, InvalidInput) as error:
+                    raise LoadFailure(f"{self._folder}: {label}: {error}") from None
+                yield label, Request(inputs, outputs, sequence=sequence)
+
+    def _sample(self, name: str, given: Config) -> Array:
+        datatype, shape = datatype_of(given["data_type"]), given["dims"]
+        if given["input_data_file"]:
+            data = (self._folder / "warmup" / given["input_data_file"]).read_bytes()
+            return read_binary(memoryview(data), name, datatype, shape)
+        if given["random_data"] and datatype.kind != "bytes":
+            return _random(datatype, shape)
+        return np.full(shape, b"" if datatype.kind == "bytes" else 0, datatype.dtype)
+
+
+def _random(datatype: Datatype, shape: Sequence[int]) -> Array:
+    """Small values: arbitrary bits would be NaNs, or indices past any table."""
+    values = np.frombuffer(random.randbytes(prod(shape)), np.uint8).reshape(shape)
+    return (values / 255 if datatype.kind == "float" else values % 2).astype(datatype.dtype)
+
+
+def _control_value(control: Config, step: SequenceStep | None) -> Array:
+    """With no step, the value is for a slot that has no request in this call."""
+    kind = control["kind"].removeprefix("CONTROL_SEQUENCE_")
+    if kind != "CORRID":
+        is_on = step and {"START": step.starts, "END": step.ends, "READY": True}[kind]
+        pair, dtype = next((control[x], dtype) for x, dtype in _FLAG_TYPES.items() if control[x])
+        return np.array(pair[bool(is_on)], dtype)
+    datatype = datatype_of(control["data_type"])
+    if datatype.kind == "bytes":
+        return np.array(str(step.id if step else "").encode(), object)
+    identity = step.id if step else 0
+    if isinstance(identity, str) or identity > datatype.highest:
+        raise InvalidInput(f"this model's sequence_id must be a number that fits {datatype.name}")
+    return np.array(identity, datatype.dtype)

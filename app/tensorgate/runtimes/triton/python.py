@@ -1,0 +1,208 @@
+"""Serves a `TritonPythonModel`."""
+
+import asyncio
+import inspect
+import json
+import threading
+from collections.abc import Coroutine, Sequence
+from concurrent.futures import Future
+from dataclasses import replace
+from time import monotonic
+from typing import Any
+
+import numpy as np
+
+from tensorgate.errors import DeadlineExceeded, Fault, LoadFailure, ModelFailure
+from tensorgate.inference import Outcome, Request, Tensors
+from tensorgate.runtimes.backchannel import Backchannel
+from tensorgate.runtimes.base import ModelSource, Runtime
+from tensorgate.runtimes.faults import as_call_fault
+from tensorgate.runtimes.python_imports import ModelPackage
+from tensorgate.runtimes.triton import pb_host
+from tensorgate.runtimes.triton.interface import Interface
+from tensorgate.runtimes.triton.pb_config import ModelConfig
+from tensorgate.runtimes.triton.pb_messages import InferenceResponse, Tensor, to_outcome
+from tensorgate.runtimes.triton.pb_requests import InferenceRequest, ResponseSender
+
+
+class _Sender(ResponseSender):
+    """A decoupled model's responses go straight to the server; another's one is kept here."""
+
+    def __init__(
+        self, request: Request, interface: Interface, server: Backchannel, streams: bool
+    ) -> None:
+        super().__init__()
+        self.outcomes: list[Outcome] = []
+        self._ticket, self._wanted = request.ticket, request.outputs
+        self._interface, self._server = interface, server
+        self._forwards = streams and bool(request.ticket)  # A warm-up has no ticket.
+
+    def keep(self, response: object) -> None:
+        self.outcomes.append(self._outcome(response))
+
+    def _outcome(self, response: object) -> Outcome:
+        outcome = to_outcome(response, self._wanted)
+        return outcome if isinstance(outcome, Fault) else self._interface.client_outputs(outcome)
+
+    def _deliver(self, response: InferenceResponse | None, is_last: bool) -> None:
+        if self._forwards:
+            outcomes = [] if response is None else [self._outcome(response)]
+            self._server.ask("respond", self._ticket, outcomes, is_last)
+        elif response is not None:
+            self.keep(response)
+
+    def is_cancelled(self) -> bool:
+        return bool(self._ticket and self._server.ask("is_cancelled", self._ticket))
+
+    def result(self, deadline: float, streams: bool) -> Outcome:
+        if self._forwards:
+            return {}
+        if not self.closed.wait(min(deadline - monotonic(), threading.TIMEOUT_MAX)):
+            return DeadlineExceeded("the model returned no response, and sent no final one in time")
+        if streams:
+            return next((x for x in self.outcomes if isinstance(x, Fault)), {})
+        if len(self.outcomes) != 1:
+            return ModelFailure(f"it sent {len(self.outcomes)} responses, but is not decoupled")
+        return self.outcomes[0]
+
+
+class TritonPythonRuntime(Runtime):
+    def __init__(self, source: ModelSource) -> None:
+        self._source = source
+        folder = source.file.parent
+        self._package = ModelPackage(folder, source.model_folder, installed_first=True)
+        self._host = pb_host.Host(source.name, folder, source.server)
+        self._model: Any = None
+        self._loop: asyncio.AbstractEventLoop | None = None
+
+    def _activate(self) -> None:
+        self._package.activate()
+        pb_host.activate(self._host)
+
+    async def start(self) -> None:
+        source = self._source
+        assert source.triton
+        self._activate()
+        model_class = getattr(self._package.run(source.file), "TritonPythonModel", None)
+        if not callable(getattr(model_class, "execute", None)):
+            raise LoadFailure(f"{source.file}: expected a class TritonPythonModel with an execute")
+        assert model_class
+        config = ModelConfig(json.dumps(source.triton.config))
+        if hasattr(model_class, "auto_complete_config"):
+            config = model_class.auto_complete_config(config) or config
+        self._interface = Interface(config.as_dict(), source.model_folder)
+        self.description = self._interface.describe("listed")
+        self.warmups = self._interface.warmups()
+        self._pads_slots = self._interface.has_ready_control and "oldest" not in (
+            config.as_dict().get("sequence_batching", ())
+        )
+
+        model = model_class()
+        placements = source.triton.placements
+        placement = placements[source.instance % len(placements)]
+        if hasattr(model, "initialize"):
+            model.initialize(
+                {
+                    "model_config": str(config),
+                    "model_name": source.name,
+                    "model_version": str(source.version),
+                    "model_repository": str(source.model_folder),
+                    "model_instance_name": placement.name,
+                    "model_instance_kind": placement.kind,
+                    "model_instance_device_id": str(placement.device),
+                }
+            )
+        self._model = model
+
+    def run(self, request: Request) -> Tensors:
+        (outcome,) = self.run_listed([request])
+        if isinstance(outcome, Fault):
+            raise outcome
+        return outcome
+
+    def run_listed(self, requests: Sequence[Request]) -> list[Outcome]:
+        self._activate()
+        self._host.deadline = deadline = max(request.deadline for request in requests)
+        streams, count = self.description.streams, len(requests)
+        if self._pads_slots and (step := requests[0].sequence):
+            requests = [*[_placeholder(requests[0])] * step.slot, *requests]
+        senders = [_Sender(x, self._interface, self._source.server, streams) for x in requests]
+        returned = self._model.execute(list(map(self._incoming, requests, senders)))
+        if inspect.iscoroutine(returned):
+            running = self._on_own_loop(returned)
+            if streams and requests[-1].ticket:  # As in Triton, such calls overlap.
+                tickets = [request.ticket for request in requests]
+                running.add_done_callback(lambda done: self._report_failure(done, tickets))
+                return [{} for _ in range(count)]
+            returned = running.result()
+        self._take(returned, senders)
+        return [sender.result(deadline, streams) for sender in senders[-count:]]
+
+    def _incoming(self, request: Request, sender: _Sender) -> InferenceRequest:
+        step = request.sequence
+        return InferenceRequest(
+            request.id,
+            step.id if step else 0,
+            [Tensor(name, array) for name, array in self._interface.model_inputs(request).items()],
+            request.outputs,
+            self._source.name,
+            self._source.version,
+            flags=step.starts + 2 * step.ends if step else 0,
+            timeout=round((request.timeout_s or 0) * 1e6),
+            parameters=request.parameters,
+            sender=sender,
+        )
+
+    def _take(self, returned: object, senders: list[_Sender]) -> None:
+        if returned is None:
+            if not self.description.streams and not any(x.was_taken for x in senders):
+                raise ModelFailure("execute returned None; it must return a list of responses")
+            return
+        if self.description.streams:
+            raise ModelFailure("a decoupled model's execute must return None")
+        if not isinstance(returned, list | tuple) or len(returned) != len(senders):
+            came = len(returned) if isinstance(returned, list) else type(returned).__name__
+            raise ModelFailure(
+                f"execute must return a list of {len(senders)} responses, got {came}"
+            )
+        for sender, response in zip(senders, returned, strict=True):
+            if response is not None or not sender.was_taken:
+                sender.keep(response)
+                sender.closed.set()
+
+    def _on_own_loop(self, work: Coroutine[Any, Any, Any]) -> Future[Any]:
+        """The loop keeps running between calls, for the tasks that the model leaves on it."""
+        if self._loop is None:
+            self._loop = asyncio.new_event_loop()
+            threading.Thread(target=_run_and_close, args=[self._loop], daemon=True).start()
+        return asyncio.run_coroutine_threadsafe(work, self._loop)
+
+    def _report_failure(self, done: Future[Any], tickets: list[int]) -> None:
+        if not done.cancelled() and (error := done.exception()):
+            for ticket in tickets:
+                fault = as_call_fault(error, self._source.name)
+                self._source.server.tell("respond", ticket, [fault], True)
+
+    async def close(self) -> None:
+        try:
+            self._activate()
+            if hasattr(self._model, "finalize"):
+                self._model.finalize()
+        finally:
+            if self._loop:
+                self._loop.call_soon_threadsafe(self._loop.stop)
+            self._package.close()
+
+
+def _run_and_close(loop: asyncio.AbstractEventLoop) -> None:
+    loop.run_forever()
+    loop.close()
+
+
+def _placeholder(request: Request) -> Request:
+    """Stands in an idle slot, so that a sequence keeps its place in the list that execute gets."""
+    blank = {
+        name: np.full_like(array, b"" if array.dtype.kind == "O" else 0)
+        for name, array in request.inputs.items()
+    }
+    return replace(request, inputs=blank, id="", sequence=None, ticket=0)
