@@ -176,7 +176,7 @@ class Claiming(socket.socket):
 async def stop_at_once(work, stop):
     await work
 
-server._listen = lambda _: Claiming(fileno=socket.create_server(("127.0.0.1", 0)).detach())
+server._listen = lambda *_: Claiming(fileno=socket.create_server(("127.0.0.1", 0)).detach())
 server.unless_stopped = stop_at_once
 main(["serve", "--demo"])
 """

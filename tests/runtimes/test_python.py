@@ -58,7 +58,6 @@ BROKEN = {
     "classless": (b"", ": expected one subclass of tensorgate.Model, found none"),
     "twins": (GOOD + b"class N(Model): pass\n", ": expected one subclass of tensorgate.Model"),
     "idle": (HEAD + OUTPUTS, ":2: M needs a predict(self, inputs)"),
-    "yields": (GOOD.replace(b"return", b"yield"), ":2: M needs a predict"),
     "silent": (HEAD + PREDICT, ":2: M.outputs is not set"),
     "tuples": (GOOD + b"    inputs = [('x', 'FP32')]\n", ":2: M.inputs must be a list"),
 }

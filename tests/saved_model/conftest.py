@@ -122,6 +122,10 @@ def export_toolbox(tf, folder):
     def pick(slot):
         return {"prime": tf.gather(np.array([2, 3, 5], np.int64), slot)}
 
+    def unimplemented(x):
+        odd, even = (tf.broadcast_to(x, shape * 4) for shape in ([2, 1], [1, 2]))
+        return {"y": odd + even}
+
     signatures = {
         "serving_default": signature(pick, tf.TensorSpec([1], tf.int32, "slot")),
         "count": signature(
@@ -131,9 +135,7 @@ def export_toolbox(tf, folder):
             lambda text: {"length": tf.strings.length(text), "twice": text + text},
             tf.TensorSpec([], tf.string, "text"),
         ),
-        "to_text": signature(
-            lambda x: {"y": tf.cast(x, tf.string)}, tf.TensorSpec([None], tf.float32, "x")
-        ),
+        "broadcast": signature(unimplemented, tf.TensorSpec([None], tf.float32, "x")),
         "brain": signature(lambda x: {"y": x}, tf.TensorSpec([None], tf.bfloat16, "x")),
     }
     tf.saved_model.save(module, str(folder), signatures=signatures)

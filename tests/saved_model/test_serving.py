@@ -66,7 +66,7 @@ def test_a_keras_model_that_takes_jpegs_equals_tensorflow(tf, exported, either):
     direct = exported[1]["photos"](tf.constant(jpegs))["scores"]
     np.testing.assert_allclose(served, direct, rtol=1e-5)
     assert bad.status_code == 400
-    assert "image format" in bad.json()["error"]
+    assert "Unknown image file format" in bad.json()["error"]
 
 
 def test_a_text_model_with_a_lookup_table_equals_tensorflow(tf, exported, either):
@@ -160,7 +160,7 @@ def test_a_wrong_call_with_examples_says_why(server, verb, body, mention):
     ("signature", "value", "status", "mention"),
     [
         ("", [7], 400, "is not in [0, 3)"),
-        ("to_text", [1.0], 501, "Cast float to string"),
+        ("broadcast", [1.0], 501, "Broadcast between"),
         ("brain", [1.0], 400, "BF16"),
         ("__saved_model_init_op", [1.0], 400, "unknown signature"),
     ],

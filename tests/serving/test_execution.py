@@ -154,7 +154,7 @@ def test_a_bad_call_to_another_model_is_the_caller_s_failure(server, relay):
 def test_an_ordinary_inline_model_may_not_block_the_loop_on_another(server):
     reply = predict_later(server, "relay-inline", [1]).reply()
     assert reply.status_code == 500
-    assert "async def predict" in reply.text
+    assert "make predict async" in reply.text
 
 
 def test_each_instance_loads_and_unloads_once(server, gate):

@@ -25,12 +25,14 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 import tensorflow as tf
 from google.protobuf import json_format
 from tensorflow.core.framework.tensor_pb2 import TensorProto
+from tensorflow.core.protobuf import error_codes_pb2
 from tensorflow.core.protobuf.config_pb2 import CallableOptions
 
 tf.get_logger().setLevel(logging.ERROR)  # It calls the loader that we need deprecated.
 log = logging.getLogger("tensorgate")
 
 _WARMUP_FILE = "assets.extra/tf_serving_warmup_requests"
+_VARIABLES_INDEX = "variables/variables.index"
 _INTERNAL_PREFIX = "__saved_model_"
 _FAULTS: dict[int, type[Fault]] = {
     tf.errors.INVALID_ARGUMENT: errors.InvalidInput,
@@ -56,9 +58,12 @@ class SavedModelRuntime(Runtime):
             with self._session.graph.as_default():
                 meta_graph = tf.compat.v1.saved_model.load(self._session, options.tags, str(folder))
         except tf.errors.OpError as error:
-            is_missing = error.error_code == tf.errors.NOT_FOUND
-            code = "NOT_FOUND" if is_missing else "UNKNOWN"
+            code = error_codes_pb2.Code.Name(error.error_code)
             raise LoadFailure(f"{folder}: {_message(error)}", code=code) from None
+        except ValueError as error:
+            if (folder / _VARIABLES_INDEX).exists():
+                raise
+            raise LoadFailure(f"{folder} has no {_VARIABLES_INDEX}", code="NOT_FOUND") from error
         self.description = self._describe(meta_graph.signature_def)
         if options.warmup_passes and (folder / _WARMUP_FILE).exists():
             self.warmups = _warmups(str(folder / _WARMUP_FILE), options.warmup_passes)
