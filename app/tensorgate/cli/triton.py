@@ -19,6 +19,11 @@ log = logging.getLogger("tensorgate")
 _A_DAY_S = 86_400
 _PORT = click.IntRange(0, 65535)
 
+# Passing over these would open what was closed, or serve another config.
+_REFUSED = {
+    "http-restricted-api": "use --api-keys-file and --admin-keys-file",
+    "model-config-name": "copy that config to config.pbtxt",
+}
 _FLAGS = [
     foreign_flag("model-repository", str, "A folder of models.  [repeatable]", multiple=True),
     foreign_flag("model-store", str, "The same as --model-repository.", multiple=True),
@@ -34,6 +39,7 @@ _FLAGS = [
     foreign_flag("exit-timeout-secs", click.FloatRange(min=0), "[default: 30]"),
     foreign_flag("log-verbose", str, "Anything but 0 logs at the debug level."),
     foreign_flag("log-format", str, "plain or json; Triton's own formats give plain."),
+    *(foreign_flag(name, str, f"Not supported; {fix}.") for name, fix in _REFUSED.items()),
 ]
 _RENAMED = {
     "repository-poll-secs": "poll_interval_s",
@@ -44,7 +50,6 @@ _RENAMED = {
     "strict-readiness": "strict_readiness",
 }
 _NO_MEANING = {
-    "grpc-": "gRPC is not served",
     "http-thread-count": "requests share one event loop; for more cores, use --workers",
     "strict-model-config": "a config is always completed from its model",
     "disable-auto-complete-config": "a config is always completed from its model",
@@ -65,6 +70,8 @@ def _translate(flags: dict[str, Any], launch: Launch) -> None:
         timeout_s=_A_DAY_S,
         load_timeout_s=_A_DAY_S,
     )
+    for name in flags.keys() & _REFUSED:
+        raise ConfigError(f"--{name} is not supported; {_REFUSED[name]}")
     chosen = launch.translated
     chosen.update({ours: flags[theirs] for theirs, ours in _RENAMED.items() if theirs in flags})
     if not flags.get("allow-http", True):

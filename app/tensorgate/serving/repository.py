@@ -165,6 +165,8 @@ def _triton_model(
 ) -> triton_config.TritonModel | None:
     config_file = _file_named(triton_config.CONFIG_FILE, folder)
     file = _model_file(location) if location.is_dir() else location
+    if file is None and (location / "model.onnx").is_dir():
+        file = location / "model.onnx"
     is_onnx = file is not None and file.suffix.lower() == ".onnx"
     if (
         config_file

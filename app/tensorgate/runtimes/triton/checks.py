@@ -58,7 +58,7 @@ def warnings_for(config: Message) -> list[str]:
     return warnings
 
 
-def check(config: Message) -> None:
+def check(config: Message, backend: str) -> None:
     for path in _REFUSED:
         for holder, field in _setters(config, path):
             raise holder.error(field, f"{field} is not supported, and answers depend on it")
@@ -74,15 +74,29 @@ def check(config: Message) -> None:
             if not tensor["name"] or tensor["name"] in names:
                 raise tensor.error("name", f"each {role} needs a name of its own")
             names.add(tensor["name"])
-            _check_tensor(tensor, f"{role} {quote(tensor['name'])}")
+            subject = f"{role} {quote(tensor['name'])}"
+            # A Python model's auto_complete_config may yet give it one.
+            if tensor["data_type"] == "TYPE_INVALID" and backend != "python":
+                raise tensor.error("data_type", f"{subject} needs a data_type")
+            _check_tensor(tensor, subject)
     for group in config["instance_group"]:
         if not 0 <= group["count"] <= 256:
             raise group.error("count", "count must be from 1 to 256")
+    for entry in config.get("sequence_batching", {}).get("control_input", ()):
+        for control in entry["control"]:
+            _check_control(control, f"control_input {quote(entry['name'])}")
+
+
+def _check_control(control: Message, subject: str) -> None:
+    pairs = [name for name in control if name.endswith("_false_true")]
+    if control["kind"] == "CONTROL_SEQUENCE_CORRID":
+        if "INT" not in control["data_type"] and control["data_type"] != "TYPE_STRING":
+            raise control.error("data_type", f"{subject} needs an integer or string data_type")
+    elif [len(control[name]) for name in pairs if control[name]] != [2]:
+        raise control.error("kind", f"{subject} needs two values in one of {', '.join(pairs)}")
 
 
 def _check_tensor(tensor: Message, subject: str) -> None:
-    if tensor["data_type"] == "TYPE_INVALID":
-        raise tensor.error("data_type", f"{subject} needs a data_type")
     if tensor["data_type"] == "TYPE_BF16":
         raise tensor.error("data_type", f"{subject} has the unsupported datatype BF16")
     dims = tensor["dims"]

@@ -88,13 +88,13 @@ def read_triton_model(
 ) -> TritonModel:
     """`model_file_name` is what the version folder holds, if that is known."""
     message = read_file(file, schema.MODEL) if file else read_text("", schema.MODEL, "")
-    checks.check(message)
     backend = _backend(message, message["default_model_filename"] or model_file_name)
+    checks.check(message, backend)
     warnings = checks.warnings_for(message)
     if message["name"] not in ("", name):
         warnings.append(f"{message.where('name')}: the model is served as {quote(name)}")
     config: Config = json.loads(json.dumps(message))
-    config["name"] = name
+    config.update(name=name, batch_input=[], batch_output=[])
     usual = _MODEL_FILES[backend]
     found = model_file_name if Path(model_file_name).suffix.lower() == Path(usual).suffix else usual
     config["default_model_filename"] = message["default_model_filename"] or found

@@ -18,7 +18,7 @@ from tensorgate.inference import (
     SequenceStep,
     Tensors,
 )
-from tensorgate.runtimes.triton.config import Config
+from tensorgate.runtimes.triton.config import CONFIG_FILE, Config
 from tensorgate.tensors.binary import read_binary
 from tensorgate.tensors.datatypes import DATATYPES, Array, Datatype
 from tensorgate.tensors.spec import TensorSpec, fits
@@ -77,6 +77,9 @@ class Interface:
         )
 
     def _spec(self, tensor: Config) -> TensorSpec:
+        if tensor["data_type"] == "TYPE_INVALID":
+            file = self._folder / CONFIG_FILE
+            raise LoadFailure(f"{file}: {quote(tensor['name'])} needs a data_type")
         datatype = datatype_of(tensor["data_type"]).name
         shape = self._batch + tensor["dims"]
         return TensorSpec(tensor["name"], datatype, shape, tensor.get("optional", False))
@@ -139,15 +142,19 @@ class Interface:
                         for name, given in warmup["inputs"].items()
                         if name not in self._controls
                     }
-                except (OSError, KeyError, ValueError, InvalidInput) as error:
+                except (OSError, ValueError, InvalidInput) as error:
                     raise LoadFailure(f"{self._folder}: {label}: {error}") from None
                 yield label, Request(inputs, outputs, sequence=sequence)
 
     def _sample(self, name: str, given: Config) -> Array:
+        if given["data_type"] in ("TYPE_INVALID", "TYPE_BF16") or min([*given["dims"], 0]) < 0:
+            raise InvalidInput(f"input {quote(name)} needs a data_type, and dims with no -1")
         datatype, shape = datatype_of(given["data_type"]), given["dims"]
         if given["input_data_file"]:
             data = (self._folder / "warmup" / given["input_data_file"]).read_bytes()
-            return read_binary(memoryview(data), name, datatype, shape)
+            if datatype.kind != "bytes":  # Triton takes what it needs of a longer file.
+                data = data[: prod(shape) * datatype.dtype.itemsize]
+            return read_binary(memoryview(bytearray(data)), name, datatype, shape)
         if given["random_data"] and datatype.kind != "bytes":
             return _random(datatype, shape)
         return np.full(shape, b"" if datatype.kind == "bytes" else 0, datatype.dtype)

@@ -26,6 +26,7 @@ _OPTIMIZATIONS = {
     1: _LEVELS.ORT_ENABLE_EXTENDED,
     2: _LEVELS.ORT_DISABLE_ALL,
 }
+_SWITCHES = {"true": "1", "on": "1", "false": "0", "off": "0"}
 _OPTIONS = {
     "intra_op_thread_count": ("intra_op_num_threads", int),
     "inter_op_thread_count": ("inter_op_num_threads", int),
@@ -48,6 +49,7 @@ class TritonOnnxRuntime(OnnxRuntime):
             graph = self.description.signature()
             if not (config["input"] and config["output"]):
                 _complete(config, graph)
+            _reshape_scalars(config, graph)
             self._interface = Interface(config, source.model_folder)
             _check(config, graph, self._interface.control_names)
         except ValueError as error:
@@ -67,6 +69,8 @@ def _session_options(config: Config) -> dict[str, object]:
         options["graph_optimization_level"] = _OPTIMIZATIONS[level]
     for name, parameter in config["parameters"].items():
         text = parameter["string_value"].strip()
+        if name.startswith("enable_"):
+            text = _SWITCHES.get(text.lower(), text)
         if name not in _OPTIONS:
             log.warning("model %r: the parameter %r has no effect here", config["name"], name)
         elif not text.isdigit():
@@ -87,10 +91,9 @@ def _complete(config: Config, graph: Signature) -> None:
         raise ValueError("max_batch_size is set, but not every tensor's first size is open")
     sides = (("input", graph.inputs, schema.INPUT), ("output", graph.outputs, schema.OUTPUT))
     for role, tensors, fields in sides:
-        given = {entry["name"]: entry for entry in config[role]}
-        config[role] = [
-            {**defaults(fields), **given.get(name, {}), **_entry(spec, config["max_batch_size"])}
-            for name, spec in tensors.items()
+        # A side that the file has stays as it is: it may hide outputs, or narrow a shape.
+        config[role] = config[role] or [
+            defaults(fields, **_entry(spec, config["max_batch_size"])) for spec in tensors.values()
         ]
 
 
@@ -98,6 +101,15 @@ def _entry(spec: TensorSpec, max_batch_size: int) -> Config:
     dims = list([-1] if spec.shape is None else spec.shape)[bool(max_batch_size) :]
     entry = {"name": spec.name, "data_type": f"TYPE_{spec.datatype.replace('BYTES', 'STRING')}"}
     return entry | ({"dims": dims} if dims else {"dims": [1], "reshape": {"shape": []}})
+
+
+def _reshape_scalars(config: Config, graph: Signature) -> None:
+    """Without batching, `dims: [1]` is Triton's way to write a scalar."""
+    for role, tensors in (("input", graph.inputs), ("output", graph.outputs)):
+        for entry in config[role]:
+            spec = tensors.get(entry["name"])
+            if spec and spec.shape == () and entry["dims"] == [1]:
+                entry.setdefault("reshape", {"shape": []})
 
 
 def _check(config: Config, graph: Signature, controls: set[str]) -> None:
@@ -115,8 +127,6 @@ def _check_entry(
     if entry["name"] not in tensors:
         raise ValueError(unknown(role, entry["name"], tensors, "the graph"))
     spec = tensors[entry["name"]]
-    if spec.shape == () and not batch and entry["dims"] == [1]:  # Triton's way to write a scalar.
-        entry.setdefault("reshape", {"shape": []})
     shape = batch + entry.get("reshape", {"shape": entry["dims"]})["shape"]
     agrees = spec.shape is None or (
         len(shape) == len(spec.shape)

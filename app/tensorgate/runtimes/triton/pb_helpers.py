@@ -33,7 +33,7 @@ def triton_string_to_numpy(triton_type_string: str) -> Any:
 
 
 def triton_to_numpy_type(data_type: int) -> Any:
-    return TRITON_STRING_TO_NUMPY[DATA_TYPES[data_type]]
+    return TRITON_STRING_TO_NUMPY.get(dict(enumerate(DATA_TYPES)).get(data_type, ""))
 
 
 def _tensor_named(tensors: Iterable[Tensor], name: str) -> Tensor | None:

@@ -43,10 +43,11 @@ _FAULTS: dict[int, type[Fault]] = {
 }
 
 
-def numpy_to_triton_type(data_type: Any) -> int:
+def numpy_to_triton_type(data_type: Any) -> int | None:
     dtype = np.dtype(data_type)
-    name = "STRING" if dtype.kind in "OS" else BY_DTYPE[dtype].name
-    return DATA_TYPES.index(f"TYPE_{name}")
+    if dtype.kind in "OS":
+        return DATA_TYPES.index("TYPE_STRING")
+    return DATA_TYPES.index(f"TYPE_{BY_DTYPE[dtype].name}") if dtype in BY_DTYPE else None
 
 
 class Tensor:
@@ -80,7 +81,7 @@ class Tensor:
     def shape(self) -> list[int]:
         return list(self._array.shape)
 
-    def triton_dtype(self) -> int:
+    def triton_dtype(self) -> int | None:
         return numpy_to_triton_type(self._array.dtype)
 
     def is_cpu(self) -> bool:

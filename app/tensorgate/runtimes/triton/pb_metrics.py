@@ -1,12 +1,17 @@
 """The Python backend's own metrics, which appear at `/metrics`."""
 
+import math
 import re
 from collections.abc import Mapping, Sequence
 
 from tensorgate.runtimes.triton.pb_host import Host, find_host
 from tensorgate.runtimes.triton.pb_messages import TritonModelException
 
-_NAME = re.compile(r"(?!tensorgate_|nv_inference_)[a-zA-Z_:][a-zA-Z0-9_:]*")
+# One line that Prometheus cannot read would cost the whole scrape.
+_NAMES = {
+    "metric": re.compile(r"(?!tensorgate_|nv_inference_)[a-zA-Z_:][a-zA-Z0-9_:]*"),
+    "label": re.compile(r"(?!__)[a-zA-Z_][a-zA-Z0-9_]*"),
+}
 
 
 class MetricFamily:
@@ -15,7 +20,7 @@ class MetricFamily:
     def __init__(self, name: str, description: str, kind: str) -> None:
         if kind not in (self.COUNTER, self.GAUGE, self.HISTOGRAM):
             raise TritonModelException("kind must be MetricFamily.COUNTER, GAUGE or HISTOGRAM")
-        self.name, self.description, self.kind = _checked(name), description, kind
+        self.name, self.description, self.kind = _checked("metric", name), description, kind
         self._host = find_host()
 
     def Metric(
@@ -23,13 +28,19 @@ class MetricFamily:
     ) -> "Metric":
         if (self.kind == self.HISTOGRAM) != (buckets is not None):
             raise TritonModelException("a histogram needs buckets, and nothing else takes them")
-        checked = {_checked(name): str(value) for name, value in (labels or {}).items()}
-        return Metric(self, checked, tuple(sorted(buckets or ())), self._host)
+        pairs = sorted((labels or {}).items())  # The same labels in any order are one series.
+        checked = {_checked("label", name): str(value) for name, value in pairs}
+        return Metric(self, checked, _bounds(() if buckets is None else buckets), self._host)
 
 
-def _checked(name: str) -> str:
-    if not _NAME.fullmatch(name):
-        raise TritonModelException(f"{name!r} is not a valid name for a metric or label of a model")
+def _bounds(buckets: Sequence[float]) -> tuple[float, ...]:
+    """Every histogram gets a last bucket for +Inf anyway."""
+    return tuple(sorted(set(map(float, buckets)) - {math.inf}))
+
+
+def _checked(noun: str, name: str) -> str:
+    if not _NAMES[noun].fullmatch(name):
+        raise TritonModelException(f"{name!r} is not a valid name for a model's {noun}")
     return name
 
 
