@@ -40,10 +40,14 @@ def load_failure(folder):
         ("input {\n data_type: FP32 }", "2:13", "TYPE_FP32"),
         ("input { data_type: TYPE_FP32 }", "1:7", "a name of its own"),
         (f"{INPUT}\n{INPUT}", "2:9", "a name of its own"),
-        ('backend: "onnxruntime"\ninput { name: "x" }', "2:7", "needs a data_type"),
+        ('\ninput { name: "x" }', "2:7", "needs a data_type"),
         ('input { name: "x"\ndata_type: TYPE_BF16 }', "2:1", "BF16"),
-        ('input { name: "x"\ndims: -2 }', "2:1", "-1 for any"),
-        ('input { name: "x" dims: 4\nreshape { shape: [3] } }', "2:1", "elements"),
+        ('input { name: "x" data_type: TYPE_BOOL\ndims: -2 }', "2:1", "-1 for any"),
+        (
+            'input { name: "x" data_type: TYPE_BOOL dims: 4\nreshape { shape: [3] } }',
+            "2:1",
+            "elements",
+        ),
         ("dynamic_batching {}\nsequence_batching {}", "2:1", "choose one"),
         ("version_policy { all {} latest {} }", "1:1", "choose one"),
         ("instance_group {\ncount: 999 }", "2:1", "256"),
@@ -86,7 +90,7 @@ def test_a_field_with_no_effect_gets_a_warning(read, monkeypatch, text, words):
 
 
 def test_defaults_spelled_out_get_no_warning(read):
-    text = 'name: "m" response_cache { enable: false } input { name: "x" is_shape_tensor: false }'
+    text = 'name: "m" response_cache { enable: false }' + INPUT[:-1] + "is_shape_tensor: false }"
     assert read(text).loads[0].triton.warnings == []
 
 
@@ -221,7 +225,7 @@ class TritonPythonModel:
 """
 
 
-@pytest.mark.parametrize("file", [None, "", INPUT, 'input { name: "x" }', "max_batch_size: 2"])
+@pytest.mark.parametrize("file", [None, "", INPUT, "max_batch_size: 2"])
 def test_auto_complete_config(repository, file):
     with tensorgate.load(write_python(repository, "auto", COMPLETES, file)) as models:
         config = json.loads(models.infer("auto", {"x": np.float32([[1, 2]])})["y"][0])
@@ -239,7 +243,6 @@ def test_auto_complete_config(repository, file):
         (INPUT.replace("dims: 2", "dims: 3"), "has dims [3]"),
         ("max_batch_size: 8", "cannot be lowered"),
         ("sequence_batching {}", "cannot have dynamic_batching"),
-        ('input { name: "z" dims: 1 }', "config.pbtxt: 'z' needs a data_type"),
     ],
 )
 def test_a_config_that_cannot_be_completed(repository, file, words):

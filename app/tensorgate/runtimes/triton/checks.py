@@ -58,7 +58,7 @@ def warnings_for(config: Message) -> list[str]:
     return warnings
 
 
-def check(config: Message, backend: str) -> None:
+def check(config: Message) -> None:
     for path in _REFUSED:
         for holder, field in _setters(config, path):
             raise holder.error(field, f"{field} is not supported, and answers depend on it")
@@ -74,11 +74,7 @@ def check(config: Message, backend: str) -> None:
             if not tensor["name"] or tensor["name"] in names:
                 raise tensor.error("name", f"each {role} needs a name of its own")
             names.add(tensor["name"])
-            subject = f"{role} {quote(tensor['name'])}"
-            # A Python model's auto_complete_config may yet give it one.
-            if tensor["data_type"] == "TYPE_INVALID" and backend != "python":
-                raise tensor.error("data_type", f"{subject} needs a data_type")
-            _check_tensor(tensor, subject)
+            _check_tensor(tensor, f"{role} {quote(tensor['name'])}")
     for group in config["instance_group"]:
         if not 0 <= group["count"] <= 256:
             raise group.error("count", "count must be from 1 to 256")
@@ -97,6 +93,8 @@ def _check_control(control: Message, subject: str) -> None:
 
 
 def _check_tensor(tensor: Message, subject: str) -> None:
+    if tensor["data_type"] == "TYPE_INVALID":
+        raise tensor.error("data_type", f"{subject} needs a data_type")
     if tensor["data_type"] == "TYPE_BF16":
         raise tensor.error("data_type", f"{subject} has the unsupported datatype BF16")
     dims = tensor["dims"]

@@ -89,7 +89,7 @@ def read_triton_model(
     """`model_file_name` is what the version folder holds, if that is known."""
     message = read_file(file, schema.MODEL) if file else read_text("", schema.MODEL, "")
     backend = _backend(message, message["default_model_filename"] or model_file_name)
-    checks.check(message, backend)
+    checks.check(message)
     warnings = checks.warnings_for(message)
     if message["name"] not in ("", name):
         warnings.append(f"{message.where('name')}: the model is served as {quote(name)}")

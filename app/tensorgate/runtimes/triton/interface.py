@@ -18,7 +18,7 @@ from tensorgate.inference import (
     SequenceStep,
     Tensors,
 )
-from tensorgate.runtimes.triton.config import CONFIG_FILE, Config
+from tensorgate.runtimes.triton.config import Config
 from tensorgate.tensors.binary import read_binary
 from tensorgate.tensors.datatypes import DATATYPES, Array, Datatype
 from tensorgate.tensors.spec import TensorSpec, fits
@@ -77,9 +77,6 @@ class Interface:
         )
 
     def _spec(self, tensor: Config) -> TensorSpec:
-        if tensor["data_type"] == "TYPE_INVALID":
-            file = self._folder / CONFIG_FILE
-            raise LoadFailure(f"{file}: {quote(tensor['name'])} needs a data_type")
         datatype = datatype_of(tensor["data_type"]).name
         shape = self._batch + tensor["dims"]
         return TensorSpec(tensor["name"], datatype, shape, tensor.get("optional", False))

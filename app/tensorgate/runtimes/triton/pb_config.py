@@ -62,7 +62,7 @@ class ModelConfig:
             self._config[role].append(defaults(fields, **given))
             return
         for key, value in given.items():
-            if known[key] not in (value, "TYPE_INVALID", [], False):
+            if known[key] and known[key] != value:
                 raise ValueError(
                     f"{role} {name!r} has {key} {known[key]} in the config, not {value}"
                 )
