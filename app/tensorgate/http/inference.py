@@ -148,6 +148,7 @@ class Inference:
                     await events.send_error(message)
                 else:
                     await events.send(call.reply(outcome, name, stream.version).json)
+                exchange.allow(exchange.allowed_s, monotonic())  # A slow reader took that time.
         events.is_complete = True
         return status
 

@@ -28,11 +28,11 @@ class Backchannel:
         self, submit: Callable[[Question, tuple[object, ...]], Future[Any]], may_block: bool
     ) -> None:
         self._submit = submit
-        self._may_block = may_block
+        self.may_block = may_block
 
     def ask(self, question: Question, *arguments: object) -> Any:
         """Wait for the answer, or raise its fault."""
-        if not self._may_block:
+        if not self.may_block:
             raise ModelFailure(
                 "an inline model would block the server here; make predict async, or use "
                 'execution = "thread"'

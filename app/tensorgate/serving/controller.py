@@ -68,11 +68,12 @@ class Controller:
     def _ask_for(self, name: str, found: dict[str, Wanted]) -> None:
         """Want a model, and with an ensemble the models that it is made of."""
         self._only_as_steps.discard(name)
-        self._want(name, found[name], retry=True)
-        for step in sorted(found[name].steps & found.keys()):
-            if step not in self._chosen:
-                self._ask_for(step, found)
-                self._only_as_steps.add(step)
+        needed = [name]
+        for model in needed:  # It grows; each name enters once, so a cycle ends.
+            needed += sorted(found[model].steps & found.keys() - set(needed))
+        self._only_as_steps.update(set(needed[1:]) - self._chosen)
+        for model in needed:
+            self._want(model, found[model], retry=True)
 
     def _want(self, name: str, wanted: Wanted | None, retry: bool = False) -> None:
         if wanted is None:

@@ -3,10 +3,14 @@
 The questions are answered on the event loop. The rest is for the instance's thread.
 """
 
+import contextlib
 import inspect
 import itertools
+import math
 import socket
+from collections.abc import Iterator
 from concurrent.futures import Future
+from functools import partial
 from time import monotonic
 from typing import TYPE_CHECKING, Any, get_args
 
@@ -32,8 +36,8 @@ class Desk:
         self._name = version.load.name
         self._handles = itertools.count(1)
         self._reading: dict[int, tuple[Stream, Address, float]] = {}
-        self._responded_at = 0.0
-        self._held_back = 0
+        self._excused_at = 0.0
+        self._excuses = 0
 
     def begin(self, jobs: list[Job]) -> None:
         self.running = jobs
@@ -41,8 +45,20 @@ class Desk:
             job.desk = self
 
     def silent_since(self, started_at: float) -> float:
-        """A call may last as long as it keeps responding, or waits for its reader."""
-        return monotonic() if self._held_back else max(started_at, self._responded_at)
+        """A call may last as long as it keeps responding, or waits for its reader or a callee."""
+        return monotonic() if self._excuses else max(started_at, self._excused_at)
+
+    @contextlib.contextmanager
+    def _excused(self, deadline: float = math.inf) -> Iterator[None]:
+        """Not past `deadline`, or a model that retries a call for ever would never be stopped."""
+        is_in_time = monotonic() < deadline
+        self._excuses += is_in_time
+        try:
+            yield
+        finally:
+            if is_in_time:
+                self._excused_at = monotonic()
+                self._excuses -= 1
 
     def backchannel(self, may_block: bool = True) -> Backchannel:
         """For a model in this process."""
@@ -63,20 +79,29 @@ class Desk:
         finally:
             for handle in list(self._reading):
                 self.close_stream(handle)
-            for stream in list(self._version.streams.values()):
-                if stream.job.desk is self and stream.job not in self.running:
-                    stream.end(ModelFailure(f"the process of model {quote(self._name)} ended"))
+            for stream in self._version.streams.values():
+                # A running job's own outcome comes first; it may also go to another process.
+                stream.job.future.add_done_callback(partial(self._end_if_orphaned, stream))
+
+    def _end_if_orphaned(self, stream: Stream, _: object) -> None:
+        if stream.job.desk is self:
+            stream.end(ModelFailure(f"the process of model {quote(self._name)} ended"))
 
     def _deadline(self, deadline: float) -> float:
         """A stream's time starts afresh with each response, so its calls' time does too."""
         version = self._version
+        if deadline == math.inf:  # No request is behind the call.
+            return monotonic() + (
+                version.timeout_s if version.is_started else version.load_timeout_s
+            )
         if version.is_started and version.description.streams:
             return max(deadline, monotonic() + version.timeout_s)
         return deadline
 
     async def infer(self, address: Address, request: Request) -> Tensors:
         request.deadline = self._deadline(request.deadline)
-        return await self._service.nested_calls.infer(self._name, address, request)
+        with self._excused(request.deadline):
+            return await self._service.nested_calls.infer(self._name, address, request)
 
     async def describe(self, address: Address) -> Description:
         """Waits for a model that is loading."""
@@ -98,15 +123,18 @@ class Desk:
         if handle not in self._reading:
             return []
         stream, address, deadline = self._reading[handle]
+        deadline = self._deadline(deadline)
         try:
-            async with self._service.nested_calls.waiting(
-                self._name, address, self._deadline(deadline)
-            ):
-                outcome = await stream.get()
+            with self._excused(deadline):
+                async with self._service.nested_calls.waiting(self._name, address, deadline):
+                    outcome = await stream.get()
         except Fault as fault:
             self.close_stream(handle)
             return [fault]
-        return [] if outcome is None else [outcome]
+        if outcome is None:
+            self.close_stream(handle)
+            return []
+        return [outcome]
 
     def close_stream(self, handle: int) -> None:
         if handle in self._reading:
@@ -117,14 +145,10 @@ class Desk:
         stream = self._version.streams.get(ticket)
         if stream is None:
             return not ticket
-        self._held_back += 1
-        try:
+        with self._excused():
             if is_last:
                 stream.end(*outcomes)
             return is_last or await stream.put(outcomes)
-        finally:
-            self._held_back -= 1
-            self._responded_at = monotonic()
 
     def is_cancelled(self, ticket: int) -> bool:
         if self._version.description.streams:

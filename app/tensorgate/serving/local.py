@@ -8,12 +8,13 @@ from dataclasses import replace
 from time import monotonic
 from typing import Any, Self, TypeVar
 
-from tensorgate.errors import Fault, ModelFailure
-from tensorgate.inference import Address, Request, Tensors
+from tensorgate.errors import Fault, ModelFailure, Unavailable
+from tensorgate.inference import Address, Request, SequenceStep, Tensors
 from tensorgate.serving.controller import Controller
 from tensorgate.serving.plan import Load, Wanted
 from tensorgate.serving.repository import Repository
 from tensorgate.serving.service import Service
+from tensorgate.serving.stream import Stream
 from tensorgate.settings import read_settings
 from tensorgate.tensors.conform import to_tensor
 
@@ -53,8 +54,9 @@ class LoadedModels:
         )
         self._service = Service(settings)
         self._controller = Controller(settings, _InThisProcess(settings), self._service)
+        self._streams: set[Stream] = set()
         self._loop = asyncio.new_event_loop()
-        self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
+        self._thread = threading.Thread(target=self._run_loop, daemon=True)
         self._thread.start()
         try:
             self._run(self._open())
@@ -86,12 +88,14 @@ class LoadedModels:
         request = self._request(inputs, outputs, parameters)
         calls = self._service.nested_calls
         stream = self._run(calls.open_stream(_OUTSIDE, Address(model), request, True))
+        self._streams.add(stream)
         try:
             while (outcome := self._run(stream.get())) is not None:
                 if isinstance(outcome, Fault):
                     raise _with_its_trace(outcome)
                 yield outcome
         finally:
+            self._streams.discard(stream)
             if not self._loop.is_closed():
                 self._loop.call_soon_threadsafe(stream.close)
 
@@ -100,7 +104,6 @@ class LoadedModels:
             self._run(self._close())
             self._loop.call_soon_threadsafe(self._loop.stop)
             self._thread.join()
-            self._loop.close()
 
     def __enter__(self) -> Self:
         return self
@@ -108,11 +111,17 @@ class LoadedModels:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _run_loop(self) -> None:
+        with asyncio.Runner(loop_factory=lambda: self._loop):  # It cancels what is left.
+            self._loop.run_forever()
+
     async def _open(self) -> None:
         self._service.open(self._controller)
         await self._controller.start()
 
     async def _close(self) -> None:
+        for stream in list(self._streams):
+            stream.end(Unavailable("the models were closed"))
         await self._controller.close()
         await self._service.close()
 
@@ -122,14 +131,24 @@ class LoadedModels:
         outputs: Sequence[str],
         parameters: Mapping[str, Any] | None,
     ) -> Request:
+        given = dict(parameters or {})
+        step = SequenceStep(
+            given.pop("sequence_id", 0),
+            bool(given.pop("sequence_start", False)),
+            bool(given.pop("sequence_end", False)),
+        )
         return Request(
             {name: to_tensor(value) for name, value in inputs.items()},
             tuple(outputs),
-            parameters=dict(parameters or {}),
+            parameters=given,
+            sequence=step if step.id else None,
             deadline=monotonic() + self._settings.timeout_s,
         )
 
     def _run(self, work: Coroutine[Any, Any, T]) -> T:
+        if self._loop.is_closed():
+            work.close()
+            raise Unavailable("the models were closed")
         try:
             return asyncio.run_coroutine_threadsafe(work, self._loop).result()
         except Fault as fault:

@@ -37,7 +37,7 @@ class _Child:
         self._channel = Channel(connection)
 
     def ask(self, message: object, patience_s: float, desk: Desk | None = None) -> Any:
-        """With `desk`, the time starts afresh at each response that the model streams."""
+        """With `desk`, the time starts afresh after each response, and each call to a model."""
         started_at = monotonic()
         self._channel.send(message, started_at + patience_s)
         while desk and not self._channel.has_news(started_at + patience_s):
@@ -60,7 +60,6 @@ class ProcessInstance(ThreadInstance):
     def __init__(self, owner: Owner, index: int, log_level: str, log_format: str) -> None:
         super().__init__(owner, index)
         self._logging = log_level, log_format
-        self._streams = False
         self._child: _Child | None = None
         self._aborted = False
         self._failures_in_a_row = 0
@@ -110,7 +109,6 @@ class ProcessInstance(ThreadInstance):
         if not isinstance(answer, Description):
             self._end_child(1)
             raise answer
-        self._streams = answer.streams
         return answer
 
     def _end_child(self, patience_s: float) -> str:
@@ -126,7 +124,7 @@ class ProcessInstance(ThreadInstance):
         self.desk.begin(jobs)
         try:
             # The model's own timeout: a caller's shorter one must not be able to kill it.
-            outcomes = child.ask(requests, owner.timeout_s, self.desk if self._streams else None)
+            outcomes = child.ask(requests, owner.timeout_s, self.desk)
             self._failures_in_a_row = 0
         except TimeoutError:
             child.process.kill()
@@ -140,7 +138,8 @@ class ProcessInstance(ThreadInstance):
         except (OSError, EOFError) as error:
             ending = self._lose_child()
             # A reset, unlike an end of file, means that the child died with the call unread.
-            if isinstance(error, ConnectionError) and not any(job.was_returned for job in jobs):
+            may_run_again = all(not job.was_returned and job.instance is None for job in jobs)
+            if isinstance(error, ConnectionError) and may_run_again:
                 for job in jobs:
                     job.was_returned, job.desk = True, None
                 owner.queue.put_back(jobs)
@@ -157,6 +156,7 @@ class ProcessInstance(ThreadInstance):
         self._failures_in_a_row += 1
         if not self._aborted:
             log.error("the process of model %r %s", self._owner.load.name, ending or observed)
+            self._owner.forget_sequences(self._index)
         return observed
 
     def _restart(self) -> bool:
@@ -167,7 +167,8 @@ class ProcessInstance(ThreadInstance):
             self._sleep(min(left, _LOOK_EVERY_S))
         if owner.queue.closed:
             return False
-        owner.forget_sequences(self._index)
+        if self.problem:  # Sequences that began here since must not wait on it for ever.
+            owner.forget_sequences(self._index)
         if (found := fingerprint(owner.load.location)) != owner.load.fingerprint:
             self._await_reload(found)
             return True

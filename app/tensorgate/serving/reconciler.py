@@ -158,11 +158,11 @@ class Reconciler:
         for load in retired[:-_REMEMBERED_VERSIONS]:
             del records[load]
         serving = {version: records[load].serial for version, load in step.serve.items()}
-        has_arrived = bool(serving and not model.view.serving)
+        has_arrived = bool(serving.items() - model.view.serving.items())
         model.view = ModelView(serving, step.labels, _statuses(model))
         self._fleet.publish(name, model.view)
         self._changed.set()
-        if has_arrived:  # An ensemble that failed for want of this model may load now.
+        if has_arrived:  # An ensemble that failed for want of this version may load now.
             for other, ensemble in self._models.items():
                 if name in ensemble.wanted.steps:
                     self.want(other, ensemble.wanted, retry=True)

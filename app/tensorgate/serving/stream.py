@@ -25,14 +25,14 @@ class Stream:
         self._changed = asyncio.Event()
 
     async def put(self, outcomes: Iterable[Outcome]) -> bool:
-        """False if nobody will read them."""
+        """False once the reader has left."""
         if self._has_ended:
             return False
         self._unread.extend(outcomes)
         self._changed.set()
         while self._is_bounded and len(self._unread) >= _MOST_UNREAD and not self._has_ended:
             await self._change()
-        return True
+        return not self._has_ended
 
     def end(self, *last: Outcome) -> None:
         if not self._has_ended:
@@ -58,7 +58,8 @@ class Stream:
 
     def close(self) -> None:
         """The reader leaves, which cancels whatever is still to come."""
-        self.job.future.cancel()
+        if not self._has_ended:  # A call may outlast its last response, and is not abandoned then.
+            self.job.future.cancel()
         self.end()
         self._unread.clear()
 

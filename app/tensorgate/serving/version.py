@@ -106,6 +106,9 @@ class Version:
         Cancelling this leaves the instances draining, and it may be called again.
         """
         self.is_closed = True
+        if self.sequences:  # Their next requests go to the successor; free the backlog now.
+            for index in range(len(self._instances)):
+                self.sequences.forget(index)
         patience_s = patience_s or self.timeout_s + self._stuck_after_s
         await self._end_streams(patience_s)
         self.queue.close()
@@ -181,6 +184,8 @@ class Version:
                 f"model {quote(self.load.name)} runs sequences: a request needs a v2 parameter "
                 "sequence_id that is not 0, and the first also sequence_start"
             )
+        if self.description.batching.max_rows and (rows := row_count(request)) > 1:
+            raise InvalidInput(f"a request of a sequence must have a batch size of 1, got {rows}")
         return await sequences.submit(request.sequence, enqueue)
 
     def open_stream(self, job: Job, is_bounded: bool) -> Stream:
@@ -286,7 +291,13 @@ class Version:
         return self.on_the_loop(self._service.control.refresh(self.load.name))
 
     def on_the_loop(self, work: Coroutine[Any, Any, T]) -> Future[T]:
-        return asyncio.run_coroutine_threadsafe(work, self._loop)
+        try:
+            return asyncio.run_coroutine_threadsafe(work, self._loop)
+        except RuntimeError:  # A thread that a model started can outlive the loop.
+            work.close()
+            refusal: Future[T] = Future()
+            refusal.set_exception(Unavailable("the server has stopped"))
+            return refusal
 
 
 def _resolve(job: Job, outcome: Outcome | None) -> None:

@@ -156,15 +156,22 @@ class EnsembleRuntime(Runtime):
         self, step: _Step, request: Request, tensors: Tensors, rest: list[_Step]
     ) -> Tensors:
         ask = self._server.ask_async
-        stream = await ask("open_stream", step.address, self._request(step, request, tensors), True)
+        outgoing = self._request(step, request, tensors)
+        opening = asyncio.create_task(ask("open_stream", step.address, outgoing, True))
         try:
+            # A stream that opened just as the caller left would hold its model back for ever.
+            stream = await asyncio.shield(opening)
             while outcomes := await ask("next_response", stream):
                 if isinstance(outcomes[0], Fault):
                     raise outcomes[0]
                 await self._flow(request, tensors | _renamed(step, outcomes[0]), rest)
         finally:
-            self._server.tell("close_stream", stream)
+            opening.add_done_callback(self._close_stream)
         return {}
+
+    def _close_stream(self, opening: asyncio.Task[int]) -> None:
+        if not opening.cancelled() and not opening.exception():
+            self._server.tell("close_stream", opening.result())
 
 
 def _renamed(step: _Step, outputs: Tensors) -> Tensors:

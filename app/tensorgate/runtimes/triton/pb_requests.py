@@ -60,11 +60,11 @@ class ResponseSender:
 class InferenceRequest:
     def __init__(
         self,
-        request_id: str = "",
+        request_id: str | bytes = "",
         correlation_id: int | str = 0,
         inputs: Iterable[Tensor] = (),
-        requested_output_names: Iterable[str] = (),
-        model_name: str = "",
+        requested_output_names: Iterable[str | bytes] = (),
+        model_name: str | bytes = "",
         model_version: int = -1,
         flags: int = 0,
         timeout: int = 0,
@@ -74,12 +74,12 @@ class InferenceRequest:
         *,
         sender: ResponseSender | None = None,
     ) -> None:
-        self._id, self._correlation_id = request_id, correlation_id
+        self._id, self._correlation_id = _text(request_id), correlation_id
         self._inputs = list(inputs)
         if not all(isinstance(tensor, Tensor) for tensor in self._inputs):
             raise TypeError("inputs must be a list of Tensor")
-        self._output_names = list(requested_output_names)
-        self._address = Address(model_name, None if model_version < 0 else model_version)
+        self._output_names = list(map(_text, requested_output_names))
+        self._address = Address(_text(model_name), None if model_version < 0 else model_version)
         self._flags, self._timeout = flags, timeout
         self._parameters = dict(parameters or {})
         self._sender = sender or ResponseSender()
@@ -153,6 +153,11 @@ class InferenceRequest:
             ends = self._flags & TRITONSERVER_REQUEST_FLAG_SEQUENCE_END
             request.sequence = SequenceStep(self._correlation_id, bool(starts), bool(ends))
         return host.server, request
+
+
+def _text(name: str | bytes) -> str:
+    """Triton takes either, and models pass the elements of BYTES tensors as names."""
+    return name.decode() if isinstance(name, bytes) else name
 
 
 def _responses(server: Backchannel, stream: int | Fault) -> Iterator[InferenceResponse]:

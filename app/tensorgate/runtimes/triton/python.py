@@ -3,6 +3,7 @@
 import asyncio
 import inspect
 import json
+import math
 import threading
 from collections.abc import Coroutine, Sequence
 from concurrent.futures import Future
@@ -23,6 +24,8 @@ from tensorgate.runtimes.triton.interface import Interface
 from tensorgate.runtimes.triton.pb_config import ModelConfig
 from tensorgate.runtimes.triton.pb_messages import InferenceResponse, Tensor, to_outcome
 from tensorgate.runtimes.triton.pb_requests import InferenceRequest, ResponseSender
+
+_LOOP_STOP_WAIT_S = 2.0
 
 
 class _Sender(ResponseSender):
@@ -87,6 +90,11 @@ class TritonPythonRuntime(Runtime):
         if not callable(getattr(model_class, "execute", None)):
             raise LoadFailure(f"{source.file}: expected a class TritonPythonModel with an execute")
         assert model_class
+        if inspect.iscoroutinefunction(model_class.execute) and not source.server.may_block:
+            raise LoadFailure(
+                f"{source.file}: an async execute would block the server under "
+                'execution = "inline"; use "process" or "thread"'
+            )
         config = ModelConfig(json.dumps(source.triton.config))
         if hasattr(model_class, "auto_complete_config"):
             config = model_class.auto_complete_config(config) or config
@@ -123,6 +131,12 @@ class TritonPythonRuntime(Runtime):
     def run_listed(self, requests: Sequence[Request]) -> list[Outcome]:
         self._activate()
         self._host.deadline = deadline = max(request.deadline for request in requests)
+        try:
+            return self._execute(requests, deadline)
+        finally:
+            self._host.deadline = math.inf
+
+    def _execute(self, requests: Sequence[Request], deadline: float) -> list[Outcome]:
         streams, count = self.description.streams, len(requests)
         if self._pads_slots and (step := requests[0].sequence):
             requests = [*[_placeholder(requests[0])] * step.slot, *requests]
@@ -174,7 +188,8 @@ class TritonPythonRuntime(Runtime):
         """The loop keeps running between calls, for the tasks that the model leaves on it."""
         if self._loop is None:
             self._loop = asyncio.new_event_loop()
-            threading.Thread(target=_run_and_close, args=[self._loop], daemon=True).start()
+            self._thread = threading.Thread(target=_run_and_close, args=[self._loop], daemon=True)
+            self._thread.start()
         return asyncio.run_coroutine_threadsafe(work, self._loop)
 
     def _report_failure(self, done: Future[Any], tickets: list[int]) -> None:
@@ -191,12 +206,13 @@ class TritonPythonRuntime(Runtime):
         finally:
             if self._loop:
                 self._loop.call_soon_threadsafe(self._loop.stop)
+                self._thread.join(_LOOP_STOP_WAIT_S)  # Its tasks end while their module exists.
             self._package.close()
 
 
 def _run_and_close(loop: asyncio.AbstractEventLoop) -> None:
-    loop.run_forever()
-    loop.close()
+    with asyncio.Runner(loop_factory=lambda: loop):  # It cancels the tasks that are left.
+        loop.run_forever()
 
 
 def _placeholder(request: Request) -> Request:
