@@ -1,11 +1,7 @@
 """examples/minilm, by its README's own commands, against ONNX Runtime called directly."""
 
 import json
-import os
-import re
 import shlex
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -13,12 +9,12 @@ import onnxruntime
 import pytest
 import tritonclient.http as triton
 
-from tests.support import ROOT, Server
+from tests.examples.readme import Readme, serve_arguments, shell
+from tests.support import Server
 
 pytestmark = pytest.mark.heavy
 
-README = (ROOT / "examples/minilm/README.md").read_text("utf-8")
-COMMANDS = "".join(re.findall(r"```sh\n(.*?)```", README, re.DOTALL)).splitlines()
+commands = Readme("minilm").commands
 REPOSITORY = "examples/minilm/models"
 
 # "hello world", and "hello" with padding.
@@ -28,23 +24,6 @@ TOKENS = {
     "attention_mask": (IDS > 0).astype(np.int64),
     "token_type_ids": np.zeros_like(IDS),
 }
-
-
-def commands(start):
-    found = [command for command in COMMANDS if command.startswith(start)]
-    assert found, f"the README has no {start} command"
-    return found
-
-
-def shell(command):
-    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    env = {**os.environ, "PATH": path, "no_proxy": "localhost,127.0.0.1"}
-    return subprocess.check_output(command, shell=True, cwd=ROOT, env=env, text=True, timeout=100)
-
-
-def serve_arguments(command):
-    """What a shell would pass to `tensorgate serve`."""
-    return shell(command.replace("tensorgate serve", r"printf '%s\n'")).splitlines()
 
 
 @pytest.fixture(scope="module")
