@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import numpy as np
+import orjson
 
 from tensorgate.errors import InvalidInput
 from tensorgate.tensors import number_blocks
@@ -17,6 +18,8 @@ T = TypeVar("T")
 
 _DECODER = json.JSONDecoder()
 _LARGE_BODY = 1 << 20
+_OUTLINE = bytes.maketrans(b"123456789{", b"000000000[")
+_LONG_NUMBER = b"0" * 19
 _ALL_BUT_NESTING = bytes(set(range(256)) - set(b'[]{}"'))
 _DEPTH_STEPS = bytes.maketrans(b'[{]}"', b"\x01\x01\xff\xff\x00")
 
@@ -57,7 +60,7 @@ def _read_tuned(body: bytes, interpret: Callable[[dict[str, Any]], T]) -> T:
         return unplaced.pop() if token == "NaN" and unplaced else _DECODER.decode(token)
 
     try:
-        document = parse_object(envelope, json.JSONDecoder(parse_constant=constant))
+        document = _parse_generally(envelope, json.JSONDecoder(parse_constant=constant))
     except InvalidInput:
         raise Unsure from None
     if unplaced:
@@ -72,7 +75,25 @@ def _read_tuned(body: bytes, interpret: Callable[[dict[str, Any]], T]) -> T:
     return result
 
 
-def parse_object(body: bytes, decoder: json.JSONDecoder = _DECODER) -> dict[str, Any]:
+def parse_object(body: bytes) -> dict[str, Any]:
+    return _parse_if_plain(body) or _parse_generally(body)
+
+
+def _parse_if_plain(body: bytes) -> dict[str, Any] | None:
+    """orjson is faster, and refuses or agrees, except that it rounds integers past 64 bits."""
+    if len(body) >= _LARGE_BODY:
+        return None  # It would hold a second copy of the document while it works.
+    outline = body.translate(_OUTLINE)
+    if _LONG_NUMBER in outline or outline.count(b"[") > MAX_NESTING:
+        return None
+    try:
+        document = orjson.loads(body)
+    except orjson.JSONDecodeError:
+        return None
+    return document if type(document) is dict else None
+
+
+def _parse_generally(body: bytes, decoder: json.JSONDecoder = _DECODER) -> dict[str, Any]:
     """The general parser: `json.loads`, within the nesting limit and with teaching errors."""
     try:
         text = body.decode(json.detect_encoding(body))
