@@ -135,6 +135,7 @@ SCHEMAS: dict[str, Schema] = {
         _object({"model_name": _TEXT, "model_version": _TEXT}, {"id": _TEXT}),
         "And a member for each output: a flat list, or the value if there is just one.",
     ),
+    "GenerateEvent": _object({"data": _about(_TEXT, "A GenerateReply or an Error, as JSON.")}),
     "TritonConfig": _object(
         {
             "name": _TEXT,

@@ -5,6 +5,7 @@ from fastapi import APIRouter, Request, Response
 from tensorgate.errors import InvalidInput
 from tensorgate.http.inference import V2_GENERATE, V2_GENERATE_STREAM, Inference
 from tensorgate.http.routes import InferenceResponse, Routes, address_in, json_response
+from tensorgate.http.schemas import ref
 from tensorgate.http.v2_routes import MODEL_PATHS
 from tensorgate.protocols import v2_config, v2_statistics
 from tensorgate.serving.service import Service
@@ -43,7 +44,7 @@ def add_routes(router: APIRouter, service: Service, inference: Inference) -> Non
         under_models("generate_stream"),
         "The same, with an event for each response",
         body="GenerateRequest",
-        reply={"text/event-stream": {"type": "string"}},
+        reply={"text/event-stream": ref("GenerateEvent")},
         examples=_GENERATE_EXAMPLES,
     )
     async def generate_stream(request: Request) -> Response:
