@@ -25,6 +25,11 @@ class TritonPythonModel:
             getattr(pb, how)(to)
             return answer(pb.is_model_ready(to))
         request = call(to, x, timeout=wait_us, parameters={"to": "caller"})
+        if how in ("cancel", "drop"):
+            self.responses = request.exec(decoupled=True)
+            first = next(self.responses)
+            self.responses.cancel() if how == "cancel" else delattr(self, "responses")
+            return first
         if how == "both":
             first, second = request.exec(decoupled=True), request.exec(decoupled=True)
             return answer([y_of(response)[0] for response in (*second, *first)])
@@ -99,6 +104,12 @@ def test_async_calls_run_side_by_side(server, gate):
 
 def test_a_stream_is_an_iterator(server):
     assert y_from(server, "caller", 3, to="count", how="iterate") == [0, 1, 2]
+
+
+@pytest.mark.parametrize("how", ["cancel", "drop"])
+def test_an_iterator_that_is_given_up_frees_the_callee(server, how):
+    assert y_from(server, "caller", 10**12, to="count", how=how) == 0
+    assert y_from(server, "caller", 2, to="count", how="iterate") == [0, 1]
 
 
 def test_two_streams_of_one_instance_can_be_read_in_any_order(server):
