@@ -17,6 +17,7 @@ import uvloop
 from starlette.types import Receive, Scope, Send
 
 from tensorgate.errors import ConfigError, Unavailable
+from tensorgate.http.allocator import reuse_large_buffers
 from tensorgate.http.app import Api
 from tensorgate.http.connection import Connection
 from tensorgate.http.errors import error_response
@@ -72,6 +73,7 @@ class Front:
             files = " and ".join(map(str, filter(None, (config.ssl_certfile, config.ssl_keyfile))))
             raise ConfigError(f"cannot use {files} for TLS: {error}") from None
         self._uvicorn = _Uvicorn(config)
+        reuse_large_buffers()
         gc.freeze()  # What is imported by now lives for ever, so collections need not visit it.
 
     async def _by_port(self, scope: Scope, receive: Receive, send: Send) -> None:
