@@ -10,6 +10,8 @@ from pydantic_core import ErrorDetails
 from tensorgate.errors import ConfigError
 from tensorgate.wording import quote, shorten, suggestion
 
+_TOML_VALUES = '; text goes in "quotes", and true and false are in lower case'
+
 VersionNumber = Annotated[int, Field(ge=0)]
 
 
@@ -111,7 +113,8 @@ def read_model_config(file: Path) -> ModelConfig:
     except UnicodeDecodeError as error:
         raise ConfigError(f"{file}: not UTF-8 (at byte {error.start}); save it as UTF-8") from None
     except tomllib.TOMLDecodeError as error:
-        raise ConfigError(f"{file}: {error}") from None
+        fix = _TOML_VALUES if str(error).startswith("Invalid value") else ""
+        raise ConfigError(f"{file}: {error}{fix}") from None
     except ValidationError as error:
         problems = dict.fromkeys(map(_explain, error.errors()))
         raise ConfigError(f"{file}: {'; '.join(problems)}") from None

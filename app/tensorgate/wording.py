@@ -32,7 +32,7 @@ def counted(number: int, noun: str) -> str:
 def suggestion(name: str, known: Iterable[str]) -> str:
     """Return " (did you mean 'x'?)" if a known name is close to `name`, and "" otherwise."""
     by_folded = {candidate.casefold(): candidate for candidate in known}
-    close = difflib.get_close_matches(shorten(name).casefold(), by_folded, n=1)
+    close = difflib.get_close_matches(shorten(name).casefold(), by_folded, n=1, cutoff=0.65)
     return f" (did you mean {quote(by_folded[close[0]])}?)" if close else ""
 
 

@@ -169,8 +169,12 @@ def test_a_reread_replaces_the_models_unless_it_is_wrong(tmp_path, repository, s
     )
     assert [answer(server, x) for x in ("a", "a/versions/1", "a/versions/3")] == [2, 1, 404]
     write_config(config, "name: 'b' base_path: models/b")
-    server.wait_for_log(r"models.config:2:31: base_path takes a quoted|models.config:2:37")
+    server.wait_for_log(r"models.config:2:37: expected a field")
     assert answer(server, "a") == 2
+    for mistyped, reason in [("absent", "does not exist"), ("models", "one level too deep")]:
+        write_config(config, f"name: 'a' base_path: '{mistyped}'")
+        eventually(lambda reason=reason: reason in server.http.get("/v1/models/a").text)
+        assert answer(server, "a") == 2
     write_config(config, "name: 'b' base_path: 'models/b'")
     eventually(lambda: (answer(server, "a"), answer(server, "b")) == (404, 1))
 
@@ -178,10 +182,11 @@ def test_a_reread_replaces_the_models_unless_it_is_wrong(tmp_path, repository, s
 def test_a_base_path_is_waited_for_and_a_failed_load_is_retried(tmp_path, repository, serve):
     server = serve(
         *(f"--model_base_path={repository}/m", "--load_retry_interval_micros=1000"),
-        *("--max_num_load_retries=2", "--poll-interval-s=0.05"),
+        *("--strict-readiness", "--max_num_load_retries=2", "--poll-interval-s=0.05"),
         command=TFSERVING,
     )
-    assert "has no versions yet" in server.log
+    assert server.http.get("/v2/health/ready").status_code == 503
+    assert "m does not exist" in server.predict("default", instances=[0]).json()["error"]
     fails_twice = f"""
     def load(self):
         with open("{tmp_path}/tries", "a") as tries:

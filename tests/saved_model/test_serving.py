@@ -92,6 +92,13 @@ def test_declared_shapes_are_not_checked(server, model, body, reply):
     assert server.predict(model, **body).json() == reply
 
 
+def test_a_refusal_by_the_graph_points_to_an_odd_shape(server):
+    error = server.predict("photos", inputs=[["a"]]).json()["error"]
+    assert error.endswith(
+        "expected shape [-1] (-1 is any size), got [1, 1]; drop the outer dimension: [1]"
+    )
+
+
 def test_variables_keep_their_state(server):
     totals = [server.predict("linear", inputs=2, signature_name="add").json() for _ in range(2)]
     assert totals == [{"outputs": 2.0}, {"outputs": 4.0}]

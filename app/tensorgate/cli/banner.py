@@ -15,13 +15,16 @@ from tensorgate.inference import DEFAULT_SIGNATURE, Description, Signature
 from tensorgate.settings import Settings
 from tensorgate.tensors.datatypes import DATATYPES
 from tensorgate.tensors.spec import TensorSpec
+from tensorgate.wording import counted
 
 _SAMPLES = {"bool": True, "integer": 1, "float": 1.0, "bytes": "hello"}
 _MOST_ELEMENTS = 16
 _MOST_MODELS = 20
 
 
-def announce(settings: Settings, url: str, models: Mapping[str, Description]) -> None:
+def announce(
+    settings: Settings, url: str, models: Mapping[str, Description], failures: int
+) -> None:
     logging.getLogger("tensorgate").info("ready, serving %s", list(models))
     if settings.log_format == "json":
         return
@@ -31,6 +34,10 @@ def announce(settings: Settings, url: str, models: Mapping[str, Description]) ->
         lines.append(f"  {name}: {_summary(description)}")
     if len(models) > _MOST_MODELS:
         lines.append(f"  and {len(models) - _MOST_MODELS} more")
+    if failures:
+        lines.append(f"  {counted(failures, 'version')} failed to load; the reasons are above")
+    if not models:
+        lines.append("  It has no models yet.")
     key = ' -H "Authorization: Bearer $KEY"' if settings.has_api_keys else ""
     lines.append(f"\nTry it:\n  curl{key} {shlex.join(_example(url, models))}\n")
     click.echo("\n".join(lines))

@@ -1,5 +1,6 @@
 """From a command line to a running server, for all the serving commands."""
 
+import difflib
 import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -61,6 +62,12 @@ class Command(click.Command):
             raise click.ClickException(str(error)) from None
 
 
+def _typo(flag: str, known: set[str]) -> str:
+    """Stricter than for names, as many real flags resemble each other."""
+    close = difflib.get_close_matches(flag, known, n=1, cutoff=0.9)
+    return f" (did you mean {close[0]}?)" if close else ""
+
+
 def command_for(
     name: str,
     summary: str,
@@ -88,7 +95,8 @@ def command_for(
         def source(settings: Settings) -> "Source":
             for flag in dict.fromkeys(x.partition("=")[0] for x in ignored if x.startswith("-")):
                 reasons = [why for key, why in no_meaning.items() if flag[2:].startswith(key)]
-                log.warning("%s", ": ".join([f"{flag} has no meaning here", *reasons[:1]]))
+                why = f": {reasons[0]}" if reasons else _typo(flag, theirs)
+                log.warning("%s has no meaning here%s", flag, why)
             return make_source(foreign, settings)
 
         run(launch, source)

@@ -34,7 +34,10 @@ _DESCRIPTION = (
     "Every model answers both KServe v2 and TensorFlow Serving's REST API. "
     "The examples run against `tensorgate serve --demo`."
 )
-_USUAL_ROUTES = "models answer POST /v2/models/NAME/infer and POST /v1/models/NAME:predict"
+_USUAL_ROUTES = (
+    "models answer POST /v2/models/NAME/infer and POST /v1/models/NAME:predict, probes are at "
+    "/v2/health/live and /v2/health/ready, and /docs lists the rest"
+)
 _COMMAND_ONLY = {
     *("host", "http_port", "workers", "tls_cert_file", "tls_key_file", "keep_alive_s"),
     *("drain_delay_s", "log_level", "log_format", "metrics_port", "metrics_host"),

@@ -30,7 +30,8 @@ from tensorgate.settings import Settings
 
 log = logging.getLogger("tensorgate")
 
-Announce = Callable[[str, Mapping[str, Description]], None]
+Announce = Callable[[str, Mapping[str, Description], int], None]
+"""Takes the URL, the models that are served, and how many versions failed."""
 
 _WORKER_MODULE = "tensorgate.http.worker"
 _BACKLOG = 2048
@@ -166,7 +167,8 @@ def serve(settings: Settings, source: Source, announce: Announce) -> None:
                 stack.push_async_callback(controller.close)
                 await stack.enter_async_context(front.serving(listeners))
             if await unless_stopped(start(), stop):
-                announce(url, controller.reconciler.served())
+                reconciler = controller.reconciler
+                announce(url, reconciler.served(), len(reconciler.failures()))
                 await stop.wait()
             log.info("shutting down")
 

@@ -100,6 +100,8 @@ def _is_named(value: object) -> bool:
 
 def _read_bare(value: Any, signature: Signature, holder: str) -> Tensors:
     spec = _only_input(signature)
+    if not signature.inputs:
+        raise InvalidInput('the model declares no inputs; send {"inputs": {}}')
     if spec is None:
         raise InvalidInput(
             f"the model's inputs are {listing(signature.inputs)}, so {holder} must be an object "

@@ -177,6 +177,8 @@ def _read_input(
 
 
 def _wrong_datatype(given: object, spec: TensorSpec) -> str:
+    if given is None:
+        return f'"datatype" is missing; it is {spec.datatype!r}'
     if type(given) is not str:
         return f'"datatype" must be {spec.datatype!r}, got {describe(given)}'
     if given in DATATYPES:

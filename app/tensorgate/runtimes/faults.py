@@ -49,7 +49,10 @@ def as_load_failure(error: BaseException, file: Path) -> LoadFailure:
     ]
     if not own_lines:
         return LoadFailure(f"{file}: {cause_of(error)}")
-    return LoadFailure(f"{own_lines[-1]}: {cause_of(error)}", trace_of(error))
+    missing = error.filename if isinstance(error, FileNotFoundError) else None
+    is_beside = isinstance(missing, str | Path) and (file.parent / missing).exists()
+    fix = "; it lies beside the model, so use self.path to find it" if is_beside else ""
+    return LoadFailure(f"{own_lines[-1]}: {cause_of(error)}{fix}", trace_of(error))
 
 
 def _is_beside(code: Path, file: Path) -> bool:

@@ -6,6 +6,7 @@ It loads into a session, as TF-Serving does. `tf.saved_model.load` refuses some 
 
 import logging
 import os
+import re
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from tensorgate.inference import DEFAULT_SIGNATURE, Description, Request, Signat
 from tensorgate.runtimes.base import ModelSource, Runtime
 from tensorgate.runtimes.saved_model_warmup import read_warmup_records
 from tensorgate.tensors.datatypes import BY_DTYPE
-from tensorgate.tensors.spec import TensorSpec
+from tensorgate.tensors.spec import TensorSpec, fits, shape_mismatch
 from tensorgate.wording import quote, shorten
 
 # TensorFlow reads this as it is imported. Its own log would repeat each caller's mistake.
@@ -33,6 +34,7 @@ log = logging.getLogger("tensorgate")
 
 _WARMUP_FILE = "assets.extra/tf_serving_warmup_requests"
 _VARIABLES_INDEX = "variables/variables.index"
+_NODE_MARKUP = re.compile(r"^\s*\[\[.*\]\]$", re.MULTILINE)
 _INTERNAL_PREFIX = "__saved_model_"
 _FAULTS: dict[int, type[Fault]] = {
     tf.errors.INVALID_ARGUMENT: errors.InvalidInput,
@@ -129,10 +131,18 @@ class _Function:
             results = self._call(*values.values()) if self._call else ()
         except tf.errors.OpError as error:
             kind = _FAULTS.get(error.error_code, ModelFailure)
-            raise kind(f"signature {quote(self.signature.name)}: {_message(error)}") from None
+            hint = self._shape_hint(inputs) if kind is errors.InvalidInput else ""
+            raise kind(f"signature {quote(self.signature.name)}: {_message(error)}{hint}") from None
         for tensor, result in zip(self._fetches, results, strict=True):
             values[tensor] = np.asarray(result, object if isinstance(result, bytes) else None)
         return {key: values[tensor] for key, tensor in self._outputs.items()}
+
+    def _shape_hint(self, inputs: Tensors) -> str:
+        """Once the graph has refused, a shape unlike the declared one is the likely cause."""
+        for name, spec in self.signature.inputs.items():
+            if not fits(inputs[name].shape, spec.shape):
+                return f"; input {quote(name)}: {shape_mismatch(inputs[name].shape, spec.shape)}"
+        return ""
 
 
 def _spec(graph: Any, key: str, info: Any) -> TensorSpec:
@@ -193,4 +203,4 @@ def _message(error: Exception) -> str:
     text = getattr(error, "message", str(error))
     # TensorFlow may put the Python stack that built the graph between the node and the cause.
     cause = text.rpartition("\nNode: ")[2].partition("\n\nOriginal stack trace")[0]
-    return shorten(" ".join(cause.split()), 400)
+    return shorten(" ".join(_NODE_MARKUP.sub("", cause).split()), 400)

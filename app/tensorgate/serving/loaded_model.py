@@ -23,8 +23,9 @@ from tensorgate.runtimes.base import ModelSource
 from tensorgate.runtimes.faults import as_call_fault, as_load_failure, cause_of, trace_of
 from tensorgate.runtimes.registry import runtime_for
 from tensorgate.serving.batching import run_merged
+from tensorgate.serving.layout import model_folder
 from tensorgate.serving.plan import Load
-from tensorgate.serving.repository import file_to_load, model_folder
+from tensorgate.serving.repository import file_to_load
 from tensorgate.tensors.datatypes import DATATYPES
 from tensorgate.tensors.json_reader import read_tensor
 from tensorgate.tensors.limits import element_count

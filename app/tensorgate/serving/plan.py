@@ -38,6 +38,11 @@ class Wanted:
     policy: Latest | str | list[int] = field(default_factory=lambda: Latest(latest=1))
     labels: Mapping[str, int] = field(default_factory=dict)
     problem: str = ""
+    is_awaited: bool = False
+    """The problem is only that its files have not come yet, which is no reason to end a start."""
+
+    notes: tuple[str, ...] = ()
+    """Warnings about its files."""
 
     @property
     def steps(self) -> set[str]:

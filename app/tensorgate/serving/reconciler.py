@@ -86,6 +86,8 @@ class Reconciler:
         model = self._models.setdefault(name, _Model())
         if wanted == model.wanted and not retry:
             return
+        for note in set(wanted.notes) - set(model.wanted.notes):
+            log.warning("model %r: %s", name, note)
         model.wanted = wanted
         model.retried = Counter({load: model.retried[load] for load in wanted.loads})
         for problem in _problems(wanted).values():
@@ -121,7 +123,7 @@ class Reconciler:
         return [
             status.reason
             for key, model in self._models.items()
-            if name in (None, key)
+            if name in (None, key) and not model.wanted.is_awaited
             for status in model.view.statuses
             if status.reason
         ]
@@ -187,14 +189,18 @@ class Reconciler:
         record.move(State.FAILED)
         record.failure = failure
         load = record.load
+        kept = "; what was serving stays" if self._is_served_without(record) else ""
         log.error(
-            "could not load %r version %d: %s",
-            *(load.name, load.version, failure),
+            "could not load %r version %d: %s%s",
+            *(load.name, load.version, failure, kept),
             extra=fields(trace=failure.trace),
         )
         self._tasks.start(self._fleet.unload(record.serial))
         if self._models[load.name].retried[load] < self._retries:
             self._tasks.start(self._retry(record))
+
+    def _is_served_without(self, record: _Record) -> bool:
+        return bool(set(self._models[record.load.name].view.serving.values()) - {record.serial})
 
     async def _retry(self, record: _Record) -> None:
         await asyncio.sleep(self._retry_interval_s)
@@ -208,7 +214,9 @@ class Reconciler:
         await self._fleet.unload(record.serial)
         record.move(State.RETIRED)
         record.description = None
-        log.info("unloaded %r version %d", record.load.name, record.load.version)
+        name, version = record.load.name, record.load.version
+        older = "the old copy of " if version in self._models[name].view.serving else ""
+        log.info("unloaded %s%r version %d", older, name, version)
         self._advance(record.load.name)
 
 

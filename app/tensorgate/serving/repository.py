@@ -8,9 +8,20 @@ from typing import Any, Protocol
 
 from tensorgate.errors import ConfigError, LoadFailure
 from tensorgate.model_config import ModelConfig, read_model_config
-from tensorgate.runtimes.registry import FILE_NAMES, format_of, pick_model_file
+from tensorgate.runtimes.registry import FILE_NAMES, format_of
 from tensorgate.runtimes.triton import config as triton_config
 from tensorgate.serving.fingerprint import CONFIG_FILE, entries, fingerprint, shared_fingerprint
+from tensorgate.serving.layout import (
+    file_named,
+    holds_a_model,
+    is_number,
+    is_one_model,
+    model_file,
+    model_folder,
+    overlooked,
+    version_locations,
+    why_no_model,
+)
 from tensorgate.serving.plan import Load, Wanted
 from tensorgate.settings import Settings
 from tensorgate.wording import listing
@@ -18,7 +29,6 @@ from tensorgate.wording import listing
 log = logging.getLogger("tensorgate")
 
 _DEMO = Path(__file__).parents[1] / "demo"
-_LAYOUT = f"the layout is <model>/<version number>/<{' or '.join(FILE_NAMES)}>"
 
 
 class Source(Protocol):
@@ -34,18 +44,21 @@ class ModelFolders:
     def __init__(self, path: Path) -> None:
         self._path = path
         self._ignored: set[Path] = set()
+        self._was_bare = False
 
     def list(self) -> list[Path]:
         folders = [Path(entry.path) for entry in entries(self._path) if entry.is_dir()]
         # A name that is not text could not be written in a URL, a reply or a metric.
-        models = [x for x in folders if x.name.isprintable() and _holds_a_model(x)]
+        models = [x for x in folders if x.name.isprintable() and holds_a_model(x)]
         ignored = set(folders) - set(models)
         for folder in sorted(ignored - self._ignored):
             if folder.name.isprintable():
-                log.warning("ignoring %s, which holds no model; %s", folder, _LAYOUT)
+                log.warning("ignoring %s, which holds no model: %s", folder, why_no_model(folder))
             else:
                 log.warning("ignoring %s, as its name is not printable text", folder)
-        self._ignored = ignored
+        if not folders and not self._was_bare:
+            log.warning("%s holds no model: %s", self._path, why_no_model(self._path))
+        self._ignored, self._was_bare = ignored, not folders
         return models
 
 
@@ -70,7 +83,7 @@ class Repository:
 
     def scan(self) -> dict[str, Wanted]:
         path = self._path
-        if path.is_file() or _is_one_model(path):
+        if path.is_file() or is_one_model(path):
             name = self._name or _default_name(path)
             return {name: read_model(name, path)}
         models = self._folders.list()
@@ -85,49 +98,7 @@ def _default_name(path: Path) -> str:
         return path.stem
     # Links stay unresolved, or swapping one would rename the model.
     folder = Path(os.path.normpath(path.parent if path.is_file() else path))
-    return (folder.parent.name if _is_number(folder.name) else folder.name) or "model"
-
-
-def _is_number(name: str) -> bool:
-    return name.isascii() and name.isdigit()
-
-
-def _version_folders(folder: Path) -> list[Path]:
-    return [Path(e.path) for e in entries(folder) if _is_number(e.name) and e.is_dir()]
-
-
-def _model_file(folder: Path) -> Path | None:
-    name = pick_model_file(entry.name for entry in entries(folder) if not entry.is_dir())
-    return folder / name if name else None
-
-
-def _file_named(name: str, folder: Path) -> Path | None:
-    return next((Path(e.path) for e in entries(folder) if e.name.lower() == name), None)
-
-
-def _is_configured(folder: Path) -> bool:
-    return any(_file_named(name, folder) for name in (CONFIG_FILE, triton_config.CONFIG_FILE))
-
-
-def _holds_a_model(folder: Path) -> bool:
-    try:
-        return bool(_version_folders(folder) or _model_file(folder) or _is_configured(folder))
-    except OSError:
-        return True  # It may; read_model reports the error, and what is serving stays.
-
-
-def _is_one_model(folder: Path) -> bool:
-    file = _model_file(folder)
-    if _is_configured(folder) or (file and file.name.lower() in FILE_NAMES):
-        return True
-    versions = _version_folders(folder)
-    others = [Path(e.path) for e in entries(folder) if e.is_dir() and not _is_number(e.name)]
-    # A model may be named with digits, and a stray ONNX file may lie among models.
-    if any(_version_folders(version) and not _model_file(version) for version in versions):
-        return False
-    if versions:
-        return not any(_holds_a_model(other) and _version_folders(other) for other in others)
-    return bool(file) and not any(map(_holds_a_model, others))
+    return (folder.parent.name if is_number(folder.name) else folder.name) or "model"
 
 
 def read_model(
@@ -147,24 +118,25 @@ def read_model(
 
 def _read_model(name: str, path: Path, overrides: Mapping[str, Any], as_triton: bool) -> Wanted:
     folder = path if path.is_dir() else path.parent
-    config_file = _file_named(CONFIG_FILE, folder)
+    config_file = file_named(CONFIG_FILE, folder)
     own = read_model_config(config_file) if config_file else ModelConfig()
     stated = {key: getattr(own, key) for key in own.model_fields_set} | dict(overrides)
     config, loads = own.model_copy(update=stated), []
-    for version, location in sorted(_locations(path).items()):
+    for version, location in sorted(version_locations(path).items()):
         triton = _triton_model(name, folder, location, as_triton)
         config = own.model_copy(update=(triton.overrides() if triton else {}) | stated)
         # Moving a label or changing the policy is no reason to load a version again.
         running = config.model_copy(update={"versions": "all", "labels": {}})
         loads.append(Load(name, version, location, fingerprint(location), running, triton))
-    return Wanted(tuple(loads), config.versions, config.labels)
+    notes = tuple(overlooked(path)) if path.is_dir() else ()
+    return Wanted(tuple(loads), config.versions, config.labels, notes=notes)
 
 
 def _triton_model(
     name: str, folder: Path, location: Path, as_triton: bool
 ) -> triton_config.TritonModel | None:
-    config_file = _file_named(triton_config.CONFIG_FILE, folder)
-    file = _model_file(location) if location.is_dir() else location
+    config_file = file_named(triton_config.CONFIG_FILE, folder)
+    file = model_file(location) if location.is_dir() else location
     if file is None and (location / "model.onnx").is_dir():
         file = location / "model.onnx"
     is_onnx = file is not None and file.suffix.lower() == ".onnx"
@@ -178,25 +150,6 @@ def _triton_model(
     return None
 
 
-def _locations(path: Path) -> dict[int, Path]:
-    if not path.is_dir():
-        return {1: path}
-    folders = _version_folders(path)
-    if _model_file(path) and not any(map(_model_file, folders)):
-        return {1: path}
-    if not folders and _file_named(triton_config.CONFIG_FILE, path):
-        return {1: path}  # Git does not keep an ensemble's empty version folder.
-    locations: dict[int, Path] = {}
-    for folder in folders:
-        if (other := locations.setdefault(int(folder.name), folder)) != folder:
-            raise ConfigError(f"{other} and {folder} are both version {int(folder.name)}")
-    return locations
-
-
-def model_folder(location: Path) -> Path:
-    return location if location.is_dir() and not _is_number(location.name) else location.parent
-
-
 def file_to_load(load: Load) -> Path:
     folder = load.location
     if not folder.is_dir():
@@ -204,12 +157,10 @@ def file_to_load(load: Load) -> Path:
     if load.triton and load.triton.backend == "ensemble":
         return model_folder(folder) / triton_config.CONFIG_FILE
     names = [load.triton.config["default_model_filename"]] if load.triton else FILE_NAMES
-    file = folder / names[0] if load.triton else _model_file(folder)
+    file = folder / names[0] if load.triton else model_file(folder)
     if file and file.is_dir():  # Triton's place for a graph whose weights are beside it.
         file /= "model.onnx"
     if not (file and file.exists()):
-        found = listing([entry.name for entry in entries(folder)])
-        raise LoadFailure(
-            f"{folder} has no {' or '.join(names)}; it holds {found}", code="NOT_FOUND"
-        )
+        message = f"{folder} has no {' or '.join(names)}: {why_no_model(folder)}"
+        raise LoadFailure(message, code="NOT_FOUND")
     return file

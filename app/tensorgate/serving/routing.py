@@ -73,6 +73,6 @@ def _not_served(name: str, version: int | None, view: ModelView) -> NotFound | S
     if any(status.state in (State.LOADING, State.LOADED) for status in statuses):
         return StillLoading(f"{subject} is still loading")
     if reasons := [status.reason for status in statuses if status.reason]:
-        return NotFound(f"{subject} failed to load: {shorten(reasons[-1], 400)}")
+        return NotFound(f"{subject} is not served: {shorten(reasons[-1], 400)}")
     served = shorten(", ".join(map(str, sorted(view.serving))))
     return NotFound(f"{subject} is not loaded" + (served and f"; the versions served are {served}"))

@@ -8,6 +8,7 @@ from typing import Any
 
 from tensorgate.cli.tfserving.config_files import ModelEntry, read_models
 from tensorgate.errors import ConfigError
+from tensorgate.serving.layout import why_no_model
 from tensorgate.serving.plan import Wanted
 from tensorgate.serving.repository import read_model
 
@@ -20,28 +21,22 @@ class BasePaths:
     def __init__(self, models: dict[str, ModelEntry], overrides: dict[str, Any]) -> None:
         self._models = models
         self._overrides = overrides
-        self._found: set[Path] = set()
-        self._empty: set[Path] = set()
+        self._had_versions: set[Path] = set()
 
     def scan(self) -> dict[str, Wanted]:
-        wanted = {name: self._read(name, entry) for name, entry in self._models.items()}
-        empty = {
-            self._models[name].base_path
-            for name, model in wanted.items()
-            if not model.loads and not model.problem
-        }
-        for path in sorted(empty - self._empty):
-            log.warning("%s has no versions yet; each is a folder named by its number", path)
-        self._empty = empty
-        return wanted
+        return {name: self._read(name, entry) for name, entry in self._models.items()}
 
     def _read(self, name: str, entry: ModelEntry) -> Wanted:
-        # A path that is not there yet is waited for. One that vanishes is a fault, which keeps
-        # what is serving.
-        if entry.base_path not in self._found and not entry.base_path.exists():
-            return Wanted()
-        self._found.add(entry.base_path)
-        return read_model(name, entry.base_path, self._overrides | entry.overrides)
+        """Only a path that loses its versions retires the model; a mistyped one must not."""
+        path = entry.base_path
+        if not path.exists():
+            return Wanted(problem=f"its base path {path} does not exist", is_awaited=True)
+        wanted = read_model(name, path, self._overrides | entry.overrides)
+        if wanted.loads:
+            self._had_versions.add(path)
+        elif not wanted.problem and path not in self._had_versions:
+            return Wanted(problem=f"{path} has no versions: {why_no_model(path)}", is_awaited=True)
+        return wanted
 
 
 class ModelConfigFile(BasePaths):
