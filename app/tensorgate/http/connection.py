@@ -1,85 +1,218 @@
-"""uvicorn's HTTP connection, with the limits that it lacks.
+"""One HTTP/1.1 connection, parsed by httptools. uvicorn accepts it and tells it when to shut down.
 
-As it comes, a client may connect and say nothing, send headers without end, go on sending a body
-that was refused, or never read its reply; and a request that offers HTTP/2 loses its body. This
-leans on uvicorn's internals; tests pin each difference.
+This stands in for uvicorn's own, which spends a task, a timer and two writes on each request, and
+lets a client connect and say nothing, send headers without end, or never read its reply.
 """
 
 import asyncio
-from typing import ClassVar
+import logging
+from collections import deque
+from typing import Any, ClassVar, cast
+from urllib.parse import unquote
 
 import httptools
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from uvicorn import Config
+from uvicorn.server import ServerState
+
+from tensorgate.http.cycle import Cycle
+from tensorgate.http.errors import error_response
+
+log = logging.getLogger("tensorgate")
 
 _LONGEST_HEAD = 64 << 10
-_LOOKS = 4  # in each `patience_s`
+_LOOKS = 4  # in the shorter of the two times that a client is given
+_REFUSAL = (
+    b"HTTP/1.1 400 Bad Request\r\ncontent-type: application/json\r\ncontent-length: %d\r\n"
+    b"connection: close\r\n\r\n%b"
+)
+_ASGI = {"version": "3.0", "spec_version": "2.3"}
 
 
-class Connection(HttpToolsProtocol):
+class Connection(asyncio.Protocol):
     patience_s: ClassVar[float]
+    """How long a client may stall in the middle of a request or a reply."""
 
-    _head_size = 0  # Trailers count too: uvicorn keeps them as it keeps headers.
-    _last_unsent = 0
-    _looks_without_progress = 0
+    def __init__(self, config: Config, server_state: ServerState, **_: object) -> None:
+        self.server = server_state
+        self.loop = asyncio.get_running_loop()
+        self.has_room = asyncio.Event()
+        self.has_room.set()
+        self._app = config.loaded_app
+        self._keep_alive_s = config.timeout_keep_alive
+        self._parser: Any = self._new_parser()
+        self._url = b""
+        self._headers: list[tuple[bytes, bytes]] = []
+        self._head_size = 0  # Trailers count too.
+        self._expects_continue = False
+        self._arriving: Cycle | None = None
+        self._unanswered: deque[Cycle] = deque()  # Several only if the client pipelines.
+        self._arrival: asyncio.Future[None] | None = None
+        self._is_reading = True
+        self._is_idle = False
+        self._last_unsent = 0
+        self._stalled_s = 0.0
 
-    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        super().connection_made(transport)
-        self._look()
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
+        self._scope = {
+            "type": "http",
+            "asgi": _ASGI,
+            "scheme": "https" if transport.get_extra_info("sslcontext") else "http",
+            "server": transport.get_extra_info("sockname")[:2],
+            "client": (transport.get_extra_info("peername") or ("", 0))[:2],
+            "root_path": "",
+        }
+        self.server.connections.add(self)  # type: ignore[arg-type]
+        task = self.loop.create_task(self._answer_in_turn())
+        self.server.tasks.add(task)
+        task.add_done_callback(self.server.tasks.discard)
+        self._look(0)
 
     def connection_lost(self, exc: Exception | None) -> None:
+        self.server.connections.discard(self)
         self._next_look.cancel()
-        super().connection_lost(exc)
+        self._parser = self._arriving = None
+        for cycle in self._unanswered:
+            cycle.is_over = True
+            cycle.wake()
+        self.has_room.set()
+        self._wake()
+
+    def shutdown(self) -> None:
+        """Close now, or after the reply that is under way."""
+        if self._unanswered:
+            self._unanswered[0].keep_alive = False
+        else:
+            self.transport.close()
+
+    def pause_writing(self) -> None:
+        self.has_room.clear()
+
+    def resume_writing(self) -> None:
+        # A reply sent in slices can have the same amount unsent at every look, and yet be moving.
+        self._stalled_s = 0
+        self.has_room.set()
+
+    def set_reading(self, is_reading: bool) -> None:
+        if is_reading != self._is_reading and not self.transport.is_closing():
+            self._is_reading = is_reading
+            (self.transport.resume_reading if is_reading else self.transport.pause_reading)()
 
     def data_received(self, data: bytes) -> None:
-        cycle = self.cycle
         self._head_size += len(data)
-        self._unset_keepalive_if_required()
+        if self._is_idle:
+            self._is_idle, self._stalled_s = False, 0
         unread: bytes | memoryview = data
         try:
             while unread:
                 try:
-                    self.parser.feed_data(unread)
+                    self._parser.feed_data(unread)
                     break
                 except httptools.HttpParserUpgrade as offer:
                     unread = memoryview(unread)[offer.args[0] :]
                     self._decline_upgrade()
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):  # The latter is CONNECT.
-            self.send_400_response("The request is not valid HTTP/1.1.")
-        if self.cycle is not cycle:
-            self._head_size = self._looks_without_progress = 0
-        elif self._head_size > _LONGEST_HEAD and not self.transport.is_closing():
-            self.send_400_response(f"The request's headers are past {_LONGEST_HEAD} bytes.")
+            self._refuse("the request is not valid HTTP/1.1")
+        if self._head_size > _LONGEST_HEAD:
+            self._refuse(f"the request's headers are past {_LONGEST_HEAD} bytes")
 
-    def _should_upgrade(self) -> bool:
-        return True  # So that uvicorn starts no request from a head that offers an upgrade.
+    def on_url(self, url: bytes) -> None:
+        self._url += url
 
-    def _decline_upgrade(self) -> None:
-        """Some clients offer h2c unasked. The parser stops at that, so start it again without."""
-        version = self.parser.get_http_version().encode()
-        lines = [b"%b %b HTTP/%b" % (self.parser.get_method(), self.url, version)]
-        lines += [b"%b: %b" % header for header in self.headers if header[0] != b"upgrade"]
-        self.parser = httptools.HttpRequestParser(self)
-        self.parser.set_dangerous_leniencies(lenient_data_after_close=True)  # As uvicorn's has.
-        self.parser.feed_data(b"\r\n".join([*lines, b"", b""]))
+    def on_header(self, name: bytes, value: bytes) -> None:
+        name = name.lower()
+        if name == b"expect":
+            self._expects_continue = value.lower().rstrip() == b"100-continue"
+        self._headers.append((name, value.rstrip(b" \t")))
+
+    def on_headers_complete(self) -> None:
+        parser = self._parser
+        if parser.should_upgrade():
+            return
+        url, version = httptools.parse_url(self._url), parser.get_http_version()
+        path = url.path.decode("ascii")
+        scope = {
+            **self._scope,
+            "http_version": version,
+            "method": parser.get_method().decode(),
+            "path": unquote(path) if "%" in path else path,
+            "raw_path": url.path,
+            "query_string": url.query or b"",
+            "headers": self._headers,
+        }
+        self._arriving = cycle = Cycle(self, scope, version == "1.1" and parser.should_keep_alive())
+        cycle.expects_continue = self._expects_continue
+        self._headers, self._head_size = [], 0
+        if self._unanswered:
+            self.set_reading(False)
+        self._unanswered.append(cycle)
+        self._wake()
 
     def on_body(self, body: bytes) -> None:
         self._head_size = 0
-        super().on_body(body)
+        if self._arriving:
+            self._arriving.add_body(body)
 
-    def resume_writing(self) -> None:
-        # A reply sent in slices can have the same amount unsent at every look, and yet be moving.
-        self._looks_without_progress = 0
-        super().resume_writing()
+    def on_message_complete(self) -> None:
+        if cycle := self._arriving:
+            self._arriving, self._url, self._headers = None, b"", []
+            self._expects_continue = cycle.has_more_body = False
+            self._is_idle = not self._unanswered
+            cycle.wake()
 
-    def _look(self) -> None:
+    def _new_parser(self) -> httptools.HttpRequestParser:
+        parser = httptools.HttpRequestParser(self)
+        # Or what follows a request with "connection: close" would cost that request its reply.
+        parser.set_dangerous_leniencies(lenient_data_after_close=True)
+        return parser
+
+    def _decline_upgrade(self) -> None:
+        """Some clients offer h2c unasked. The parser stops at that, so start it again without."""
+        version = self._parser.get_http_version().encode()
+        lines = [b"%b %b HTTP/%b" % (self._parser.get_method(), self._url, version)]
+        lines += [b"%b: %b" % header for header in self._headers if header[0] != b"upgrade"]
+        self._parser, self._url, self._headers = self._new_parser(), b"", []
+        self._parser.feed_data(b"\r\n".join([*lines, b"", b""]))
+
+    def _wake(self) -> None:
+        if self._arrival and not self._arrival.done():
+            self._arrival.set_result(None)
+
+    async def _answer_in_turn(self) -> None:
+        while not self.transport.is_closing():
+            if not self._unanswered:
+                self._arrival = self.loop.create_future()
+                await self._arrival
+                continue
+            cycle = self._unanswered[0]
+            try:
+                await self._app(cycle.scope, cycle.receive, cycle.send)
+            except Exception:
+                log.exception("a request failed")
+            if not (cycle.is_over and cycle.keep_alive):
+                self.transport.close()
+            self._unanswered.popleft()
+            self._stalled_s = 0
+            if not self._unanswered:
+                self._is_idle = not (self._arriving or self._url)
+                self.set_reading(True)
+
+    def _refuse(self, message: str) -> None:
+        if not self.transport.is_closing():
+            if not (self._unanswered and self._unanswered[0].has_begun):
+                body = error_response(400, message).body
+                self.transport.write(_REFUSAL % (len(body), body))
+            self.transport.close()
+
+    def _look(self, elapsed_s: float) -> None:
         """Close the connection if it has waited on the client, and seen nothing move, for long."""
         unsent = self.transport.get_write_buffer_size()
-        is_being_served = self.cycle is not None and not self.cycle.response_complete
-        is_idle = self.timeout_keep_alive_task is not None
-        if unsent != self._last_unsent or (not unsent and (is_being_served or is_idle)):
-            self._last_unsent, self._looks_without_progress = unsent, 0
+        if unsent != self._last_unsent or (self._unanswered and not unsent):
+            self._last_unsent, self._stalled_s = unsent, 0
         else:
-            self._looks_without_progress += 1
-        if self._looks_without_progress > _LOOKS:
+            self._stalled_s += elapsed_s
+        allowed_s = self._keep_alive_s if self._is_idle and not unsent else self.patience_s
+        if self._stalled_s > allowed_s:
             self.transport.abort()
-        self._next_look = self.loop.call_later(self.patience_s / _LOOKS, self._look)
+        every_s = min(self.patience_s, self._keep_alive_s) / _LOOKS
+        self._next_look = self.loop.call_later(every_s, self._look, every_s)

@@ -120,7 +120,7 @@ class Exchanges:
         for exchange in self._open:
             if now >= exchange.deadline:
                 exchange.interrupt(_too_late(exchange))
-            elif exchange.uploaded_at and exchange.listener is None:
+            elif 0 < exchange.uploaded_at < now - _SWEEP_EVERY_S and exchange.listener is None:
                 exchange.listener = asyncio.create_task(_listen_for_hang_up(exchange))
         if self._open:
             asyncio.get_running_loop().call_later(_SWEEP_EVERY_S, self._sweep)

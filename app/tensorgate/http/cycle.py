@@ -1,0 +1,110 @@
+"""One request and its reply on an HTTP/1.1 connection, as ASGI's `receive` and `send`."""
+
+import asyncio
+from http import HTTPStatus
+from typing import TYPE_CHECKING
+
+from starlette.types import Message, Scope
+
+if TYPE_CHECKING:
+    from tensorgate.http.connection import Connection
+
+_MOST_UNREAD = 1 << 20
+_LONGEST_COPY = 64 << 10
+_STATUS_LINES = {
+    status.value: f"HTTP/1.1 {status.value} {status.phrase}\r\n".encode() for status in HTTPStatus
+}
+
+
+class Cycle:
+    __slots__ = (
+        *("_chunks", "_connection", "_head", "_is_chunked", "_is_read", "_news", "_unread"),
+        *("expects_continue", "has_begun", "has_more_body", "is_over", "keep_alive", "scope"),
+    )
+
+    def __init__(self, connection: "Connection", scope: Scope, keep_alive: bool) -> None:
+        self.scope = scope
+        self.keep_alive = keep_alive
+        self.has_more_body = True
+        self.expects_continue = self.has_begun = self.is_over = False
+        self._connection = connection
+        self._chunks: list[bytes] = []
+        self._unread = 0
+        self._head = b""
+        self._is_read = self._is_chunked = False
+        self._news: asyncio.Future[None] | None = None
+
+    def add_body(self, chunk: bytes) -> None:
+        if not self.is_over:  # The rest of a body that was refused is dropped.
+            self._chunks.append(chunk)
+            self._unread += len(chunk)
+            if self._unread > _MOST_UNREAD:
+                self._connection.set_reading(False)
+            self.wake()
+
+    def wake(self) -> None:
+        if self._news and not self._news.done():
+            self._news.set_result(None)
+
+    async def receive(self) -> Message:
+        # After the body, the only news is that the exchange is over.
+        while (self.has_more_body or self._is_read) and not (self._chunks or self.is_over):
+            if self.expects_continue and not self.has_begun:
+                self.expects_continue = False
+                self._connection.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+            if self.has_more_body:
+                self._connection.set_reading(True)
+            self._news = self._connection.loop.create_future()
+            await self._news
+        if self.is_over:
+            return {"type": "http.disconnect"}
+        body, self._chunks, self._unread = b"".join(self._chunks), [], 0
+        self._is_read = not self.has_more_body
+        return {"type": "http.request", "body": body, "more_body": self.has_more_body}
+
+    async def send(self, message: Message) -> None:
+        connection = self._connection
+        if not connection.has_room.is_set():
+            await connection.has_room.wait()
+        if self.is_over or connection.transport.is_closing():
+            return
+        if not self.has_begun:
+            self._begin(message)
+            if not self._is_chunked:
+                return  # The head leaves with the body: one system call, and one packet.
+        body = message.get("body", b"")
+        is_last = message["type"] == "http.response.body" and not message.get("more_body")
+        if self.scope["method"] == "HEAD":
+            body = b""
+        elif self._is_chunked:
+            body = (body and b"%x\r\n%b\r\n" % (len(body), body)) + b"0\r\n\r\n" * is_last
+        if len(body) > _LONGEST_COPY:
+            connection.transport.writelines([self._head, body])
+        else:
+            connection.transport.write(self._head + body)
+        self._head = b""
+        if is_last:
+            self.is_over = True
+            self.wake()
+
+    def _begin(self, message: Message) -> None:
+        status, headers = message["status"], message.get("headers", ())
+        self.has_begun = True
+        lines = [_STATUS_LINES.get(status) or b"HTTP/1.1 %d \r\n" % status]
+        has_length = False
+        for name, value in (*self._connection.server.default_headers, *headers):
+            if name == b"connection":
+                self.keep_alive = self.keep_alive and value != b"close"
+            else:
+                has_length = has_length or name == b"content-length"
+                lines.append(b"%b: %b\r\n" % (name, value))
+        if not has_length and self.scope["http_version"] == "1.1":
+            self._is_chunked = True
+            lines.append(b"transfer-encoding: chunked\r\n")
+        # A client that was never told to continue may or may not send its body.
+        if self.expects_continue and self.has_more_body:
+            self.keep_alive = False
+        lines.append(b"\r\n" if self.keep_alive else b"connection: close\r\n\r\n")
+        self._head = b"".join(lines)
+        if self._head.count(b"\n") != len(lines) + (not self.keep_alive):
+            raise ValueError("a reply's header has a line break")
