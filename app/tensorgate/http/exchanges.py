@@ -23,9 +23,11 @@ class Exchange:
         "allowed_s",
         "awaited",
         "deadline",
+        "ended_at",
         "held",
         "interruption",
         "listener",
+        "loop",
         "receive",
         "started_at",
         "task",
@@ -34,9 +36,10 @@ class Exchange:
 
     def __init__(self, receive: Receive) -> None:
         self.receive = receive
-        self.task = asyncio.current_task()
+        self.loop = asyncio.get_running_loop()
+        self.task = asyncio.current_task(self.loop)
         self.started_at = self.deadline = monotonic()
-        self.uploaded_at = 0.0
+        self.uploaded_at = self.ended_at = 0.0
         self.awaited = ""
         """The name of the model, once the body is in."""
         self.held = 0
@@ -71,9 +74,9 @@ class Exchanges:
         exchange = Exchange(receive)
         self.note_progress(exchange, exchange.started_at)
         self._open[exchange] = None
-        if self._sweeping_on is not (loop := asyncio.get_running_loop()):
-            self._sweeping_on = loop
-            loop.call_later(_SWEEP_EVERY_S, self._sweep)
+        if self._sweeping_on is not exchange.loop:
+            self._sweeping_on = exchange.loop
+            exchange.loop.call_later(_SWEEP_EVERY_S, self._sweep)
         return exchange
 
     def close(self, exchange: Exchange) -> None:

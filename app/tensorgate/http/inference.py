@@ -95,9 +95,14 @@ class Inference:
         finally:
             self.exchanges.close(exchange)
 
-        self._recorder.record(dialect.protocol, dialect.verb, name, status, exchange, job)
-        if self._recorder.tracer:
-            self._recorder.trace(dialect.verb, name, status, exchange, job, identity, headers)
+        exchange.ended_at = monotonic()
+        recorder, after_the_reply = self._recorder, exchange.loop.call_soon
+        after_the_reply(
+            recorder.record, dialect.protocol, dialect.verb, name, status, exchange, job
+        )
+        if recorder.tracer:
+            facts = (dialect.verb, name, status, exchange, job, identity, headers)
+            after_the_reply(recorder.trace, *facts)
         del job
         if events is None:
             await send_reply(status, reply_headers, parts, identity, send)

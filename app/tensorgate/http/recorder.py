@@ -1,7 +1,6 @@
 """Notes each inference request, once, in the metrics and in the trace."""
 
 from collections.abc import Mapping
-from time import monotonic
 
 from tensorgate.http import tracing
 from tensorgate.http.exchanges import Exchange
@@ -21,7 +20,7 @@ class Recorder:
     def record(
         self, protocol: str, verb: str, name: str, status: int, exchange: Exchange, job: Job | None
     ) -> None:
-        now = monotonic()
+        now = exchange.ended_at
         metrics = self._service.metrics_for(name)
         metrics.requests[protocol, status] += 1
         metrics.request_time.observe(now - exchange.started_at)
@@ -42,7 +41,7 @@ class Recorder:
         headers: Mapping[bytes, bytes],
     ) -> None:
         assert self.tracer
-        now, name = monotonic(), self._known(name)
+        now, name = exchange.ended_at, self._known(name)
         stages = []
         if job:
             stages = [

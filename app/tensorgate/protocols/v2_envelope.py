@@ -36,12 +36,12 @@ def member(holder: dict[str, Any], key: str, kind: type[T], owner: str = "") -> 
 def start_request(document: dict[str, Any]) -> Request:
     """A request with no tensors yet."""
     request = Request({}, ())
-    if parameters := member(document, "parameters", dict):
+    if "parameters" in document and (parameters := member(document, "parameters", dict)):
         request.signature = member(parameters, "signature_name", str) or request.signature
         request.timeout_s = _timeout_s(parameters)
         request.sequence = _sequence(parameters)
         request.parameters = _model_parameters(parameters)
-    if request_id := member(document, "id", str):
+    if "id" in document and (request_id := member(document, "id", str)):
         request.id = _checked_id(request_id)
     return request
 

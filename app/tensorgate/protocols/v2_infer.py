@@ -79,7 +79,7 @@ def _interpret(
     signature.check_complete(request.inputs)
     parts.check_all_taken()
 
-    if wanted := member(document, "outputs", list):
+    if "outputs" in document and (wanted := member(document, "outputs", list)):
         return _with_outputs(wanted, request, description, all_binary)
     request.outputs = tuple(signature.outputs)
     return InferCall(request, description, request.outputs if all_binary else ())
@@ -148,7 +148,7 @@ def _read_input(
 
     data = entry.get("data")
     null_is_nan = False
-    if parameters := member(entry, "parameters", dict, name):
+    if "parameters" in entry and (parameters := member(entry, "parameters", dict, name)):
         _refuse_shared_memory(parameters, name)
         size = member(parameters, "binary_data_size", int, name)
         if size is not None and data is not None:

@@ -227,29 +227,30 @@ class Version:
         self._finished.append((jobs, outcomes, started_at, monotonic()))
         if not self._delivery_is_due:  # One wake-up serves all the replies that are ready by then.
             self._delivery_is_due = True
-            with contextlib.suppress(RuntimeError):  # The loop has closed.
+            if not self._loop.is_closed():
                 self._loop.call_soon_threadsafe(self._deliver)
 
     def _deliver(self) -> None:
         self._delivery_is_due = False
         while self._finished:
             jobs, outcomes, started_at, ended_at = self._finished.popleft()
-            for job, outcome in zip(jobs, outcomes, strict=True):
+            for index, job in enumerate(jobs):
                 job.started_at, job.ended_at = started_at, ended_at
-                _resolve(job, outcome)
-            self._count(jobs, outcomes, started_at, ended_at)
+                _resolve(job, outcomes[index])
+            # Behind the replies, which are scheduled by now.
+            self._loop.call_soon(self._count, jobs, outcomes, started_at, ended_at)
 
     def _count(
         self, jobs: list[Job], outcomes: list[Outcome], started_at: float, ended_at: float
     ) -> None:
         metrics, statistics, model_s = self._metrics, self.statistics, ended_at - started_at
         rows = answered = 0
-        for job, outcome in zip(jobs, outcomes, strict=True):
+        for index, job in enumerate(jobs):
             queue_s = started_at - job.queued_at
             rows += job.rows or 1
             metrics.queue_time.observe(queue_s)
             metrics.model_time.observe(model_s)
-            if isinstance(outcome, dict):
+            if isinstance(outcomes[index], dict):
                 answered += job.rows or 1 if self._counts_rows else 1
                 statistics.successes += 1
                 statistics.queue_s += queue_s
