@@ -67,12 +67,13 @@ class Exchanges:
     def __init__(self, service: Service) -> None:
         self._service = service
         self._settings = service.settings
+        self._first_patience_s = min(self._settings.client_timeout_s, self._settings.timeout_s)
         self._open: dict[Exchange, None] = {}  # Oldest first.
         self._sweeping_on: asyncio.AbstractEventLoop | None = None
 
     def open(self, receive: Receive) -> Exchange:
         exchange = Exchange(receive)
-        self.note_progress(exchange, exchange.started_at)
+        exchange.deadline += self._first_patience_s
         self._open[exchange] = None
         if self._sweeping_on is not exchange.loop:
             self._sweeping_on = exchange.loop

@@ -84,7 +84,7 @@ def _parse_if_plain(body: bytes) -> dict[str, Any] | None:
     if len(body) >= _LARGE_BODY:
         return None  # It would hold a second copy of the document while it works.
     outline = body.translate(_OUTLINE)
-    if _LONG_NUMBER in outline or outline.count(b"[") > MAX_NESTING:
+    if outline.find(_LONG_NUMBER) >= 0 or outline.count(b"[") > MAX_NESTING:
         return None
     try:
         document = orjson.loads(body)

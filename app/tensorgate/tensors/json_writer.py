@@ -12,6 +12,7 @@ from tensorgate.tensors.datatypes import Array, object_array
 # Most clients parse to FP64 and then narrow. Of all FP32 values, this one's shortest spelling
 # lands on its neighbour that way, so it gets one more digit.
 _MISREAD_FP32, _SAFE_FP32 = b"7.038531e-26", b"7.0385307e-26"
+_N, _E = b"ne"  # Only null and exponents have these; as integers they are found fastest.
 
 
 def write_tensor(array: Array, always_b64: bool = False) -> bytes:
@@ -20,17 +21,17 @@ def write_tensor(array: Array, always_b64: bool = False) -> bytes:
         return write_tensor(array.reshape(1), always_b64)[1:-1]
     if array.size == 0:
         return orjson.dumps(array.tolist())
-    if array.dtype.kind == "O":
+    if (kind := array.dtype.kind) == "O":
         elements = _text_elements(array.ravel().tolist(), always_b64)
         if array.ndim > 1:
             elements = object_array(elements).reshape(array.shape).tolist()
         return orjson.dumps(elements)
     text = orjson.dumps(np.ascontiguousarray(array), option=orjson.OPT_SERIALIZE_NUMPY)
-    if array.dtype.kind != "f":
+    if kind != "f":
         return text
-    if b"n" in text:
+    if _N in text:
         text = _restore_non_finite(text, array)
-    if array.itemsize == 4 and b"e" in text:
+    if _E in text and array.itemsize == 4:
         text = text.replace(_MISREAD_FP32, _SAFE_FP32)
     return text
 
