@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tensorgate.protocols import tf_predict, v2_infer
-from tensorgate.tensors import json_document, json_reader, number_blocks
+from tensorgate.tensors import json_reader, number_blocks
 from tensorgate.tensors.datatypes import DATATYPES
 from tests.protocols.calls import body, model, outcome
 from tests.support import ROOT
@@ -93,10 +93,7 @@ def requests(draw):
 
 
 def assert_readers_agree(dialect, text, description, shortest_block):
-    with (
-        patch.object(number_blocks, "AVAILABLE", False),
-        patch.object(json_document, "_parse_if_plain", return_value=None),
-    ):
+    with patch.object(number_blocks, "AVAILABLE", False):
         general = outcome(dialect, body(text), description)
     with patch.object(number_blocks, "SHORTEST_BLOCK", shortest_block):
         assert outcome(dialect, body(text), description) == general

@@ -24,3 +24,9 @@ texts = st.recursive(
 def test_a_document_means_what_json_loads_says(text):
     body = f'{{"value": {text}}}'.encode()
     assert repr(parse_object(body)) == repr(json.loads(body))
+
+
+@given(st.text(alphabet='a"\\\x00\x7f\ud800\u00e9', max_size=4))
+def test_keys_mean_what_json_loads_says(key):
+    body = json.dumps({key: 1, key + "a": 2}).encode()
+    assert parse_object(body) == json.loads(body)

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import numpy as np
-import orjson
 
 from tensorgate.errors import InvalidInput
 from tensorgate.tensors import number_blocks
@@ -18,8 +17,6 @@ T = TypeVar("T")
 
 _DECODER = json.JSONDecoder()
 _LARGE_BODY = 1 << 20
-_OUTLINE = bytes.maketrans(b"123456789{", b"000000000[")
-_LONG_NUMBER = b"0" * 19
 _ALL_BUT_NESTING = bytes(set(range(256)) - set(b'[]{}"'))
 _DEPTH_STEPS = bytes.maketrans(b'[{]}"', b"\x01\x01\xff\xff\x00")
 
@@ -80,17 +77,19 @@ def parse_object(body: bytes) -> dict[str, Any]:
 
 
 def _parse_if_plain(body: bytes) -> dict[str, Any] | None:
-    """orjson is faster, and refuses or agrees, except that it rounds integers past 64 bits."""
-    if len(body) >= _LARGE_BODY:
-        return None  # It would hold a second copy of the document while it works.
-    outline = body.translate(_OUTLINE)
-    if outline.find(_LONG_NUMBER) >= 0 or outline.count(b"[") > MAX_NESTING:
+    """simdjson is faster, and either agrees or refuses: NaN, say, or an integer past 64 bits."""
+    # It miscounts lists of millions, and the general reader must measure deep nesting.
+    if not number_blocks.AVAILABLE or len(body) >= _LARGE_BODY or _openers(body) > MAX_NESTING:
         return None
     try:
-        document = orjson.loads(body)
-    except orjson.JSONDecodeError:
+        document = number_blocks.parser_for(len(body)).parse(body, True)
+    except (ValueError, RuntimeError):
         return None
     return document if type(document) is dict else None
+
+
+def _openers(body: bytes) -> int:
+    return len(body) - len(body.replace(b"[", b"").replace(b"{", b""))  # Faster than count.
 
 
 def _parse_generally(body: bytes, decoder: json.JSONDecoder = _DECODER) -> dict[str, Any]:

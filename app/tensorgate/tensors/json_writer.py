@@ -13,6 +13,7 @@ from tensorgate.tensors.datatypes import Array, object_array
 # lands on its neighbour that way, so it gets one more digit.
 _MISREAD_FP32, _SAFE_FP32 = b"7.038531e-26", b"7.0385307e-26"
 _N, _E = b"ne"  # Only null and exponents have these; as integers they are found fastest.
+_JOINT = b"\x7f"  # Rare in text, and not escaped in JSON.
 
 
 def write_tensor(array: Array, always_b64: bool = False) -> bytes:
@@ -22,7 +23,10 @@ def write_tensor(array: Array, always_b64: bool = False) -> bytes:
     if array.size == 0:
         return orjson.dumps(array.tolist())
     if (kind := array.dtype.kind) == "O":
-        elements = _text_elements(array.ravel().tolist(), always_b64)
+        items = array.ravel().tolist()
+        if array.ndim == 1 and not always_b64 and (text := _write_as_one_string(items)):
+            return text
+        elements = _text_elements(items, always_b64)
         if array.ndim > 1:
             elements = object_array(elements).reshape(array.shape).tolist()
         return orjson.dumps(elements)
@@ -50,6 +54,16 @@ def _restore_non_finite(text: bytes, array: Array) -> bytes:
         for value in array[~np.isfinite(array)].tolist()
     ]
     return b"".join(chain.from_iterable(zip_longest(text.split(b"null"), tokens, fillvalue=b"")))
+
+
+def _write_as_one_string(items: list[bytes]) -> bytes | None:
+    """Decode and escape them all in one call. None unless all are UTF-8 and free of the joint."""
+    try:
+        joined = orjson.dumps([_JOINT.join(items).decode()])
+    except UnicodeDecodeError:
+        return None
+    text = joined.replace(_JOINT, b'","')
+    return text if len(text) - len(joined) == 2 * (len(items) - 1) else None
 
 
 def _text_elements(items: list[bytes], always_b64: bool) -> list[Any]:

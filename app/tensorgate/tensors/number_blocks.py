@@ -57,7 +57,7 @@ class NumberBlock:
 
     def _parse(self, datatype: Datatype) -> tuple[Array, Sequence[int]]:
         text = memoryview(self._body)[self._start : self._end]
-        level: object = _parser_for(len(text)).parse(text)
+        level: object = parser_for(len(text)).parse(text)
         assert isinstance(level, simdjson.Array)
         if datatype.kind == "float":
             values: Array = np.frombuffer(level.as_buffer(of_type="d"), np.float64)
@@ -82,7 +82,7 @@ class NumberBlock:
         return values, shape
 
 
-def _parser_for(size: int) -> "simdjson.Parser":
+def parser_for(size: int) -> "simdjson.Parser":
     if size > _LONGEST_REUSED:
         return simdjson.Parser()
     if not hasattr(_per_thread, "parser"):
