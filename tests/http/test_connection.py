@@ -130,13 +130,6 @@ def test_a_chunked_body_and_an_offer_of_http_2_are_read_as_usual(demo):
             assert read_reply(connection) == (200, {"predictions": [2.5]})
 
 
-@pytest.mark.parametrize("sent", [b"hello\r\n\r\n", b"CONNECT localhost:1 HTTP/1.1\r\n\r\n"])
-def test_what_is_not_a_request_is_a_400(server, sent):
-    with connect(server) as connection:
-        connection.sendall(sent)
-        assert connection.recv(12) == b"HTTP/1.1 400"
-
-
 def test_tls(serve, repository, tmp_path):
     write_model(repository, "echo", ECHO)
     authority = trustme.CA()

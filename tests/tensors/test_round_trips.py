@@ -103,3 +103,15 @@ def test_binary(name, data, offset):
 def test_any_byte_but_zero_is_true():
     read = read_binary(memoryview(b"\0\1\2\xff"), "x", DATATYPES["BOOL"], [4])
     assert read.tobytes() == b"\0\1\1\1"
+
+
+@pytest.mark.parametrize(
+    ("items", "expected"),
+    [
+        ([b"", b"a\\", b'"', b""], ["", "a\\", '"', ""]),
+        ([b"a\x7fb", b"c"], ["a\x7fb", "c"]),
+        ([b"\xc3", b"\xa9"], [{"b64": "ww=="}, {"b64": "qQ=="}]),
+    ],
+)
+def test_strings_that_are_written_together_stay_apart(items, expected):
+    assert json.loads(write_tensor(np.array(items, object))) == expected

@@ -25,6 +25,7 @@ _REFUSAL = (
     b"HTTP/1.1 400 Bad Request\r\ncontent-type: application/json\r\ncontent-length: %d\r\n"
     b"connection: close\r\n\r\n%b"
 )
+_GONE = ("", 0)  # The address of a socket that was reset before we could ask.
 _ASGI = {"version": "3.0", "spec_version": "2.3"}
 
 
@@ -58,8 +59,8 @@ class Connection(asyncio.Protocol):
             "type": "http",
             "asgi": _ASGI,
             "scheme": "https" if transport.get_extra_info("sslcontext") else "http",
-            "server": transport.get_extra_info("sockname")[:2],
-            "client": (transport.get_extra_info("peername") or ("", 0))[:2],
+            "server": (transport.get_extra_info("sockname") or _GONE)[:2],
+            "client": (transport.get_extra_info("peername") or _GONE)[:2],
             "root_path": "",
         }
         self.server.connections.add(self)  # type: ignore[arg-type]
@@ -93,10 +94,16 @@ class Connection(asyncio.Protocol):
         self._stalled_s = 0
         self.has_room.set()
 
-    def set_reading(self, is_reading: bool) -> None:
-        if is_reading != self._is_reading and not self.transport.is_closing():
-            self._is_reading = is_reading
-            (self.transport.resume_reading if is_reading else self.transport.pause_reading)()
+    def stop_reading(self) -> None:
+        if self._is_reading and not self.transport.is_closing():
+            self._is_reading = False
+            self.transport.pause_reading()
+
+    def read_on(self) -> None:
+        """Also after a whole body, to notice a hang-up; but not past a pipelined request."""
+        if not self._is_reading and len(self._unanswered) <= 1 and not self.transport.is_closing():
+            self._is_reading = True
+            self.transport.resume_reading()
 
     def data_received(self, data: bytes) -> None:
         self._head_size += len(data)
@@ -144,7 +151,7 @@ class Connection(asyncio.Protocol):
         cycle.expects_continue = self._expects_continue
         self._headers, self._head_size = [], 0
         if self._unanswered:
-            self.set_reading(False)
+            self.stop_reading()
         self._unanswered.append(cycle)
         self._wake()
 
@@ -195,7 +202,7 @@ class Connection(asyncio.Protocol):
             self._stalled_s = 0
             if not self._unanswered:
                 self._is_idle = not (self._arriving or self._url)
-                self.set_reading(True)
+                self.read_on()
 
     def _refuse(self, message: str) -> None:
         if not self.transport.is_closing():

@@ -39,7 +39,7 @@ class Cycle:
             self._chunks.append(chunk)
             self._unread += len(chunk)
             if self._unread > _MOST_UNREAD:
-                self._connection.set_reading(False)
+                self._connection.stop_reading()
             self.wake()
 
     def wake(self) -> None:
@@ -52,8 +52,7 @@ class Cycle:
             if self.expects_continue and not self.has_begun:
                 self.expects_continue = False
                 self._connection.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
-            if self.has_more_body:
-                self._connection.set_reading(True)
+            self._connection.read_on()
             self._news = self._connection.loop.create_future()
             await self._news
         if self.is_over:

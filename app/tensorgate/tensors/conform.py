@@ -1,5 +1,6 @@
 """From whatever Python code produced to an array of a declared datatype, within one kind."""
 
+from operator import countOf
 from typing import Any
 
 import numpy as np
@@ -60,7 +61,7 @@ def _without_buffers(value: Any) -> Any:
 
 def _conform_bytes(array: Array) -> Array:
     items = array.ravel().tolist()
-    if set(map(type, items)) <= {bytes}:
+    if countOf(map(type, items), bytes) == len(items):
         return array
     return object_array(list(map(_as_bytes, items))).reshape(array.shape)
 

@@ -14,7 +14,7 @@ import numpy as np
 
 from tensorgate.errors import InvalidInput
 from tensorgate.tensors import b64
-from tensorgate.tensors.datatypes import Array, Datatype, object_array
+from tensorgate.tensors.datatypes import Array, Datatype
 from tensorgate.tensors.json_document import describe
 from tensorgate.tensors.limits import MAX_RANK, check_rank
 from tensorgate.tensors.number_blocks import NumberBlock, Unsure
@@ -93,7 +93,7 @@ def _position(index: int, shape: Sequence[int]) -> str:
 def _convert_at_once(items: list[Any], datatype: Datatype) -> Array | None:
     if datatype.kind == "bytes":
         try:
-            return object_array(list(map(str.encode, items)))
+            return np.fromiter(map(str.encode, items), object, len(items))
         except (TypeError, UnicodeEncodeError):
             return None
     if not set(map(type, items)) <= _PYTHON_TYPES[datatype.kind]:

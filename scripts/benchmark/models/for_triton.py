@@ -1,7 +1,8 @@
 from typing import Any
 
-import triton_python_backend_utils as triton
 from functions import MODELS
+
+import triton_python_backend_utils as triton
 
 
 class TritonPythonModel:
