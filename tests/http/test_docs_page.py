@@ -46,6 +46,8 @@ def test_an_example_runs_and_fits_its_schemas(demo, method, path, body, operatio
     assert reply.status_code == 200, reply.text
     media_type = reply.headers["content-type"].partition(";")[0]
     value = reply.json() if media_type == "application/json" else reply.text
+    if media_type == "text/event-stream":  # Its schema is that of one event.
+        value = dict(line.split(": ", 1) for line in value.splitlines() if line)
     validate(value, operation["responses"]["200"]["content"][media_type])
 
 

@@ -161,6 +161,7 @@ def file_to_load(load: Load) -> Path:
     if file and file.is_dir():  # Triton's place for a graph whose weights are beside it.
         file /= "model.onnx"
     if not (file and file.exists()):
-        message = f"{folder} has no {' or '.join(names)}: {why_no_model(folder)}"
-        raise LoadFailure(message, code="NOT_FOUND")
+        found = f"it holds {listing([entry.name for entry in entries(folder)])}"
+        why = found if load.triton else why_no_model(folder)  # A config names its own file.
+        raise LoadFailure(f"{folder} has no {' or '.join(names)}; {why}", code="NOT_FOUND")
     return file
