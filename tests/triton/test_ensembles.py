@@ -57,6 +57,9 @@ def server(gate):
     write_ensemble(models, "flow", ("native", "x", "a"), ("count", "a", "b"), ("onnx", "b", "y"))
     write_ensemble(models, "outer_flow", ("flow", "x", "a"), ("native", "a", "y"))
     write_ensemble(models, "bare_flow", ("count", "x", "y"))
+    (models / "triton/labels.txt").write_text("cat\ndog\n")
+    config = models / "triton/config.pbtxt"
+    config.write_text(config.read_text().replace('"y"', '"y" label_filename: "labels.txt"'))
     write_broken(models)
     with Server(models.parent, models, "--model-control-mode=explicit", "--load-model=*") as server:
         yield server
@@ -70,6 +73,13 @@ def control(server, verb, model, **parameters):
 def test_steps_of_any_runtime_run_in_the_order_of_their_tensors(server):
     assert y_from(server, "chain", [1, 2]) == [8, 16]
     assert server.predict("chain", instances=[1, 2]).json() == {"predictions": [8, 16]}
+
+
+@pytest.mark.parametrize("model", ["chain", "a_nest"])
+def test_an_output_has_the_labels_of_its_step(server, model):
+    best = [{"name": "y", "parameters": {"classification": 2}}]
+    first, second = outputs(infer_later(server, model, [1, 2], outputs=best).reply())["y"]
+    assert (first.split(":")[1:], second.split(":")[1:]) == (["1", "dog"], ["0", "cat"])
 
 
 def test_a_step_may_be_an_ensemble(server):

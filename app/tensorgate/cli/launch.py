@@ -107,5 +107,6 @@ def command_for(
         main,
         [*flags, *ours, click.Argument(["ignored"], nargs=-1, metavar="")],
         help=summary,
+        epilog="Where the original has another default than one of ours shown here, it is used.",
     )
     return click.version_option(package_name="tensorgate")(command)

@@ -144,7 +144,7 @@ class Service:
             if version.description.streams:
                 raise Unsupported(
                     f"model {quote(address.name)} streams its responses; call it at "
-                    "/v2/models/NAME/generate_stream"
+                    f"/v2/models/{address.name}/generate_stream, or in BLS with decoupled=True"
                 )
             job = await _submit(version, request)
             try:

@@ -1,6 +1,7 @@
 """Serves a Triton ensemble: steps that are other models, each run once its inputs exist."""
 
 import asyncio
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from tensorgate.errors import Fault, LoadFailure, ModelFailure, Unavailable
@@ -36,8 +37,18 @@ class EnsembleRuntime(Runtime):
         streams = any(step.description.streams for step in self._steps)
         self._config["model_transaction_policy"] = {"decoupled": streams}
         self._interface = Interface(self._config, self._file.parent)
-        self.description = self._interface.describe("none")
+        description = self._interface.describe("none")
+        own_labels = {name: labels for name, labels in description.class_labels.items() if labels}
+        self.description = replace(description, class_labels=self._steps_labels() | own_labels)
         self._check_wiring()
+
+    def _steps_labels(self) -> dict[str, Sequence[str]]:
+        """An output with no labels of its own has those of the step that makes it."""
+        return {
+            name: step.description.class_labels.get(key, ())
+            for step in self._steps
+            for key, name in step.outputs.items()
+        }
 
     async def _step(self, entry: Config) -> _Step:
         name, version = entry["model_name"], entry["model_version"]
