@@ -60,6 +60,9 @@ class Signature:
     checks_shapes: bool = True
     """False where the declared shapes are only advice, and the model itself has the last word."""
 
+    variants: Mapping[str, Sequence[TensorSpec]] = field(default_factory=dict)
+    """The other datatypes, each with its shape, in which an input may come."""
+
     @classmethod
     def of(
         cls,
@@ -74,6 +77,10 @@ class Signature:
         if name not in self.inputs:
             raise InvalidInput(unknown("input", name, self.inputs))
         return self.inputs[name]
+
+    def variant(self, spec: TensorSpec, datatype: object) -> TensorSpec:
+        """The form of this input that has `datatype`; `spec` itself if no other has."""
+        return next((x for x in self.variants.get(spec.name, ()) if x.datatype == datatype), spec)
 
     def output(self, name: str) -> TensorSpec:
         if name not in self.outputs:
@@ -95,7 +102,8 @@ class Signature:
     def check(self, request: Request) -> None:
         """Check a request that was not decoded against this signature."""
         for name, array in request.inputs.items():
-            spec, came = self.input(name), BY_DTYPE[array.dtype].name
+            came = BY_DTYPE[array.dtype].name
+            spec = self.variant(self.input(name), came)
             if came != spec.datatype:
                 raise InvalidInput(f"input {quote(name)}: expected {spec.datatype}, got {came}")
             self.check_shape(spec, array.shape)

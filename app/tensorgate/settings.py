@@ -75,6 +75,9 @@ class Settings(BaseSettings):
     strict_readiness: bool = False
     """Be ready only while every model that is wanted can answer."""
 
+    refuse_pickles: bool = False
+    """Refuse model files that can run code as they load, such as model.joblib."""
+
     host: str = "127.0.0.1"
     """The address to listen on."""
 
@@ -161,6 +164,18 @@ class Settings(BaseSettings):
 
     metrics_host: str | None = None
     """That port's address. The default is the host."""
+
+    kserve_status: bool = False
+    """Add KServe's name and ready keys to the status at /v1/models/NAME."""
+
+    record_requests: Path | None = None
+    """A file in which to keep a sample of the inference requests, for tensorgate compare."""
+
+    record_fraction: float = Field(1, gt=0, le=1)
+    """The share of the requests that is recorded."""
+
+    record_max_size: _Size = ByteSize(64 << 20)
+    """The size of that file at which recording stops."""
 
     tracing: bool | None = None
     """Export OpenTelemetry spans. The default is on if OTEL_EXPORTER_OTLP_ENDPOINT is set."""

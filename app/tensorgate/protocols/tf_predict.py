@@ -9,7 +9,7 @@ from tensorgate.errors import InvalidInput
 from tensorgate.inference import Description, Request, Signature, Tensors
 from tensorgate.protocols.wire import Body, Reply
 from tensorgate.tensors import b64
-from tensorgate.tensors.datatypes import DATATYPES
+from tensorgate.tensors.datatypes import BY_DTYPE, DATATYPES, Datatype
 from tensorgate.tensors.json_document import describe, is_list, read_document
 from tensorgate.tensors.json_reader import read_rows, read_tensor
 from tensorgate.tensors.json_writer import write_rows, write_tensor
@@ -90,12 +90,25 @@ def _interpret(document: dict[str, Any], description: Description) -> PredictCal
     else:
         inputs = _read_columns(document["inputs"], signature)
     for name, array in inputs.items():
-        signature.check_shape(signature.inputs[name], array.shape)
+        spec = signature.inputs[name]
+        if signature.variants:
+            spec = signature.variant(spec, BY_DTYPE[array.dtype].name)
+        signature.check_shape(spec, array.shape)
     return PredictCall(Request(inputs, tuple(signature.outputs), signature.name), in_rows)
 
 
 def _is_named(value: object) -> bool:
     return type(value) is dict and not b64.is_element(value)
+
+
+def _datatype(value: Any, spec: TensorSpec, signature: Signature) -> Datatype:
+    """This dialect names no datatypes, so a first element that is text picks the BYTES variant."""
+    if spec.name in signature.variants:
+        while type(value) is list and value:
+            value = value[0]
+        if type(value) is str or b64.is_element(value):
+            spec = signature.variant(spec, "BYTES")
+    return DATATYPES[spec.datatype]
 
 
 def _read_bare(value: Any, signature: Signature, holder: str) -> Tensors:
@@ -107,7 +120,7 @@ def _read_bare(value: Any, signature: Signature, holder: str) -> Tensors:
             f"the model's inputs are {listing(signature.inputs)}, so {holder} must be an object "
             "that names them"
         )
-    return {spec.name: read_tensor(value, spec.name, DATATYPES[spec.datatype])}
+    return {spec.name: read_tensor(value, spec.name, _datatype(value, spec, signature))}
 
 
 def _only_input(signature: Signature) -> TensorSpec | None:
@@ -135,7 +148,9 @@ def _read_named_instances(instances: list[Any], signature: Signature) -> Tensors
             raise InvalidInput(f"instances[{index}]: {_unlike_first(instance, specs, signature)}")
     return {
         spec.name: read_rows(
-            [instance[spec.name] for instance in instances], spec.name, DATATYPES[spec.datatype]
+            [instance[spec.name] for instance in instances],
+            spec.name,
+            _datatype(instances[0][spec.name], spec, signature),
         )
         for spec in specs
     }
@@ -163,7 +178,7 @@ def _read_columns(columns: Any, signature: Signature) -> Tensors:
         fix = f"; {quote(typo)} is not an input{suggestion(typo, missing)}" if typo else ""
         raise InvalidInput(f"missing input {listing(missing)}; got {listing(columns)}{fix}")
     return {
-        name: read_tensor(columns[name], name, DATATYPES[spec.datatype])
+        name: read_tensor(columns[name], name, _datatype(columns[name], spec, signature))
         for name, spec in signature.inputs.items()
         if name in columns
     }

@@ -139,8 +139,10 @@ def _read_input(
     entry: dict[str, Any], spec: TensorSpec, signature: Signature, parts: _BinaryParts
 ) -> Array:
     name = spec.name
-    if entry.get("datatype") != spec.datatype:
-        raise InvalidInput(f"input {quote(name)}: {_wrong_datatype(entry.get('datatype'), spec)}")
+    if (given := entry.get("datatype")) != spec.datatype:
+        spec = signature.variant(spec, given)
+        if given != spec.datatype:
+            raise InvalidInput(f"input {quote(name)}: {_wrong_datatype(given, spec)}")
     datatype = DATATYPES[spec.datatype]
     shape = _shape(entry.get("shape"), name)
     count = element_count(name, shape)
@@ -232,7 +234,7 @@ def _decode_raw(data: bytearray, description: Description) -> InferCall:
             "a raw request (Inference-Header-Content-Length: 0) needs a model with one input; "
             f"this one has {listing(signature.inputs)}"
         )
-    (spec,) = signature.inputs.values()
+    spec = signature.variant(next(iter(signature.inputs.values())), "BYTES")
     datatype = DATATYPES[spec.datatype]
     declared = [-1] if spec.shape is None else list(spec.shape)
     if description.batching.needs_rows:

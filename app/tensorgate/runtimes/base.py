@@ -26,6 +26,8 @@ class ModelSource:
     threads: int
     """How many native threads this instance should use."""
 
+    refuses_pickles: bool = False
+
 
 class Runtime(ABC):
     """One loaded copy of a model. The constructor and `start` load it."""

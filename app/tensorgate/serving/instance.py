@@ -30,6 +30,7 @@ class Owner(Protocol):
     threads: int
     timeout_s: float
     load_timeout_s: float
+    refuses_pickles: bool
 
     def finish(self, jobs: list[Job], outcomes: list[Outcome], started_at: float) -> None: ...
 
@@ -50,7 +51,9 @@ class Instance(ABC):
         self.desk = owner.open_desk()
         self._owner = owner
         self._index = index
-        self._setup = Setup(owner.load, index, owner.threads, owner.load_timeout_s)
+        self._setup = Setup(
+            owner.load, index, owner.threads, owner.load_timeout_s, owner.refuses_pickles
+        )
         self._started: Future[Description] = Future()
         self._stopped: Future[None] = Future()
         # Running futures cannot be cancelled, so a waiter that gives up leaves them settable.

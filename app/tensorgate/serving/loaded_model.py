@@ -41,6 +41,7 @@ class Setup:
     instance: int
     threads: int
     load_timeout_s: float
+    refuses_pickles: bool
 
 
 class LoadedModel:
@@ -60,6 +61,7 @@ class LoadedModel:
                 server=server,
                 instance=setup.instance,
                 threads=setup.threads,
+                refuses_pickles=setup.refuses_pickles,
             )
             backend = load.triton.backend if load.triton else None
             self._runtime = runtime_for(self._file, backend)(source)

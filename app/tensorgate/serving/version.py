@@ -54,6 +54,7 @@ class Version:
         self.threads = max(1, settings.threads_per_worker // config.instances)
         self.timeout_s = config.timeout_s or settings.timeout_s
         self.load_timeout_s = settings.load_timeout_s
+        self.refuses_pickles = settings.refuse_pickles
         self.is_started = False
         self.is_closed = False
         self.is_stuck = False
