@@ -2,22 +2,19 @@
 
 import json
 import logging
-import math
 import re
 import shlex
 from collections.abc import Mapping
 from urllib.parse import quote
 
 import click
-import numpy as np
 
-from tensorgate.inference import DEFAULT_SIGNATURE, Description, Signature
+from tensorgate.inference import DEFAULT_SIGNATURE, Description
+from tensorgate.protocols.examples import examples, sample_inputs
 from tensorgate.settings import Settings
-from tensorgate.tensors.datatypes import DATATYPES
 from tensorgate.tensors.spec import TensorSpec
 from tensorgate.wording import counted
 
-_SAMPLES = {"bool": True, "integer": 1, "float": 1.0, "bytes": "hello"}
 _MOST_ELEMENTS = 16
 _MOST_MODELS = 20
 
@@ -58,22 +55,8 @@ def _tensor(spec: TensorSpec) -> str:
 def _example(url: str, models: Mapping[str, Description]) -> list[str]:
     for name, description in models.items():
         signature = description.signatures.get(DEFAULT_SIGNATURE)
-        if signature and (body := _example_body(signature)):
-            return [f"{url}/v1/models/{quote(name)}:predict", "-d", json.dumps(body)]
+        if signature and (inputs := sample_inputs(signature, _MOST_ELEMENTS)) is not None:
+            offered = examples(description, signature, inputs)
+            example = offered.get("tfserving") or offered["v2"]
+            return [url + example.path(name), "-d", json.dumps(example.body)]
     return [f"{url}/v2/models/{quote(min(models))}" if models else f"{url}/v1/models"]
-
-
-def _example_body(signature: Signature) -> dict[str, object] | None:
-    """None if it would not fit on a line."""
-    required = [spec for spec in signature.inputs.values() if not spec.optional]
-    shapes = [[abs(size) for size in ((1,) if s.shape is None else s.shape)] for s in required]
-    if sum(map(math.prod, shapes)) > _MOST_ELEMENTS:
-        return None
-    columns = {
-        spec.name: np.full(shape, _SAMPLES[DATATYPES[spec.datatype].kind]).tolist()
-        for spec, shape in zip(required, shapes, strict=True)
-    }
-    specs = [*required, *signature.outputs.values()]
-    if len(required) == 1 and all(spec.shape and spec.shape[0] == -1 for spec in specs):
-        return {"instances": columns[required[0].name]}
-    return {"inputs": columns}
