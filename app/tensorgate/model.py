@@ -44,6 +44,9 @@ class Model:
     path: Path
     """The version's folder."""
 
+    file: Path
+    """The model's file, in a class that a plug-in's entry point names."""
+
     parameters: dict[str, Any]
     """The `[parameters]` table of `model.toml`."""
 

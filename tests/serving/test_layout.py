@@ -1,13 +1,67 @@
 import pytest
 
-from tensorgate.serving.layout import overlooked, why_no_model
+from tensorgate.runtimes.registry import FILE_NAMES, format_of
+from tensorgate.serving.layout import is_one_model, model_file, overlooked, why_no_model
+
+HEADS = {
+    "": b"",
+    "xgboost": b'{"learner":{"attributes":{}',
+    "lightgbm": b"tree\nversion=v4\n",
+    "windows": b"\xef\xbb\xbftree\r\nversion=v4\r\n",
+    "estimator": b"\x80\x04\x8c\x1esklearn.linear_model._logistic",
+}
 
 
 def make(folder, files):
-    for name in files.split():
+    """`name=kind` is a file that starts as those of that kind do."""
+    for name, _, kind in (file.partition("=") for file in files.split()):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).touch()
+        (folder / name).write_bytes(HEADS[kind])
     return folder
+
+
+def test_the_order_of_precedence(tmp_path):
+    order = "model.py model.onnx saved_model.pb model.joblib model.skops model.ubj "
+    order += "model.json=xgboost model.txt=lightgbm model.pt2 model.pt"
+    make(tmp_path, order)
+    picked = []
+    while file := model_file(tmp_path):
+        picked.append(file.name)
+        file.unlink()
+    assert picked == [name.partition("=")[0] for name in order.split()] == FILE_NAMES
+
+
+@pytest.mark.parametrize(
+    ("files", "picked", "library"),
+    [
+        ("iris.joblib labels.txt config.json requirements.txt train.py", "iris.joblib", "sklearn"),
+        ("Iris.PKL=estimator vocabulary.pkl", "Iris.PKL", "sklearn"),
+        ("model.pkl", "model.pkl", "sklearn"),
+        ("model.bst", "model.bst", "xgboost"),
+        ("model.bst=lightgbm", "model.bst", "lightgbm"),
+        ("churn.json=xgboost model-settings.json", "churn.json", "xgboost"),
+        ("churn.txt=windows README.txt", "churn.txt", "lightgbm"),
+        ("model.txt model.json model.pt", "model.pt", "torch"),
+        ("model.json x.pt2", "x.pt2", "torch"),
+        ("net.onnx net.pt scaler.joblib", "net.onnx", "onnxruntime"),
+        ("model.joblib other.joblib", "model.joblib", "sklearn"),
+        ("model.json", "model.json", "xgboost"),
+    ],
+)
+def test_a_lone_model_may_have_any_name(tmp_path, files, picked, library):
+    file = model_file(make(tmp_path, files))
+    assert (file.name, format_of(file).library) == (picked, library)
+
+
+@pytest.mark.parametrize(
+    "stray", ["labels.txt config.json README.txt data.pkl", "model.txt", "model.json", "x.joblib"]
+)
+def test_stray_files_leave_a_repository_what_it_is(tmp_path, stray):
+    assert not is_one_model(make(tmp_path, f"a/1/model.py b/model.onnx {stray}"))
+
+
+def test_stray_files_are_no_model(tmp_path):
+    assert model_file(make(tmp_path, "labels.txt config.json data.pkl graph.pb a.py")) is None
 
 
 @pytest.mark.parametrize(
@@ -19,7 +73,9 @@ def make(folder, files):
         ("src/model.py", "the model in 'src' is one level too deep"),
         ("scaler.py", "it holds 'scaler.py'; name it model.py"),
         ("m.keras", "model.export()"),
-        ("model.pkl", "load it from a model.py"),
+        ("weights.pth", "load the weights from a model.py"),
+        ("data.pkl", "if that is an estimator, name it model.joblib"),
+        ("a.joblib b.pt", "it holds 'a.joblib', 'b.pt'; keep one, or name it model.joblib"),
         ("notes.txt", "it holds 'notes.txt'; the layout is"),
     ],
 )

@@ -1,17 +1,18 @@
-"""Serves a `Model` subclass from a `model.py`."""
+"""Serves a `Model` subclass, from a `model.py` or from an installed plug-in."""
 
 import contextlib
 import copy
 import inspect
+import pkgutil
 from collections.abc import AsyncGenerator, Awaitable, Generator, Iterator, Mapping
 from dataclasses import replace
-from types import ModuleType
 from typing import Any
 
 from tensorgate.errors import BadCall, LoadFailure, ModelFailure, NotFound
 from tensorgate.inference import Address, Description, Request, Tensors
 from tensorgate.model import Context, Model
 from tensorgate.runtimes.base import ModelSource, Runtime
+from tensorgate.runtimes.faults import cause_of, trace_of
 from tensorgate.runtimes.python_imports import ModelPackage
 from tensorgate.tensors.conform import conform, to_tensor
 from tensorgate.tensors.datatypes import DATATYPES
@@ -26,11 +27,10 @@ class PythonRuntime(Runtime):
         self._loaded = False
         self._server = source.server
         try:
-            model_class = self._find_class(self._package.run(source.file))
+            model_class = self._find_class()
             # Set before __init__, which may want them too.
             self._model = model = model_class.__new__(model_class)
-            model.path = source.file.parent
-            model.parameters = copy.deepcopy(source.config.parameters)
+            self._furnish(model, source)
             model_class.__init__(model)
             self._takes_context = self._count_arguments(model_class) > 1
         except BaseException:
@@ -43,7 +43,12 @@ class PythonRuntime(Runtime):
             map(inspect.iscoroutinefunction, (model.load, model.unload))
         )
 
-    def _find_class(self, module: ModuleType) -> type[Model]:
+    def _furnish(self, model: Model, source: ModelSource) -> None:
+        model.path = source.file.parent
+        model.parameters = copy.deepcopy(source.config.parameters)
+
+    def _find_class(self) -> type[Model]:
+        module = self._package.run(self._file)
         classes = {
             value
             for value in vars(module).values()
@@ -189,6 +194,29 @@ class PythonRuntime(Runtime):
                 await unloading
         finally:
             self._package.close()
+
+
+class PlugInRuntime(PythonRuntime):
+    """The class comes from another package's entry point, and the model's file is its data."""
+
+    def __init__(self, source: ModelSource, class_name: str) -> None:
+        self._class_name = class_name
+        super().__init__(source)
+
+    def _furnish(self, model: Model, source: ModelSource) -> None:
+        super()._furnish(model, source)
+        model.file = source.file
+
+    def _find_class(self) -> type[Model]:
+        where = f"{self._file}: its plug-in {self._class_name}"
+        try:
+            found = pkgutil.resolve_name(self._class_name)
+        except Exception as error:
+            cause = f"{where} cannot be imported: {cause_of(error)}"
+            raise LoadFailure(cause, trace_of(error)) from None
+        if not (isinstance(found, type) and issubclass(found, Model)):
+            raise LoadFailure(f"{where} is not a subclass of tensorgate.Model")
+        return found
 
 
 @contextlib.contextmanager

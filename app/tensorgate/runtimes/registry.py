@@ -1,13 +1,19 @@
 """Which runtime serves which file."""
 
+import functools
 import pkgutil
-from collections.abc import Iterable
-from dataclasses import dataclass
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from importlib.metadata import entry_points
 from importlib.util import find_spec
 from pathlib import Path
 
 from tensorgate.errors import LoadFailure
-from tensorgate.runtimes.base import Runtime
+from tensorgate.runtimes.base import ModelSource, Runtime
+
+_PLUG_IN_GROUP = "tensorgate.runtimes"
+_HEAD_BYTES = 4096
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,48 +24,140 @@ class Format:
 
     library: str = ""
     extra: str = ""
+    any_name: bool = True
+    """Whether a folder's only file with this ending is its model, whatever it is called."""
 
+    head: bytes = b""
+    """A pattern for the first bytes, where other kinds of file have the same ending."""
+
+    is_plug_in: bool = False
+
+    def has_ending_of(self, file: Path) -> bool:
+        return bool(file.suffix) and file.suffix.lower() == Path(self.file_name).suffix
+
+    def has_head_of(self, file: Path) -> bool:
+        if not self.head:
+            return True
+        if not file.is_file():
+            return False
+        try:
+            with file.open("rb") as stream:
+                return bool(re.search(self.head, stream.read(_HEAD_BYTES)))
+        except OSError:
+            return False
+
+
+_HERE = "tensorgate.runtimes"
+_JOBLIB = Format("model.joblib", f"{_HERE}.tabular.sklearn:JoblibRuntime", "sklearn", "sklearn")
+_XGBOOST = Format("model.ubj", f"{_HERE}.tabular.xgboost:XGBoostRuntime", "xgboost", "xgboost")
+_LIGHTGBM = Format(
+    "model.txt",
+    f"{_HERE}.tabular.lightgbm:LightGBMRuntime",
+    "lightgbm",
+    "lightgbm",
+    head=rb"\A(\xef\xbb\xbf)?tree\r?\nversion=",
+)
+# It names one of these libraries, or joblib has compressed it. Any other may be mere data.
+_PICKLED_MODEL = rb"sklearn|xgboost|lightgbm|\A(\x78[\x01\x5e\x9c\xda]|\x1f\x8b|BZh|\xfd7zXZ)"
 
 # In order of precedence: a model.py may load the files beside it.
 FORMATS = (
-    Format("model.py", "tensorgate.runtimes.python:PythonRuntime"),
-    Format("model.onnx", "tensorgate.runtimes.onnx:OnnxRuntime", "onnxruntime", "onnx"),
+    Format("model.py", f"{_HERE}.python:PythonRuntime", any_name=False),
+    Format("model.onnx", f"{_HERE}.onnx:OnnxRuntime", "onnxruntime", "onnx"),
     Format(
         "saved_model.pb",
-        "tensorgate.runtimes.saved_model:SavedModelRuntime",
+        f"{_HERE}.saved_model:SavedModelRuntime",
         "tensorflow",
         "tensorflow",
+        any_name=False,
     ),
+    _JOBLIB,
+    Format("model.skops", f"{_HERE}.tabular.sklearn:SkopsRuntime", "skops", "sklearn"),
+    _XGBOOST,
+    replace(_XGBOOST, file_name="model.json", head=rb'\A(\xef\xbb\xbf)?\s*\{\s*"learner"'),
+    _LIGHTGBM,
+    Format("model.pt2", f"{_HERE}.pytorch:ExportedRuntime", "torch", "torch"),
+    Format("model.pt", f"{_HERE}.pytorch:ScriptRuntime", "torch", "torch"),
+)
+# What KServe and MLServer also take. Both boosting libraries' files go by .bst there.
+_OTHER_ENDINGS = (
+    replace(_LIGHTGBM, file_name="model.bst"),
+    replace(_XGBOOST, file_name="model.bst"),
+    replace(_JOBLIB, file_name="model.pkl", head=_PICKLED_MODEL),
+    replace(_JOBLIB, file_name="model.pickle", head=_PICKLED_MODEL),
 )
 _TRITON_BACKENDS = {
-    "python": Format("model.py", "tensorgate.runtimes.triton.python:TritonPythonRuntime"),
+    "python": Format("model.py", f"{_HERE}.triton.python:TritonPythonRuntime"),
     "onnxruntime": Format(
-        "model.onnx", "tensorgate.runtimes.triton.onnx:TritonOnnxRuntime", "onnxruntime", "onnx"
+        "model.onnx", f"{_HERE}.triton.onnx:TritonOnnxRuntime", "onnxruntime", "onnx"
     ),
-    "ensemble": Format("config.pbtxt", "tensorgate.runtimes.triton.ensemble:EnsembleRuntime"),
+    "ensemble": Format("config.pbtxt", f"{_HERE}.triton.ensemble:EnsembleRuntime"),
 }
 FILE_NAMES = [format.file_name for format in FORMATS]
 
 
-def pick_model_file(names: Iterable[str]) -> str | None:
-    """Choose among a folder's files. A lone ONNX file may have any name."""
-    by_folded = {name.lower(): name for name in sorted(names)}
-    for standard in FILE_NAMES:
-        if standard in by_folded:
-            return by_folded[standard]
-    graphs = [name for folded, name in by_folded.items() if folded.endswith(".onnx")]
-    return graphs[0] if len(graphs) == 1 else None
+@functools.cache
+def _plug_ins() -> list[Format]:
+    """Only their names are read here, so that a broken one harms none but its own models."""
+    points = sorted((x.name.lower(), x.value) for x in entry_points(group=_PLUG_IN_GROUP))
+    return [Format(name, value, any_name=False, is_plug_in=True) for name, value in points]
+
+
+def _formats() -> Iterator[Format]:
+    """Lazy, so that installed packages are searched only for a file that is not one of ours."""
+    yield from FORMATS
+    yield from _OTHER_ENDINGS
+    yield from _plug_ins()
+
+
+def has_standard_name(file: Path) -> bool:
+    return any(x.file_name == file.name.lower() and x.has_head_of(file) for x in _formats())
+
+
+def freely_named(files: Iterable[Path]) -> list[Path]:
+    """Those that would be a folder's model if they were alone in it."""
+    formats = [format for format in (*FORMATS, *_OTHER_ENDINGS) if format.any_name]
+    return [f for f in files if any(x.has_ending_of(f) and x.has_head_of(f) for x in formats)]
+
+
+def pick_model_file(files: Sequence[Path]) -> Path | None:
+    """Choose among a folder's files: one with a standard name, or else the only model there."""
+    if not files:
+        return None
+    by_name = {file.name.lower(): file for file in sorted(files)}
+    doubtful = None
+    for format in _formats():
+        if file := by_name.get(format.file_name):
+            if format.has_head_of(file):
+                return file
+            doubtful = doubtful or file  # If there is no better, its load says what is wrong.
+    models = freely_named(files)
+    # An ONNX graph often lies beside what it was exported from.
+    models = [file for file in models if file.suffix.lower() == ".onnx"] or models
+    return models[0] if len(models) == 1 else doubtful
 
 
 def format_of(file: Path) -> Format | None:
-    suffix = file.suffix.lower()
-    return next((format for format in FORMATS if Path(format.file_name).suffix == suffix), None)
+    for format in _formats():
+        if format.file_name == file.name.lower() and format.has_head_of(file):
+            return format
+    formats = [format for format in _formats() if format.has_ending_of(file)]
+    return next((x for x in formats if x.has_head_of(file)), formats[0] if formats else None)
 
 
-def runtime_for(file: Path, triton_backend: str | None) -> type[Runtime]:
+def runtime_for(file: Path, triton_backend: str | None) -> Callable[[ModelSource], Runtime]:
     format = _TRITON_BACKENDS[triton_backend] if triton_backend else format_of(file)
     if format is None:
         raise LoadFailure(f"{file}: not a kind of model file ({', '.join(FILE_NAMES)})")
+    if format.is_plug_in:
+        rivals = [x.runtime for x in _plug_ins() if x.file_name == format.file_name]
+        if len(set(rivals)) > 1:
+            raise LoadFailure(f"{file} is claimed by {' and '.join(rivals)}; uninstall all but one")
+        plug_in = pkgutil.resolve_name(f"{_HERE}.python:PlugInRuntime")
+        return functools.partial(plug_in, class_name=format.runtime)
+    if format.head != _PICKLED_MODEL and not format.has_head_of(file):
+        file.open("rb").close()  # If it cannot be read, that is the cause.
+        raise LoadFailure(f"{file} is not a model as {format.library}'s save_model() writes it")
     if format.library and find_spec(format.library) is None:
         raise LoadFailure(
             f"{file} needs {format.library}, which is not installed; in Tensorgate's source "

@@ -5,18 +5,26 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from tensorgate.errors import ConfigError
-from tensorgate.runtimes.registry import FILE_NAMES, pick_model_file
+from tensorgate.runtimes.registry import (
+    FILE_NAMES,
+    freely_named,
+    has_standard_name,
+    pick_model_file,
+)
 from tensorgate.runtimes.triton import config as triton_config
 from tensorgate.serving.fingerprint import CONFIG_FILE, entries
 from tensorgate.wording import listing, quote
 
-_LAYOUT = f"the layout is <model>/<version number>/<{' or '.join(FILE_NAMES)}>"
+_LAYOUT = f"the layout is <model>/<version number>/<file>, with one of {', '.join(FILE_NAMES)}"
 _VERSION_LIKE = re.compile(r"(?:v|version)?[-_ ]?([0-9]+)(?:\.[0-9]+)*", re.IGNORECASE)
 _FIXES = {
     ".py": "name it model.py",
-    ".onnx": "keep one, or name it model.onnx",
     **dict.fromkeys((".keras", ".h5"), "write a SavedModel with model.export()"),
-    **dict.fromkeys((".pkl", ".joblib", ".pt", ".pth", ".pt2"), "load it from a model.py"),
+    **dict.fromkeys((".pkl", ".pickle"), "if that is an estimator, name it model.joblib"),
+    **dict.fromkeys(
+        (".pth", ".ckpt", ".safetensors"),
+        "load the weights from a model.py, or write a model.pt2 with torch.export.save()",
+    ),
 }
 
 
@@ -28,9 +36,12 @@ def version_folders(folder: Path) -> list[Path]:
     return [Path(e.path) for e in entries(folder) if is_number(e.name) and e.is_dir()]
 
 
+def _files(folder: Path) -> list[Path]:
+    return [folder / entry.name for entry in entries(folder) if not entry.is_dir()]
+
+
 def model_file(folder: Path) -> Path | None:
-    name = pick_model_file(entry.name for entry in entries(folder) if not entry.is_dir())
-    return folder / name if name else None
+    return pick_model_file(_files(folder))
 
 
 def file_named(name: str, folder: Path) -> Path | None:
@@ -50,11 +61,11 @@ def holds_a_model(folder: Path) -> bool:
 
 def is_one_model(folder: Path) -> bool:
     file = model_file(folder)
-    if _is_configured(folder) or (file and file.name.lower() in FILE_NAMES):
+    if _is_configured(folder) or (file and has_standard_name(file)):
         return True
     versions = version_folders(folder)
     others = [Path(e.path) for e in entries(folder) if e.is_dir() and not is_number(e.name)]
-    # A model may be named with digits, and a stray ONNX file may lie among models.
+    # A model may be named with digits, and a stray model file may lie among models.
     if any(version_folders(version) and not model_file(version) for version in versions):
         return False
     if versions:
@@ -83,6 +94,9 @@ def model_folder(location: Path) -> Path:
 
 def why_no_model(folder: Path) -> str:
     """What the folder holds in place of a model, and the likely fix."""
+    if len(rivals := freely_named(_files(folder))) > 1:
+        names = listing([file.name for file in rivals])
+        return f"it holds {names}; keep one, or name it model{rivals[0].suffix.lower()}"
     inside = [Path(entry.path) for entry in entries(folder)]
     for path in inside:
         if path.is_dir() and holds_a_model(path):
