@@ -13,6 +13,7 @@ from typing import Any, TypeAlias
 
 from tensorgate.errors import ConfigError
 from tensorgate.pbtxt.syntax import Block, Entry, Place, Token, parse
+from tensorgate.text_files import read_utf8
 from tensorgate.wording import quote, suggestion
 
 Schema: TypeAlias = dict[str, Any]
@@ -53,12 +54,7 @@ class Message(dict[str, Any]):
 
 
 def read_file(file: Path, schema: Schema) -> Message:
-    try:
-        return read_text(file.read_text("utf-8-sig"), schema, str(file))
-    except UnicodeDecodeError as error:
-        raise ConfigError(f"{file}: not UTF-8 (at byte {error.start}); save it as UTF-8") from None
-    except OSError as error:
-        raise ConfigError(f"cannot read {file}: {error.strerror}") from None
+    return read_text(read_utf8(file), schema, str(file))
 
 
 def read_text(text: str, schema: Schema, file: str) -> Message:

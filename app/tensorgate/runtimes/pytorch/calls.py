@@ -1,0 +1,89 @@
+"""Around a call to a PyTorch model: its values' names and datatypes, and whose fault an error is."""
+
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from tensorgate.errors import Fault, InvalidInput, LoadFailure, ModelFailure, ResourceExhausted
+from tensorgate.inference import Tensors
+from tensorgate.runtimes.faults import trace_of
+from tensorgate.tensors.datatypes import DATATYPES
+from tensorgate.wording import quote, shorten
+
+DTYPES = {
+    name: getattr(torch, datatype.dtype.name)
+    for name, datatype in DATATYPES.items()
+    if datatype.kind != "bytes"
+}
+_DATATYPES = {dtype: name for name, dtype in DTYPES.items()}
+
+# PyTorch raises RuntimeError for nearly everything, so only the text tells a caller's mistake.
+_REFUSAL = re.compile(
+    r"guard failed|runtime assertion failed|expected input|cannot be multiplied|must match"
+    r"|out of (range|bounds)|is invalid for input|size mismatch|inconsistent tensor size"
+    r"|must be equal to|too small|can't be greater than|expected .*\b\dD\b|at least \dD"
+    r"|normalized_shape|should contain \d+ elements|cannot reshape|number of dim|non-zero size"
+    r"|must be a (matrix|\dD tensor)|^(AssertionError|builtins\.ValueError)",
+    re.IGNORECASE,
+)
+_OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory")
+
+
+def datatype_of(dtype: Any, name: str, file: Path) -> str:
+    if dtype not in _DATATYPES:
+        spelling = "BF16" if dtype == torch.bfloat16 else dtype
+        raise LoadFailure(
+            f"{file}: tensor {quote(name)} has the unsupported datatype {spelling}; "
+            "convert it inside the model's forward"
+        )
+    return _DATATYPES[dtype]
+
+
+def output_name(path: tuple[Any, ...]) -> str:
+    """A result's keys and field names are kept. What has none is `output`, or `output_0` and on."""
+    if not path:
+        return "output"
+    first = f"output_{path[0]}" if isinstance(path[0], int) else path[0]
+    return ".".join(map(str, (first, *path[1:])))
+
+
+def leaves(value: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Any]]:
+    """The values inside dicts, tuples and lists, with the keys that lead to each.
+
+    A list of plain numbers or strings is one value.
+    """
+    if isinstance(value, Mapping):
+        children = list(value.items())
+    elif isinstance(value, tuple):
+        children = list(zip(getattr(value, "_fields", range(len(value))), value, strict=True))
+    elif isinstance(value, list) and not all(isinstance(x, int | float | str) for x in value):
+        children = list(enumerate(value))
+    else:
+        yield path, value
+        return
+    for key, child in children:
+        yield from leaves(child, (*path, key))
+
+
+def last_words(error: Exception) -> str:
+    """TorchScript puts the model's source before the cause, which is not for callers to see."""
+    text = str(error).strip()
+    if "Traceback of TorchScript" in text:
+        text = re.split(r"^(?=RuntimeError: |[\w.]+(?:Error|Exception): )", text, flags=re.M)[-1]
+    return shorten(" ".join(text.removeprefix("RuntimeError: ").split()), 300)
+
+
+def as_fault(error: Exception, inputs: Tensors, advice: str = "") -> Fault:
+    cause = last_words(error)
+    if _OUT_OF_MEMORY.search(cause):
+        return ResourceExhausted(f"PyTorch ran out of memory: {cause}")
+    if isinstance(error, IndexError) or _REFUSAL.search(cause):
+        shapes = {name: list(array.shape) for name, array in inputs.items()}
+        return InvalidInput(
+            f"the model refused the input: {cause.removeprefix('builtins.')}; "
+            f"the shapes sent were {shorten(str(shapes), 200)}"
+        )
+    return ModelFailure(cause + advice, trace_of(error))

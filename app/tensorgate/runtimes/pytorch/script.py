@@ -1,0 +1,188 @@
+"""Serves a TorchScript module, traced or scripted.
+
+The format gives tensors no datatypes or shapes. Those of the inputs come from `script_inputs`,
+and those of the outputs from model.toml, a trial call, or at worst the return type.
+"""
+
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from tensorgate.errors import InvalidInput, LoadFailure, ModelFailure
+from tensorgate.inference import DEFAULT_SIGNATURE, Description, Request, Signature, Tensors
+from tensorgate.runtimes.base import ModelSource, Runtime
+from tensorgate.runtimes.pytorch.calls import (
+    as_fault,
+    datatype_of,
+    last_words,
+    leaves,
+    output_name,
+)
+from tensorgate.runtimes.pytorch.loading import prepare, warn_of_training_mode
+from tensorgate.runtimes.pytorch.script_inputs import (
+    PLAIN_TYPES,
+    Argument,
+    is_traced,
+    readings_of_inputs,
+    weights_datatype,
+    without_optional,
+)
+from tensorgate.tensors.conform import conform, to_tensor
+from tensorgate.tensors.datatypes import BY_DTYPE, DATATYPES, Array
+from tensorgate.tensors.spec import TensorSpec
+from tensorgate.wording import listing, quote
+
+_DECLARE = "declare the model's tensors under [torchscript] in model.toml"
+
+
+class ScriptRuntime(Runtime):
+    def __init__(self, source: ModelSource) -> None:
+        self._device = prepare(source, "script")
+        self._file = source.file
+        self._module = _load(source, self._device)
+        declared = [x.spec() for x in source.config.torchscript.outputs]
+        self._declared_names = [spec.name for spec in declared]
+
+        # The first reading that the model accepts; the last one stands even if it is not tried.
+        for arguments in readings_of_inputs(self._module, source):
+            self._arguments = {argument.spec.name: argument for argument in arguments}
+            if (trial := self._try(arguments)) is not None:
+                break
+        outputs = declared or (self._specs_of(trial) if trial else self._specs_of_return_type())
+        self._outputs = {spec.name: spec for spec in outputs}
+        if trial is not None:
+            try:
+                self._arrays(trial, list(self._outputs))
+            except ModelFailure as failure:
+                raise LoadFailure(f"{source.file}: {failure}") from None
+
+        is_exact = all(argument.is_exact for argument in arguments)
+        self._advice = "" if is_exact else f"; if an input's datatype is wrong, {_DECLARE}"
+        signature = Signature.of([x.spec for x in arguments], outputs, checks_shapes=is_exact)
+        self.description = Description("pytorch_libtorch", {DEFAULT_SIGNATURE: signature})
+
+    def run(self, request: Request) -> Tensors:
+        try:
+            results = self._call(request.inputs)
+        except InvalidInput:
+            raise
+        except Exception as error:
+            raise as_fault(error, request.inputs, self._advice) from None
+        return self._arrays(results, request.outputs)
+
+    def _call(self, inputs: Tensors) -> dict[str, Any]:
+        with torch.inference_mode():
+            values = {name: None for name, x in self._arguments.items() if x.defaults_to_none}
+            for name, array in inputs.items():
+                values[name] = self._arguments[name].value(array, self._device)
+            result = self._module(**values)
+        results = {output_name(path): value for path, value in leaves(result)}
+        names = self._declared_names
+        # Declared names that are not the model's own rename its outputs, in order.
+        if len(names) == len(results) and results.keys().isdisjoint(names):
+            return dict(zip(names, results.values(), strict=True))
+        return results
+
+    def _try(self, arguments: Sequence[Argument]) -> dict[str, Any] | None:
+        needed = [argument for argument in arguments if not argument.spec.optional]
+        if any(argument.trial_shape is None for argument in needed):
+            return None
+        try:
+            return self._call({argument.spec.name: argument.zeros() for argument in needed})
+        except Exception:  # Zeros prove nothing against a model: it may need real values.
+            return None
+
+    def _arrays(self, results: dict[str, Any], names: Sequence[str]) -> Tensors:
+        arrays = {}
+        for name in names:
+            spec, value = self._outputs[name], results.get(name)
+            if value is None and name in results and spec.optional:
+                continue
+            if value is None:
+                returned = [key for key in results if results[key] is not None]
+                raise ModelFailure(f"it returned {listing(returned)}, and no {quote(name)}")
+            arrays[name] = self._array(value, spec)
+        return arrays
+
+    def _array(self, value: Any, spec: TensorSpec) -> Array:
+        if torch.is_tensor(value):
+            if (came := datatype_of(value.dtype, spec.name, self._file)) != spec.datatype:
+                raise ModelFailure(
+                    f"output {quote(spec.name)} is {came}, not {spec.datatype}; {_DECLARE}"
+                )
+            value = value.numpy(force=True)
+        try:
+            return conform(value, DATATYPES[spec.datatype])
+        except ValueError as error:
+            raise ModelFailure(f"output {quote(spec.name)}: {error}") from None
+
+    def _specs_of(self, trial: dict[str, Any]) -> list[TensorSpec]:
+        inputs = [x for x in self._arguments.values() if x.trial_shape]
+        rows = {x.trial_shape[0] for x in inputs if x.trial_shape and x.has_rows}
+        is_open = any(-1 in (x.spec.shape or ())[1:] for x in inputs)
+        specs = []
+        for name, value in trial.items():
+            if value is None or (isinstance(value, list) and not value):
+                return self._specs_of_return_type()
+            if torch.is_tensor(value):
+                datatype = datatype_of(value.dtype, name, self._file)
+            else:
+                value = to_tensor(value)
+                datatype = BY_DTYPE[value.dtype].name
+            shape = [
+                -1 if (size in rows if axis == 0 else is_open) else size
+                for axis, size in enumerate(np.shape(value))
+            ]
+            specs.append(TensorSpec(name, datatype, shape))
+        return specs
+
+    def _specs_of_return_type(self) -> list[TensorSpec]:
+        return list(self._specs_of_type(self._module.forward.schema.returns[0].type, ()))
+
+    def _specs_of_type(self, kind: Any, path: tuple[Any, ...]) -> Iterator[TensorSpec]:
+        kind, is_optional = without_optional(kind)
+        name = output_name(path)
+        if isinstance(kind, torch.TensorType):
+            yield TensorSpec(
+                name, weights_datatype(self._module, name, self._file), None, is_optional
+            )
+        elif str(kind) in PLAIN_TYPES:
+            yield TensorSpec(name, *PLAIN_TYPES[str(kind)], is_optional)
+        elif isinstance(kind, torch.TupleType) and not is_optional:
+            for key, element in zip(_keys(kind), kind.elements(), strict=True):
+                yield from self._specs_of_type(element, (*path, key))
+        else:
+            raise LoadFailure(f"{self._file}: forward returns a {kind}; {_DECLARE}")
+
+
+def _keys(kind: Any) -> Sequence[str | int]:
+    """A named tuple's fields show only in its text: NamedTuple(a : Tensor, b : int)."""
+    text: str = kind.str()
+    if not text.startswith("NamedTuple("):
+        return range(len(kind.elements()))
+    for element in kind.elements():
+        text = text.replace(f" : {element.str()}", "", 1)
+    return text.removeprefix("NamedTuple(").removesuffix(")").split(", ")
+
+
+def _load(source: ModelSource, device: Any) -> Any:
+    # Its deprecation is news for whoever writes models, and the server can do nothing about it.
+    warnings.filterwarnings("ignore", "`torch.jit.load` is", DeprecationWarning)
+    try:
+        module = torch.jit.load(source.file, device, _restore_shapes=True)
+    except Exception as error:
+        raise LoadFailure(
+            f"{source.file}: PyTorch {torch.__version__} cannot load it: {last_words(error)}"
+        ) from None
+    if not hasattr(module, "forward"):
+        raise LoadFailure(f"{source.file}: the module has no forward method")
+    if is_traced(module):
+        for layer in module.modules():
+            name = layer.original_name
+            if getattr(layer, "training", False) and name.startswith(("Dropout", "BatchNorm")):
+                warn_of_training_mode(source, name)
+                break
+    return module.eval()

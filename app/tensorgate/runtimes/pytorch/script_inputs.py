@@ -1,0 +1,170 @@
+"""What a TorchScript module's `forward` takes.
+
+A tensor's datatype and shape come from model.toml, else from the example that it was traced with,
+else from its first layer. Only the first of these binds callers to the shape.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from tensorgate.errors import InvalidInput, LoadFailure
+from tensorgate.runtimes.base import ModelSource
+from tensorgate.runtimes.pytorch.calls import datatype_of
+from tensorgate.tensors.datatypes import DATATYPES, Array
+from tensorgate.tensors.spec import TensorSpec, fits, shape_mismatch
+from tensorgate.wording import quote, unknown
+
+_SCALARS = {"bool": "BOOL", "int": "INT64", "float": "FP64", "str": "BYTES"}
+PLAIN_TYPES: dict[str, tuple[str, list[int]]] = {
+    **{kind: (datatype, []) for kind, datatype in _SCALARS.items()},
+    **{f"List[{kind}]": (datatype, [-1]) for kind, datatype in _SCALARS.items()},
+}
+# More than one, so that an output's rows can be told from its other sizes, and none is squeezed.
+_TRIAL_ROWS = 2
+_TRIAL_LENGTH = 8
+_TRIAL_SIDE = 224
+
+
+@dataclass(frozen=True, slots=True)
+class Argument:
+    spec: TensorSpec
+    is_tensor: bool
+    is_exact: bool
+    """Whether the spec was stated, and not worked out."""
+
+    trial_shape: Sequence[int] | None
+    defaults_to_none: bool = False
+    """An Optional with no default: callers may leave it out, but we must pass it."""
+
+    @property
+    def has_rows(self) -> bool:
+        return tuple(self.spec.shape or ())[:1] == (-1,)
+
+    def zeros(self) -> Array:
+        datatype = DATATYPES[self.spec.datatype]
+        return np.full(
+            self.trial_shape or (), b"" if datatype.kind == "bytes" else 0, datatype.dtype
+        )
+
+    def value(self, array: Array, device: Any) -> Any:
+        name = self.spec.name
+        if self.is_exact and not fits(array.shape, self.spec.shape):
+            raise InvalidInput(
+                f"input {quote(name)}: {shape_mismatch(array.shape, self.spec.shape)}"
+            )
+        if self.is_tensor:
+            return torch.from_numpy(array).to(device)
+        if array.dtype.kind != "O":
+            return array.tolist()
+        try:
+            texts = [item.decode() for item in array.flat]
+        except UnicodeDecodeError:
+            raise InvalidInput(
+                f"input {quote(name)}: TorchScript strings must be UTF-8, got other bytes"
+            ) from None
+        return texts if array.ndim else texts[0]
+
+
+def without_optional(kind: Any) -> tuple[Any, bool]:
+    is_optional = isinstance(kind, torch.OptionalType)
+    return kind.getElementType() if is_optional else kind, is_optional
+
+
+def is_traced(module: Any) -> bool:
+    return any(map(_example, _recorded_types(module)))
+
+
+def weights_datatype(module: Any, name: str, file: Path) -> str:
+    dtypes = (weight.dtype for weight in module.parameters() if weight.is_floating_point())
+    return datatype_of(next(dtypes, torch.float32), name, file)
+
+
+def readings_of_inputs(module: Any, source: ModelSource) -> Iterator[list[Argument]]:
+    """The ways to read `forward`'s arguments, from the most telling to the safest."""
+    arguments = list(_arguments(module, source))
+    tensors = [x for x in arguments if x.is_tensor and not x.spec.optional]
+    if len(tensors) == 1 and tensors[0].spec.shape is None and not tensors[0].is_exact:
+        if guess := _as_the_first_layer_takes(tensors[0], module):
+            yield [guess if argument is tensors[0] else argument for argument in arguments]
+    yield arguments
+
+
+def _recorded_types(module: Any) -> list[Any]:
+    return [value.type() for value in module.graph.inputs()][1:]
+
+
+def _example(kind: Any) -> Any:
+    return kind if isinstance(kind, torch.TensorType) and kind.sizes() is not None else None
+
+
+def _arguments(module: Any, source: ModelSource) -> Iterator[Argument]:
+    parameters, file = module.forward.schema.arguments[1:], source.file
+    declared = {tensor.name: tensor.spec() for tensor in source.config.torchscript.inputs}
+    tensors = [
+        x.name for x in parameters if isinstance(without_optional(x.type)[0], torch.TensorType)
+    ]
+    for name, spec in declared.items():
+        if name not in tensors:
+            raise LoadFailure(
+                f"{file}: [torchscript]: {unknown('tensor', name, tensors, 'forward')}"
+            )
+        if spec.datatype == "BYTES":
+            raise LoadFailure(f"{file}: [torchscript]: tensor {quote(name)} cannot hold BYTES")
+
+    for parameter, recorded in zip(parameters, _recorded_types(module), strict=True):
+        name, has_default = parameter.name, parameter.has_default_value()
+        kind, is_optional = without_optional(parameter.type)
+        if name in declared:
+            argument = Argument(declared[name], True, True, _trial_shape(declared[name]))
+        elif example := _example(recorded):
+            sizes = example.sizes()
+            shape = [-1, *sizes[1:]] if sizes else []
+            spec = TensorSpec(name, datatype_of(example.dtype(), name, file), shape)
+            argument = Argument(spec, True, False, sizes)
+        elif name in tensors:
+            spec = TensorSpec(name, weights_datatype(module, name, file), None)
+            argument = Argument(spec, True, False, None)
+        elif str(kind) in PLAIN_TYPES:
+            spec = TensorSpec(name, *PLAIN_TYPES[str(kind)])
+            argument = Argument(spec, False, True, _trial_shape(spec))
+        elif has_default:
+            continue
+        else:
+            raise LoadFailure(
+                f"{file}: forward's argument {quote(name)} is a {kind}, which no tensor can "
+                "carry; give each tensor an argument of its own, or use torch.export"
+            )
+        yield replace(
+            argument,
+            spec=replace(argument.spec, optional=has_default or is_optional),
+            defaults_to_none=is_optional and not has_default,
+        )
+
+
+def _trial_shape(spec: TensorSpec) -> list[int] | None:
+    if spec.shape is None:
+        return None
+    open_size = _TRIAL_SIDE if len(spec.shape) == 4 else _TRIAL_LENGTH
+    return [
+        size if size != -1 else open_size if axis else _TRIAL_ROWS
+        for axis, size in enumerate(spec.shape)
+    ]
+
+
+def _as_the_first_layer_takes(argument: Argument, module: Any) -> Argument | None:
+    layers = (x for x in module.modules() if torch.is_tensor(getattr(x, "weight", None)))
+    if (layer := next(layers, None)) is None:
+        return None
+    spec, sizes = argument.spec, list(layer.weight.shape)
+    if layer.original_name == "Embedding":
+        spec = replace(spec, datatype="INT64", shape=[-1, -1])
+    elif layer.original_name in ("Linear", "Conv1d", "Conv2d"):
+        spec = replace(spec, shape=[-1, sizes[1], *[-1] * len(sizes[2:])])
+    else:
+        return None
+    return replace(argument, spec=spec, trial_shape=_trial_shape(spec))
