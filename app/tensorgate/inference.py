@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple, Self, TypeAlias
 from tensorgate.errors import Fault, InvalidInput
 from tensorgate.tensors.datatypes import BY_DTYPE, Array
 from tensorgate.tensors.spec import TensorSpec, fits, shape_mismatch
+from tensorgate.tensors.table import Table
 from tensorgate.wording import listing, quote, unknown
 
 DEFAULT_SIGNATURE = "serving_default"
@@ -63,6 +64,17 @@ class Signature:
     variants: Mapping[str, Sequence[TensorSpec]] = field(default_factory=dict)
     """The other datatypes, each with its shape, in which an input may come."""
 
+    table: Table | None = None
+    """Set for a tabular model, whose inputs may come in any form that this can arrange."""
+
+    usual_outputs: tuple[str, ...] = ()
+    """Set where the other outputs come only on request."""
+
+    @property
+    def default_outputs(self) -> tuple[str, ...]:
+        """What a caller gets who names none."""
+        return self.usual_outputs or tuple(self.outputs)
+
     @classmethod
     def of(
         cls,
@@ -100,16 +112,22 @@ class Signature:
             raise InvalidInput(f"missing input {listing(missing)}; got {listing(given)}")
 
     def check(self, request: Request) -> None:
-        """Check a request that was not decoded against this signature."""
-        for name, array in request.inputs.items():
+        """Check a request that was not decoded against this signature, and arrange its table."""
+        if self.table:
+            request.inputs = self.table.arrange(request.inputs)
+        else:
+            self._check_inputs(request.inputs)
+        for name in request.outputs:
+            self.output(name)
+
+    def _check_inputs(self, inputs: Tensors) -> None:
+        for name, array in inputs.items():
             came = BY_DTYPE[array.dtype].name
             spec = self.variant(self.input(name), came)
             if came != spec.datatype:
                 raise InvalidInput(f"input {quote(name)}: expected {spec.datatype}, got {came}")
             self.check_shape(spec, array.shape)
-        self.check_complete(request.inputs)
-        for name in request.outputs:
-            self.output(name)
+        self.check_complete(inputs)
 
 
 @dataclass(frozen=True, slots=True)
@@ -150,6 +168,9 @@ class Description:
 
     sequences: SequenceRules | None = None
     class_labels: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    classes: Sequence[Any] = ()
+    """A classifier's classes as JSON values, in the order of its scores."""
+
     triton_config: Mapping[str, Any] | None = None
     signature_defs: Mapping[str, Any] | None = None
     """A SavedModel's own account of its signatures."""

@@ -38,16 +38,17 @@ def model_metadata(name: str, version: int, description: Description) -> dict[st
     signatures = description.signature_defs or {
         key: _signature(value) for key, value in description.signatures.items()
     }
+    classes = {"classes": description.classes} if description.classes else {}
     return {
         "model_spec": {"name": name, "signature_name": "", "version": str(version)},
-        "metadata": {"signature_def": {"signature_def": signatures}},
+        "metadata": {"signature_def": {"signature_def": signatures}, **classes},
     }
 
 
 def _signature(signature: Signature) -> dict[str, Any]:
     return {
         "inputs": {name: _tensor(spec) for name, spec in signature.inputs.items()},
-        "outputs": {name: _tensor(spec) for name, spec in signature.outputs.items()},
+        "outputs": {name: _tensor(signature.outputs[name]) for name in signature.default_outputs},
         "method_name": "tensorflow/serving/predict",
         "defaults": {},
     }

@@ -7,6 +7,7 @@ import orjson
 
 from tensorgate.errors import InvalidInput
 from tensorgate.inference import Description, Request, Signature, Tensors
+from tensorgate.protocols.tf_tables import is_named, read_table
 from tensorgate.protocols.wire import Body, Reply
 from tensorgate.tensors import b64
 from tensorgate.tensors.datatypes import BY_DTYPE, DATATYPES, Datatype
@@ -14,9 +15,11 @@ from tensorgate.tensors.json_document import describe, is_list, read_document
 from tensorgate.tensors.json_reader import read_rows, read_tensor
 from tensorgate.tensors.json_writer import write_rows, write_tensor
 from tensorgate.tensors.spec import TensorSpec
+from tensorgate.tensors.table import Table
 from tensorgate.wording import listing, quote, suggestion, unknown
 
 _BASE64_SUFFIX = "_bytes"
+_V2_KEYS = {"name", "datatype", "shape", "data", "parameters"}
 
 
 @dataclass(slots=True)
@@ -85,6 +88,8 @@ def _interpret(document: dict[str, Any], description: Description) -> PredictCal
             'the body needs exactly one of "instances" (rows) and "inputs" (columns); '
             f"it has {'both' if in_rows else listing(document)}"
         )
+    if signature.table:
+        return _with_table(document, in_rows, signature, signature.table)
     if in_rows:
         inputs = _read_instances(document["instances"], signature)
     else:
@@ -94,11 +99,22 @@ def _interpret(document: dict[str, Any], description: Description) -> PredictCal
         if signature.variants:
             spec = signature.variant(spec, BY_DTYPE[array.dtype].name)
         signature.check_shape(spec, array.shape)
-    return PredictCall(Request(inputs, tuple(signature.outputs), signature.name), in_rows)
+    return PredictCall(Request(inputs, signature.default_outputs, signature.name), in_rows)
 
 
-def _is_named(value: object) -> bool:
-    return type(value) is dict and not b64.is_element(value)
+def _with_table(
+    document: dict[str, Any], in_rows: bool, signature: Signature, table: Table
+) -> PredictCall:
+    key = "instances" if in_rows else "inputs"
+    value = document[key]
+    if in_rows:
+        _check_instances(value)
+    elif type(value) is list and value and is_named(value[0]):
+        if not any(table.find(name) for name in value[0].keys() - _V2_KEYS):
+            _refuse_objects(value[0])
+        in_rows = True  # Only KServe takes this form, and it answers with "predictions".
+    inputs = read_table(value, key, table)
+    return PredictCall(Request(inputs, signature.default_outputs, signature.name), in_rows)
 
 
 def _datatype(value: Any, spec: TensorSpec, signature: Signature) -> Datatype:
@@ -131,10 +147,14 @@ def _only_input(signature: Signature) -> TensorSpec | None:
     return specs[0] if len(specs) == 1 else None
 
 
-def _read_instances(instances: Any, signature: Signature) -> Tensors:
+def _check_instances(instances: Any) -> None:
     if not is_list(instances) or not instances:
         raise InvalidInput(f'"instances" must be a non-empty list, got {describe(instances)}')
-    if type(instances) is list and _is_named(instances[0]):
+
+
+def _read_instances(instances: Any, signature: Signature) -> Tensors:
+    _check_instances(instances)
+    if type(instances) is list and is_named(instances[0]):
         return _read_named_instances(instances, signature)
     return _read_bare(instances, signature, "each instance")
 
@@ -158,7 +178,7 @@ def _read_named_instances(instances: list[Any], signature: Signature) -> Tensors
 
 def _unlike_first(instance: Any, first: list[TensorSpec], signature: Signature) -> str:
     names = [spec.name for spec in first]
-    if not _is_named(instance):
+    if not is_named(instance):
         return f"expected an object with {listing(names)}, like the first; got {describe(instance)}"
     if strangers := [name for name in instance if name not in signature.inputs]:
         return unknown("input", strangers[0], signature.inputs)
@@ -168,7 +188,7 @@ def _unlike_first(instance: Any, first: list[TensorSpec], signature: Signature) 
 
 
 def _read_columns(columns: Any, signature: Signature) -> Tensors:
-    if not _is_named(columns):
+    if not is_named(columns):
         if type(columns) is list and columns:
             _refuse_objects(columns[0])
         return _read_bare(columns, signature, '"inputs"')
@@ -185,7 +205,7 @@ def _read_columns(columns: Any, signature: Signature) -> Tensors:
 
 
 def _refuse_objects(first: Any) -> None:
-    if not _is_named(first) or "b64" in first:
+    if not is_named(first) or "b64" in first:
         return
     if "name" in first and first.keys() & {"datatype", "shape", "data"}:
         raise InvalidInput("this looks like a KServe v2 body, which goes to /v2/models/NAME/infer")

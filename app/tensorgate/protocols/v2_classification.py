@@ -20,7 +20,8 @@ def check_classifiable(name: str, datatype: str, count: int) -> None:
 def top_classes(name: str, scores: Array, count: int, description: Description) -> Array:
     check_classifiable(name, BY_DTYPE[scores.dtype].name, count)
     labels = description.class_labels.get(name, ())
-    batch = scores.shape[:1] if description.is_batched else ()
+    is_tabular = any(signature.table for signature in description.signatures.values())
+    batch = scores.shape[:1] if is_tabular or description.is_batched else ()
     rows = scores.reshape(math.prod(batch), math.prod(scores.shape[len(batch) :]))
     is_float = rows.dtype.kind == "f"
     # Inverting an integer's bits reverses the order, and unlike negating cannot overflow.

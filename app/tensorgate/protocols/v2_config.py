@@ -5,6 +5,7 @@ from typing import Any
 
 from tensorgate.inference import DEFAULT_SIGNATURE, Description, Signature
 from tensorgate.model_config import ModelConfig
+from tensorgate.tensors.datatypes import DATATYPES
 from tensorgate.tensors.spec import TensorSpec
 
 
@@ -36,6 +37,6 @@ def model_config(name: str, description: Description, config: ModelConfig) -> Ma
 def _tensor(spec: TensorSpec, is_batched: bool) -> dict[str, Any]:
     return {
         "name": spec.name,
-        "data_type": f"TYPE_{spec.datatype.replace('BYTES', 'STRING')}",
+        "data_type": DATATYPES[spec.datatype].config_name,
         "dims": list([-1] if spec.shape is None else spec.shape)[is_batched:],
     }

@@ -38,14 +38,19 @@ def decode(body: Body, description: Description) -> GenerateCall:
     given = {name: members.pop(name) for name in signature.inputs if name in members}
     signature.check_complete(given)
     request = start_request({"id": members.pop("id", None), "parameters": members})
-    request.signature, request.outputs = signature.name, tuple(signature.outputs)
+    request.signature, request.outputs = signature.name, signature.default_outputs
     for name, value in given.items():
         spec = signature.inputs[name]
-        array = read_tensor(value, name, DATATYPES[spec.datatype])
+        if signature.table:
+            array = signature.table.read(value, name)
+        else:
+            array = read_tensor(value, name, DATATYPES[spec.datatype])
         if spec.shape is not None and array.ndim < max(2, len(spec.shape)):
             array = array.reshape(_shape(spec, array.size))
         signature.check_shape(spec, array.shape)
         request.inputs[name] = array
+    if signature.table:
+        signature.check(request)
     return GenerateCall(request)
 
 

@@ -18,6 +18,7 @@ from tensorgate.tensors.json_reader import read_tensor
 from tensorgate.tensors.json_writer import write_tensor
 from tensorgate.tensors.limits import element_count
 from tensorgate.tensors.spec import TensorSpec
+from tensorgate.tensors.table import read_cells
 from tensorgate.wording import counted, listing, quote
 
 _ENTRY = '{"name", "datatype", "shape", "data"}'
@@ -71,17 +72,22 @@ def _interpret(
     all_binary = bool(parameters and member(parameters, "binary_data_output", bool))
 
     parts = _BinaryParts(binary)
+    table = signature.table
     for index, entry in enumerate(_input_entries(document)):
-        spec = signature.input(_entry_name(entry, "inputs", index))
-        if spec.name in request.inputs:
-            raise InvalidInput(f"input {quote(spec.name)} is given twice")
-        request.inputs[spec.name] = _read_input(entry, spec, signature, parts)
-    signature.check_complete(request.inputs)
+        name = _entry_name(entry, "inputs", index)
+        spec = _as_sent(entry, name, index) if table else signature.input(name)
+        if name in request.inputs:
+            raise InvalidInput(f"input {quote(name)} is given twice")
+        request.inputs[name] = _read_input(entry, spec, signature, parts)
+    if table:
+        request.inputs = table.arrange(request.inputs)
+    else:
+        signature.check_complete(request.inputs)
     parts.check_all_taken()
 
     if "outputs" in document and (wanted := member(document, "outputs", list)):
         return _with_outputs(wanted, request, description, all_binary)
-    request.outputs = tuple(signature.outputs)
+    request.outputs = signature.default_outputs
     return InferCall(request, description, request.outputs if all_binary else ())
 
 
@@ -104,6 +110,20 @@ def _entry_name(entry: Any, key: str, index: int) -> str:
             f'{key}[{index}] must be an object with a "name" string, got {describe(entry)}'
         )
     return name
+
+
+def _as_sent(entry: dict[str, Any], name: str, index: int) -> TensorSpec:
+    """A table's tensors are read as they describe themselves, and then arranged."""
+    name = name or f"inputs[{index}]"
+    datatype = entry.get("datatype")
+    if type(datatype) is not str:
+        raise InvalidInput(
+            f'input {quote(name)}: "datatype" must be a name such as "FP64", '
+            f"got {describe(datatype)}"
+        )
+    if datatype not in DATATYPES:
+        raise InvalidInput(f"input {quote(name)}: {unknown_datatype(datatype)}")
+    return TensorSpec(name, datatype, None)
 
 
 class _BinaryParts:
@@ -157,12 +177,18 @@ def _read_input(
             raise InvalidInput(f"input {quote(name)} has both data and a binary_data_size")
         if size is not None:
             return read_binary(parts.take(name, size), name, datatype, shape)
+        if signature.table and parameters.get("content_type") == "pd_json":
+            data = _unwrapped(data, name)
+            datatype = DATATYPES["BOOL"] if bool in map(type, data) else datatype
         # MLServer's codecs write NaN as null. From anyone else it may have been Infinity.
         null_is_nan = parameters.get("content_type") is not None
     if data is None:
         raise InvalidInput(f'input {quote(name)} has neither "data" nor a binary_data_size')
 
-    array = read_tensor(data, name, datatype, null_is_nan)
+    if signature.table:
+        array = read_cells(data, name, datatype)
+    else:
+        array = read_tensor(data, name, datatype, null_is_nan)
     if array.ndim == 0 and shape:
         raise InvalidInput(f'input {quote(name)}: "data" must be a list, got {describe(data)}')
     if array.size != count:
@@ -176,6 +202,19 @@ def _read_input(
             f"{list(array.shape)}"
         )
     return array.reshape(shape)
+
+
+def _unwrapped(data: Any, name: str) -> list[Any]:
+    """MLServer's pandas codec writes each cell of a column with gaps as a JSON text of its own."""
+    try:
+        if type(data) is list:
+            return list(map(orjson.loads, data))
+    except orjson.JSONDecodeError:
+        pass
+    raise InvalidInput(
+        f'input {quote(name)}: with the content_type pd_json, "data" must be a list of JSON '
+        f"texts; got {describe(data)}"
+    )
 
 
 def _wrong_datatype(given: object, spec: TensorSpec) -> str:
@@ -246,7 +285,9 @@ def _decode_raw(data: bytearray, description: Description) -> InferCall:
     else:
         shape = _raw_shape(spec, declared, len(data))
         array = read_binary(memoryview(data), spec.name, datatype, shape)
-    request = Request({spec.name: array}, tuple(signature.outputs), signature.name)
+    request = Request({spec.name: array}, signature.default_outputs, signature.name)
+    if signature.table:
+        signature.check(request)
     return InferCall(request, description, request.outputs)
 
 

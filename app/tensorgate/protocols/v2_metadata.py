@@ -25,13 +25,16 @@ _STATES = {
 
 def model_metadata(name: str, versions: Iterable[int], description: Description) -> dict[str, Any]:
     signature = description.signatures.get(DEFAULT_SIGNATURE) or Signature.of((), ())
-    return {
+    document: dict[str, Any] = {
         "name": name,
         "versions": [str(version) for version in sorted(versions)],
         "platform": description.platform,
         "inputs": list(map(_tensor, signature.inputs.values())),
         "outputs": list(map(_tensor, signature.outputs.values())),
     }
+    if description.classes:
+        document["parameters"] = {"classes": description.classes}
+    return document
 
 
 def _tensor(spec: TensorSpec) -> dict[str, Any]:

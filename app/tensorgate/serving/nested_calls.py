@@ -9,10 +9,10 @@ from time import monotonic
 from typing import TYPE_CHECKING
 
 from tensorgate.errors import BadCall, DeadlineExceeded, InvalidInput, ModelFailure
-from tensorgate.inference import Address, Description, Request, Tensors
+from tensorgate.inference import Address, Description, Request, Signature, Tensors
 from tensorgate.serving.stream import Stream
 from tensorgate.tensors.conform import conform
-from tensorgate.tensors.datatypes import DATATYPES
+from tensorgate.tensors.datatypes import BY_DTYPE, DATATYPES, Array
 from tensorgate.wording import quote
 
 if TYPE_CHECKING:
@@ -76,14 +76,20 @@ def _checked(request: Request, description: Description, address: Address) -> Re
     """The arrays are copies, so the callee may write to them."""
     try:
         signature = description.signature(request.signature)
-        inputs = {}
-        for name, array in request.inputs.items():
-            try:
-                inputs[name] = conform(array, DATATYPES[signature.input(name).datatype])
-            except ValueError as error:
-                raise InvalidInput(f"input {quote(name)}: {error}") from None
-        request = replace(request, inputs=inputs, outputs=request.outputs or (*signature.outputs,))
+        inputs = {name: _copy(name, array, signature) for name, array in request.inputs.items()}
+        outputs = request.outputs or signature.default_outputs
+        request = replace(request, inputs=inputs, outputs=outputs)
         signature.check(request)
     except InvalidInput as fault:
         raise BadCall(f"calling {quote(address.name)}: {fault}") from None
     return request
+
+
+def _copy(name: str, array: Array, signature: Signature) -> Array:
+    if signature.table:
+        return array.copy()
+    spec = signature.variant(signature.input(name), BY_DTYPE[array.dtype].name)
+    try:
+        return conform(array, DATATYPES[spec.datatype])
+    except ValueError as error:
+        raise InvalidInput(f"input {quote(name)}: {error}") from None

@@ -20,6 +20,11 @@ class Datatype:
     lowest: float = 0
     highest: float = 0
 
+    @property
+    def config_name(self) -> str:
+        """As a Triton config spells it."""
+        return f"TYPE_{self.name.replace('BYTES', 'STRING')}"
+
 
 def _integer(dtype: Any) -> Datatype:
     info = np.iinfo(dtype)

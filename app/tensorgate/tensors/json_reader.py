@@ -39,7 +39,14 @@ def read_tensor(value: Any, name: str, datatype: Datatype, null_is_nan: bool = F
     """Make an array whose shape is the nesting of `value`."""
     if type(value) is NumberBlock:
         return value.read(datatype)
-    shape, items = _flatten(value, name)
+    shape, items = flatten(value, name)
+    return read_items(items, shape, name, datatype, null_is_nan)
+
+
+def read_items(
+    items: list[Any], shape: list[int], name: str, datatype: Datatype, null_is_nan: bool = False
+) -> Array:
+    """Make an array from what `flatten` returned."""
     array = _convert_at_once(items, datatype)
     if array is None:
         converted = []
@@ -67,7 +74,7 @@ def read_rows(rows: list[Any], name: str, datatype: Datatype) -> Array:
     return stacked
 
 
-def _flatten(value: Any, name: str) -> tuple[list[int], list[Any]]:
+def flatten(value: Any, name: str) -> tuple[list[int], list[Any]]:
     if type(value) is not list:
         return [], [value]
     shape, items = [len(value)], value

@@ -14,6 +14,7 @@ from tensorgate.runtimes.onnx import OnnxRuntime
 from tensorgate.runtimes.triton import schema
 from tensorgate.runtimes.triton.config import Config, defaults
 from tensorgate.runtimes.triton.interface import Interface, datatype_of
+from tensorgate.tensors.datatypes import DATATYPES
 from tensorgate.tensors.spec import TensorSpec
 from tensorgate.wording import listing, quote, unknown
 
@@ -99,7 +100,7 @@ def _complete(config: Config, graph: Signature) -> None:
 
 def _entry(spec: TensorSpec, max_batch_size: int) -> Config:
     dims = list([-1] if spec.shape is None else spec.shape)[bool(max_batch_size) :]
-    entry = {"name": spec.name, "data_type": f"TYPE_{spec.datatype.replace('BYTES', 'STRING')}"}
+    entry = {"name": spec.name, "data_type": DATATYPES[spec.datatype].config_name}
     return entry | ({"dims": dims} if dims else {"dims": [1], "reshape": {"shape": []}})
 
 

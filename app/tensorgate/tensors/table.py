@@ -1,0 +1,191 @@
+"""The inputs of a tabular model: a table's named columns, or one matrix.
+
+Such a model's clients know it by its training data, not by a signature, so a table is taken in any
+form that has one meaning. A missing value is NaN among numbers and None among strings.
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from tensorgate.errors import InvalidInput
+from tensorgate.tensors.datatypes import BY_DTYPE, DATATYPES, Array, Datatype
+from tensorgate.tensors.json_reader import flatten, read_items
+from tensorgate.tensors.number_blocks import NumberBlock, Unsure
+from tensorgate.tensors.spec import TensorSpec, fits, shape_mismatch
+from tensorgate.wording import counted, listing, quote, unknown
+
+_FP64, _INT64, _BYTES = DATATYPES["FP64"], DATATYPES["INT64"], DATATYPES["BYTES"]
+_FILLERS = {"bool": False, "integer": 0, "float": 0, "bytes": ""}
+_LARGEST_EXACT = 2**53
+
+
+def read_cells(value: Any, name: str, datatype: Datatype) -> Array:
+    """As `read_tensor`, but null is missing. Integers and booleans with a gap become FP64."""
+    if type(value) is NumberBlock:
+        return value.read(datatype)
+    shape, items = flatten(value, name)
+    return _read_cells(items, shape, name, datatype)
+
+
+def _read_cells(items: list[Any], shape: list[int], name: str, datatype: Datatype) -> Array:
+    # Python's json writes a pandas gap as NaN, among strings too.
+    gaps = [index for index, item in enumerate(items) if item is None or item != item]
+    if not gaps:
+        return read_items(items, shape, name, datatype)
+    items = items.copy()
+    for index in gaps:
+        items[index] = _FILLERS[datatype.kind]
+    array = read_items(items, shape, name, datatype)
+    if datatype.kind in ("bool", "integer"):
+        array = array.astype(np.float64)
+    array.flat[gaps] = None if datatype is _BYTES else math.nan
+    return array
+
+
+@dataclass(frozen=True, slots=True)
+class Table:
+    specs: Mapping[str, TensorSpec]
+    """Columns, each of shape [-1], in the model's order; or one matrix."""
+
+    untyped: frozenset[str] = frozenset()
+    """Columns whose type the model does not tell. They reach it as they came."""
+
+    examples: Mapping[str, Any] = field(default_factory=dict)
+    """A value that the model takes, for each column that may not take just any."""
+
+    has_underscores: bool = False
+    """Whether the model's library put underscores for the spaces in its columns' names."""
+
+    @property
+    def matrix(self) -> TensorSpec | None:
+        first = next(iter(self.specs.values()))
+        return first if len(first.shape or ()) == 2 else None
+
+    @property
+    def is_numeric(self) -> bool:
+        return not self.untyped and all(x.datatype == "FP64" for x in self.specs.values())
+
+    def find(self, name: str) -> TensorSpec | None:
+        return self.specs.get(name.replace(" ", "_") if self.has_underscores else name)
+
+    def spec(self, name: str) -> TensorSpec:
+        if (spec := self.find(name)) is None:
+            raise InvalidInput(unknown("input", name, self.specs))
+        return spec
+
+    def read(self, value: Any, name: str) -> Array:
+        """Read one input from JSON that names no datatype."""
+        spec = self.spec(name)
+        if spec.name not in self.untyped and spec.datatype in ("FP64", "BYTES"):
+            return read_plainly(value, name, DATATYPES[spec.datatype])
+        if type(value) is NumberBlock:
+            raise Unsure  # It cannot tell 1 from 1.0.
+        shape, items = flatten(value, name)
+        types = {type(item) for item in items if item is not None and item == item}
+        if spec.name in self.untyped and types & {str, dict}:
+            datatype = _BYTES
+        elif types == {bool}:
+            datatype = DATATYPES["BOOL"]
+        else:
+            datatype = _INT64 if types == {int} else _FP64
+        return _read_cells(items, shape, name, datatype)
+
+    def arrange(self, given: Mapping[str, Array]) -> dict[str, Array]:
+        """Return the tensors under the model's names, in its shapes and, if exact, its types."""
+        arranged: dict[str, Array] = {}
+        for name, array in self._named(given).items():
+            spec = self.spec(name)
+            if spec.name in arranged:
+                raise InvalidInput(f"input {quote(spec.name)} is given twice")
+            if array.shape[1:] == (1,) and spec.shape == (-1,):
+                array = array.reshape(-1)
+            if not fits(array.shape, spec.shape):
+                raise InvalidInput(
+                    f"input {quote(name)}: {shape_mismatch(array.shape, spec.shape)}"
+                )
+            arranged[spec.name] = self._typed(array, spec)
+        if missing := [x for x, s in self.specs.items() if not s.optional and x not in arranged]:
+            raise InvalidInput(f"missing input {listing(missing)}; got {listing(given)}")
+        _check_row_counts(arranged)
+        return arranged
+
+    def _named(self, given: Mapping[str, Array]) -> Mapping[str, Array]:
+        """Where the names say nothing, go by position."""
+        if not given or any(map(self.find, given)):
+            return given
+        (name, array), *others = given.items()
+        if matrix := self.matrix:
+            return {matrix.name: self._joined(given, matrix) if others else array}
+        if others or (array.ndim < 2 and len(self.specs) > 1):
+            return given
+        if len(self.specs) == 1 and array.shape[1:] in ((), (1,)):
+            return dict.fromkeys(self.specs, array)
+        if array.shape[1:] != (len(self.specs),):
+            raise InvalidInput(
+                f"input {quote(name)} has shape {list(array.shape)}; expected the columns "
+                f"{listing(self.specs)} by name, or in that order as [-1, {len(self.specs)}]"
+            )
+        return dict(zip(self.specs, array.T.copy(), strict=True))
+
+    def _joined(self, columns: Mapping[str, Array], matrix: TensorSpec) -> Array:
+        for name, array in columns.items():
+            if not array.ndim or array.shape[1:] not in ((), (1,)) or array.dtype.kind == "O":
+                raise InvalidInput(
+                    f"input {quote(name)}: the model takes one matrix, or its columns of numbers "
+                    f"in order; got {BY_DTYPE[array.dtype].name} {list(array.shape)} among several"
+                )
+        _check_row_counts(columns)
+        return np.column_stack([self._typed(array, matrix) for array in columns.values()])
+
+    def _typed(self, array: Array, spec: TensorSpec) -> Array:
+        """Requests of one type can share a batch, so cast whatever keeps its value."""
+        came, wanted = BY_DTYPE[array.dtype], DATATYPES[spec.datatype]
+        if came is wanted or spec.name in self.untyped:
+            return array
+        if _BYTES in (came, wanted):
+            if _is_all_missing(array):  # pandas guesses the type of an empty column.
+                return np.full(array.shape, *((None, object) if wanted is _BYTES else (math.nan,)))
+            expected = "strings (BYTES)" if wanted is _BYTES else f"numbers ({wanted.name})"
+            raise InvalidInput(f"input {quote(spec.name)}: expected {expected}, got {came.name}")
+        if wanted is _FP64:
+            is_exact = came.kind != "integer" or _is_within(array, _LARGEST_EXACT)
+            return array.astype(np.float64) if is_exact else array
+        with np.errstate(invalid="ignore"):
+            cast = array.astype(wanted.dtype)
+        return cast if np.array_equal(cast, array) else array
+
+
+def read_plainly(value: Any, name: str, datatype: Datatype) -> Array:
+    """Read FP64 or BYTES. To a tabular model, true and false are the numbers 1 and 0."""
+    if type(value) is NumberBlock:
+        return value.read(datatype)
+    shape, items = flatten(value, name)
+    if datatype is _FP64 and bool in set(map(type, items)):
+        items = [int(item) if type(item) is bool else item for item in items]
+    return _read_cells(items, shape, name, datatype)
+
+
+def _is_within(array: Array, limit: int) -> bool:
+    return not array.size or (-limit <= int(array.min()) and int(array.max()) <= limit)
+
+
+def _is_all_missing(array: Array) -> bool:
+    return all(item is None or item != item for item in array.flat)
+
+
+def _check_row_counts(tensors: Mapping[str, Array]) -> None:
+    first = next(iter(tensors), "")
+    if not first or not (rows := len(tensors[first])):
+        raise InvalidInput(
+            f"expected at least one row; got the inputs {listing(tensors)} with none"
+        )
+    for name, array in tensors.items():
+        if len(array) != rows:
+            raise InvalidInput(
+                f"input {quote(name)} has {counted(len(array), 'row')}, but {quote(first)} has "
+                f"{rows}; all columns must be equally long"
+            )
