@@ -1,4 +1,4 @@
-"""API keys. Every path needs one, but for the probes and the API's own description."""
+"""API keys. Every path needs one, but for the probes and the pages that hold no data."""
 
 import hashlib
 import hmac
@@ -21,8 +21,8 @@ log = logging.getLogger("tensorgate")
 
 _READ_EVERY_S = 1.0
 OPEN_PATHS = re.compile(
-    r"/v2/health/(live|ready)|/v2/models/[^/]+(/versions/[^/]+)?/ready"
-    r"|/openapi\.json|/docs(/[^/]+)?"
+    r"/|/v2/health/(live|ready)|/v2/models/[^/]+(/versions/[^/]+)?/ready"
+    r"|/openapi\.json|/docs(/[^/]+)?|/ui/?|/ui/static/[^/]+"
 )
 
 

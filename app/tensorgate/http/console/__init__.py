@@ -1,0 +1,78 @@
+"""The web console at `/ui`: static files, which are open, and two private documents."""
+
+import asyncio
+import json
+from functools import cache
+from importlib.resources import files
+from pathlib import PurePath
+from string import Template
+
+from fastapi import APIRouter, Request, Response
+
+from tensorgate.errors import NotFound
+from tensorgate.http.console.model import describe_model
+from tensorgate.http.console.state import describe_state
+from tensorgate.http.paths import address_of
+from tensorgate.serving.service import Service
+
+_STATIC = files(__name__) / "static"
+_MEDIA_TYPES = {".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
+_POLICY = (
+    "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' blob:; "
+    "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
+    "require-trusted-types-for 'script'; trusted-types 'none'"
+)
+_FILE_HEADERS = {
+    "content-security-policy": _POLICY,
+    "x-content-type-options": "nosniff",
+    "referrer-policy": "no-referrer",
+    "cache-control": "no-cache",  # Or an upgrade could mix old modules with new ones.
+}
+
+
+def add_routes(router: APIRouter, service: Service) -> None:
+    # The page's links are relative, since a proxy may serve it under a path that we never see.
+    @router.api_route("/ui", methods=["GET", "HEAD"], include_in_schema=False)
+    async def page() -> Response:
+        return _page(static="ui/static")
+
+    @router.api_route("/ui/", methods=["GET", "HEAD"], include_in_schema=False)
+    async def page_as_folder() -> Response:
+        return _page(static="static")
+
+    @router.get("/ui/static/{name}", include_in_schema=False)
+    async def asset(name: str) -> Response:
+        if name not in _assets():
+            raise NotFound("the console has no such file")
+        media_type = _MEDIA_TYPES[PurePath(name).suffix]
+        return Response(_assets()[name], headers=_FILE_HEADERS, media_type=media_type)
+
+    @router.get("/ui/api/state", include_in_schema=False)
+    async def state() -> Response:
+        return _private(describe_state(service, await service.totals()))
+
+    @router.get("/ui/api/model", include_in_schema=False)
+    async def model(request: Request) -> Response:
+        query = request.query_params
+        address = address_of(query.get("name", ""), query.get("version"))
+        version = service.find(address)
+        chosen = version.description, version.load.config, query.get("signature", "")
+        # The example for a large tensor takes a while to write.
+        return _private(await asyncio.to_thread(describe_model, address, *chosen))
+
+
+def _page(static: str) -> Response:
+    text = Template((_STATIC / "index.html").read_text("utf-8")).substitute(static=static)
+    return Response(text, headers=_FILE_HEADERS, media_type="text/html")
+
+
+@cache
+def _assets() -> dict[str, bytes]:
+    found = [file for file in _STATIC.iterdir() if PurePath(file.name).suffix in _MEDIA_TYPES]
+    return {file.name: file.read_bytes() for file in found}
+
+
+def _private(document: object) -> Response:
+    # Not orjson, which refuses the lone surrogates that stand for a file name's stray bytes.
+    body = json.dumps(document, separators=(",", ":"))
+    return Response(body, headers={"cache-control": "no-store"}, media_type="application/json")
