@@ -2,13 +2,12 @@
 
 import json
 import logging
-import re
-import shlex
 from collections.abc import Mapping
 from urllib.parse import quote
 
 import click
 
+from tensorgate.cli.curl import curl, reachable
 from tensorgate.inference import DEFAULT_SIGNATURE, Description
 from tensorgate.protocols.examples import examples, sample_inputs
 from tensorgate.settings import Settings
@@ -25,7 +24,7 @@ def announce(
     logging.getLogger("tensorgate").info("ready, serving %s", list(models))
     if settings.log_format == "json":
         return
-    url = re.sub(r"//(0\.0\.0\.0|\[::\]):", "//localhost:", url)
+    url = reachable(url)
     lines = [f"\nTensorgate is ready at {url}, and describes its API at {url}/docs\n"]
     for name, description in list(models.items())[:_MOST_MODELS]:
         lines.append(f"  {name}: {_summary(description)}")
@@ -35,8 +34,7 @@ def announce(
         lines.append(f"  {counted(failures, 'version')} failed to load; the reasons are above")
     if not models:
         lines.append("  It has no models yet.")
-    key = ' -H "Authorization: Bearer $KEY"' if settings.has_api_keys else ""
-    lines.append(f"\nTry it:\n  curl{key} {shlex.join(_example(url, models))}\n")
+    lines.append(f"\nTry it:\n  {curl(settings, *_example(url, models))}\n")
     click.echo("\n".join(lines))
 
 

@@ -4,8 +4,11 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from tensorgate.cli.check.command import command as check
+from tensorgate.cli.compare.command import command as compare
 from tensorgate.cli.launch import Command, Launch, run
 from tensorgate.cli.options import given, setting_options
+from tensorgate.cli.source import with_one_source
 from tensorgate.cli.tfserving.command import command as tfserving
 from tensorgate.cli.triton import command as triton
 from tensorgate.settings import Settings
@@ -26,10 +29,7 @@ def serve(**values: Any) -> None:
 
     Each option is also TENSORGATE_<NAME> in the environment.
     """
-    chosen = given(values)
-    if "path" in chosen or chosen.get("demo"):  # Either one overrides the other's variable.
-        chosen = {"path": None, "demo": False, **chosen}
-    run(Launch(chosen), _repository)
+    run(Launch(with_one_source(given(values))), _repository)
 
 
 def _repository(settings: Settings) -> "Source":
@@ -40,3 +40,5 @@ def _repository(settings: Settings) -> "Source":
 
 main.add_command(tfserving)
 main.add_command(triton)
+main.add_command(check)
+main.add_command(compare)

@@ -43,7 +43,12 @@ def sample_inputs(signature: Signature, most_elements: int) -> Tensors | None:
     if sum(map(math.prod, shapes.values())) > most_elements:
         return None
     datatypes = {name: DATATYPES[signature.inputs[name].datatype] for name in shapes}
-    return {name: np.full(shapes[name], _SAMPLES[x.kind], x.dtype) for name, x in datatypes.items()}
+    inputs = {
+        name: np.full(shapes[name], _SAMPLES[x.kind], x.dtype) for name, x in datatypes.items()
+    }
+    if table := signature.table:  # An encoder may refuse a category that it has not seen.
+        inputs |= {x: table.read([cell], x) for x, cell in table.examples.items() if x in inputs}
+    return inputs
 
 
 def examples(
@@ -76,7 +81,7 @@ def examples(
 
 def _predict(signature: Signature, inputs: Tensors) -> dict[str, Any]:
     columns = {name: _nested(array) for name, array in inputs.items()}
-    specs = [*map(signature.inputs.__getitem__, inputs), *signature.outputs.values()]
+    specs = [*map(signature.input, inputs), *map(signature.output, signature.default_outputs)]
     row_counts = {array.shape[:1] for array in inputs.values()}
     has_rows = all(spec.shape and spec.shape[0] == -1 for spec in specs)
     if not has_rows or len(row_counts) != 1 or row_counts & {(), (0,)}:
@@ -89,4 +94,6 @@ def _predict(signature: Signature, inputs: Tensors) -> dict[str, Any]:
 
 def _nested(array: Array) -> Any:
     """By way of the codec, which gives FP32 its short spelling and bytes their b64 form."""
+    if array.dtype == object and None in array:  # A table's missing text.
+        return [None if cell is None else _nested(np.array(cell, object)) for cell in array]
     return json.loads(write_tensor(array))

@@ -1,0 +1,1 @@
+"""`tensorgate check`: load and try models without serving them."""

@@ -1,0 +1,172 @@
+"""Tests that a row's answer does not depend on the rows that share its call."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from tensorgate.cli.check.bench import Bench
+from tensorgate.cli.check.blame import is_the_models, trace_in
+from tensorgate.cli.check.report import Finding, Level
+from tensorgate.cli.tolerance import Tolerance, element_name
+from tensorgate.errors import Fault
+from tensorgate.inference import Address, Batching, Description, Request, Signature, Tensors
+from tensorgate.serving.batching import merge_key, row_count
+from tensorgate.tensors.datatypes import Array
+from tensorgate.wording import listing, quote, shorten
+
+_MOST_ROWS = 4
+_REPEATS = 5
+_FP16_SLACK = 10
+
+
+class _Unsplittable(Exception):
+    """Rows that are answered alone get no answer of their own from one call."""
+
+
+@dataclass(slots=True)
+class BatchTest:
+    bench: Bench
+    address: Address
+    description: Description
+    request: Request
+    """One that the model has answered."""
+
+    tolerance: Tolerance
+
+    async def run(self, signature: Signature, candidates: Iterable[Tensors]) -> Finding | None:
+        batching = self.description.batching
+        is_on = batching.max_rows > 1 and batching.mode != "none"
+        if self.description.streams or self.description.sequences or batching.max_rows == 1:
+            return None
+        as_if_on = batching if is_on else Batching(mode="merged")
+        if not row_count(self.request) or merge_key(self.request, signature, as_if_on) is None:
+            message = (
+                "batching is on, but these requests cannot share a call: each input and output "
+                "needs a first dimension of -1"
+            )
+            return _finding("warning", message) if is_on else None
+        try:
+            return await self._judge(candidates, is_on)
+        except Fault as fault:
+            level: Level = "fault" if is_the_models(fault) else "warning"
+            return _finding(level, f"in the batching test: {fault}", trace_in(fault))
+        except _Unsplittable as error:
+            if batching.mode == "listed":
+                return _finding("fault", f"requests that pass alone fail in a batch: {error}")
+            if is_on:
+                message = f"batching only costs time, as each batch is run again in parts: {error}"
+                return _finding("warning", message)
+            return _finding("note", f"batching would not work: {error}")
+
+    async def _judge(self, candidates: Iterable[Tensors], is_on: bool) -> Finding:
+        rows, alone = await self._answered(candidates)
+        if not rows:
+            return _finding("warning" if is_on else "note", "batching is untested: no row passed")
+        is_telling = any(self._differences(alone[0], answer) for answer in alone[1:])
+        if len(rows) == 1:
+            rows, alone = rows * 2, alone * 2
+        differences: dict[str, str] = {}
+        for order in (1, -1):  # Both, or a model that sorts its rows could pass.
+            for one, other in zip(alone[::order], await self._together(rows[::order]), strict=True):
+                differences = self._differences(one, other) | differences
+        unsteady = await self._unsteady(rows, alone) if differences else set()
+        if mixed := [text for name, text in differences.items() if name not in unsteady]:
+            if is_on:
+                message = "an answer depends on the other requests in its batch; turn batching off"
+                return _finding("fault", f"{message}, or keep the rows apart: {mixed[0]}")
+            return _finding("note", f"rows affect each other, so keep batching off: {mixed[0]}")
+        if unsteady:
+            message = (
+                f"batching cannot be judged, as output {listing(sorted(unsteady))} changes from "
+                "one call to the next"
+            )
+            return _finding("warning" if is_on else "note", message)
+        if not is_telling:
+            message = (
+                "batched answers equal unbatched ones, which proves little, as no two rows got "
+                "different answers; add a [[warmup]] request with rows that do"
+            )
+            return _finding("warning" if is_on else "note", message)
+        message = f"batched answers equal unbatched ones, on {len(rows)} different rows"
+        return _finding("ok", message if is_on else f"{message} (batching is off)")
+
+    async def _answered(self, candidates: Iterable[Tensors]) -> tuple[list[Tensors], list[Tensors]]:
+        """Different rows that the model takes, and what it says to each alone."""
+        wanted = min(self.description.batching.max_rows or _MOST_ROWS, _MOST_ROWS)
+        seen: list[Tensors] = []
+        telling: list[tuple[Tensors, Tensors]] = []
+        others: list[tuple[Tensors, Tensors]] = []
+        for row in candidates:
+            if any(all(np.array_equal(row[name], x[name]) for name in row) for x in seen):
+                continue
+            seen.append(row)
+            answer = await self.bench.call(self.address, replace(self.request, inputs=row))
+            if isinstance(answer, Fault):
+                if is_the_models(answer):
+                    raise answer
+                continue
+            is_new = all(self._differences(known, answer) for _, known in telling)
+            (telling if is_new else others).append((row, answer))
+            if len(telling) == wanted:
+                break
+        chosen = (telling + others)[:wanted]
+        return [row for row, _ in chosen], [answer for _, answer in chosen]
+
+    async def _together(self, rows: list[Tensors]) -> list[Tensors]:
+        """A merged call is made here, since the server would hide its failure by halving it."""
+        if self.description.batching.mode == "listed":
+            requests = [replace(self.request, inputs=row) for row in rows]
+            outcomes = await self.bench.call_together(self.address, requests)
+            return list(map(_outputs, outcomes))
+        merged = {name: np.concatenate([row[name] for row in rows]) for name in rows[0]}
+        whole = _outputs(await self.bench.call(self.address, replace(self.request, inputs=merged)))
+        for name, array in whole.items():
+            if array.shape[:1] != (len(rows),):
+                raise _Unsplittable(
+                    f"for {len(rows)} rows, output {quote(name)} has shape {list(array.shape)}"
+                )
+        return [{name: x[i : i + 1] for name, x in whole.items()} for i in range(len(rows))]
+
+    async def _unsteady(self, rows: list[Tensors], alone: list[Tensors]) -> set[str]:
+        """The outputs that are random or keep state, which is not batching's doing."""
+        names: set[str] = set()
+        for row, first in list(zip(rows, alone, strict=True)) * _REPEATS:
+            again = await self.bench.call(self.address, replace(self.request, inputs=row))
+            if isinstance(again, Fault):
+                raise again
+            names.update(self._differences(first, again))
+        return names
+
+    def _differences(self, alone: Tensors, batched: Tensors) -> dict[str, str]:
+        found = {x: f"output {quote(x)} is in one answer only" for x in alone.keys() ^ batched}
+        for name in filter(batched.__contains__, alone):
+            if text := self._difference(name, alone[name], batched[name]):
+                found[name] = text
+        return found
+
+    def _difference(self, name: str, alone: Array, batched: Array) -> str:
+        if alone.shape != batched.shape:
+            return f"{name} has shape {list(alone.shape)} alone, {list(batched.shape)} in a batch"
+        ones, others = alone.ravel(), batched.ravel()
+        if alone.dtype.kind == "f":
+            slack = _FP16_SLACK if alone.dtype == np.float16 else 1
+            tolerance = Tolerance(self.tolerance.relative * slack, self.tolerance.absolute * slack)
+            gap = tolerance.gap(ones, others)
+            position = gap.position if gap and gap.beyond else None
+        else:
+            position = next(map(int, np.flatnonzero(ones != others)), None)
+        if position is None:
+            return ""
+        one, other = (shorten(str(values[position])) for values in (ones, others))
+        return f"{element_name(name, alone.shape, position)} is {one} alone, {other} in a batch"
+
+
+def _outputs(outcome: Tensors | Fault) -> Tensors:
+    if isinstance(outcome, Fault):
+        raise outcome if is_the_models(outcome) else _Unsplittable(outcome)
+    return outcome
+
+
+def _finding(level: Level, message: str, trace: str = "") -> Finding:
+    return Finding(level, "batching", message, trace)

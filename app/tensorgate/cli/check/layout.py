@@ -1,0 +1,64 @@
+"""Scans the path as `serve` does, and tells which of that scan's warnings are faults."""
+
+import logging
+import os
+from itertools import islice
+from pathlib import Path
+
+from tensorgate.cli.check.report import Finding, Level
+from tensorgate.errors import ConfigError
+from tensorgate.runtimes.registry import FILE_NAMES
+from tensorgate.serving.layout import is_number
+from tensorgate.serving.plan import Wanted
+from tensorgate.serving.repository import Repository
+from tensorgate.settings import Settings
+from tensorgate.wording import quote
+
+# Not .py, .json or .txt, which any folder of scripts or data has.
+_MODEL_SUFFIXES = (
+    *(".onnx", ".pb", ".pbtxt", ".joblib", ".skops", ".pkl", ".ubj"),
+    *(".pt", ".pt2", ".pth", ".keras", ".h5", ".safetensors"),
+)
+_MOST_FOLDERS = 1000
+
+
+class _Warnings(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__(logging.WARNING)
+        self.findings: list[Finding] = []
+
+    def emit(self, record: logging.LogRecord) -> None:
+        folder = getattr(record, "folder", None)
+        is_lost = isinstance(folder, Path) and _has_model_files(folder)
+        level: Level = "fault" if is_lost else "warning"
+        self.findings.append(Finding(level, "layout", record.getMessage()))
+
+
+def _has_model_files(folder: Path) -> bool:
+    return any(
+        name.lower() in FILE_NAMES or name.lower().endswith(_MODEL_SUFFIXES)
+        for _, _, names in islice(os.walk(folder), _MOST_FOLDERS)
+        for name in names
+    )
+
+
+def scan(settings: Settings) -> tuple[dict[str, Wanted], list[Finding]]:
+    log = logging.getLogger("tensorgate")
+    log.addHandler(warnings := _Warnings())
+    try:
+        found = Repository(settings).scan()
+    except (OSError, ConfigError) as error:
+        return {}, [Finding("fault", "layout", str(error))]
+    finally:
+        log.removeHandler(warnings)
+    findings = warnings.findings
+    if not found:
+        findings.append(Finding("fault", "layout", "no models were found"))
+    for name in found:
+        if name[0] in "vV" and is_number(name[1:]):
+            message = (
+                f"{quote(name)} would be served as a model of that name; if it is a version, "
+                f"name its folder {name[1:]}"
+            )
+            findings.append(Finding("warning", "layout", message))
+    return found, findings

@@ -1,0 +1,1 @@
+"""`tensorgate compare`: replay requests against two servers."""

@@ -1,0 +1,129 @@
+"""What a reply says, less how its server chose to spell it."""
+
+import json
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tensorgate.cli.compare.client import Reply
+from tensorgate.errors import InvalidInput
+from tensorgate.tensors import b64
+from tensorgate.tensors.binary import read_binary
+from tensorgate.tensors.datatypes import DATATYPES
+from tensorgate.wording import shorten
+
+# These say who answered, which is what a migration or a rollout changes.
+_ENVELOPE = ("id", "model_name", "model_version")
+
+
+@dataclass(frozen=True, slots=True)
+class Tensor:
+    shape: tuple[int, ...]
+    items: list[Any]
+    datatype: str = ""
+    """Only v2 states one."""
+
+
+@dataclass(frozen=True, slots=True)
+class Failure:
+    """An error inside a stream. Like a reply's, its text is each server's own."""
+
+    text: str
+
+
+class Unreadable(Exception):
+    pass
+
+
+def flatten(value: list[Any]) -> Tensor:
+    """As deep as the lists are regular."""
+    shape, items = [len(value)], value
+    while items and all(type(x) is list and len(x) == len(items[0]) for x in items):
+        shape.append(len(items[0]))
+        items = [item for row in items for item in row]
+    return Tensor(tuple(shape), items)
+
+
+def read_answer(path: str, reply: Reply) -> Any:
+    """JSON values, with a `Tensor` by name for v2's outputs and bytes for any text."""
+    verb = path.partition("?")[0].rpartition("/")[2]
+    try:
+        if verb == "infer":
+            return _outputs(reply)
+        if reply.content_type.startswith("text/event-stream"):
+            lines = (x for x in reply.body.splitlines() if x.startswith(b"data:"))
+            return {"events": [_generated(_parse(x.removeprefix(b"data:"))) for x in lines]}
+        if verb.startswith("generate"):
+            return _generated(_parse(reply.body))
+        if ":" in verb or (reply.body and "json" in reply.content_type):
+            return _parse(reply.body)
+    except (InvalidInput, ValueError, RecursionError, OverflowError) as error:
+        raise Unreadable(f"{error}, in {shorten(repr(reply.body[:100]))}") from None
+    except (LookupError, TypeError, AttributeError):
+        raise Unreadable(f"not of this route's form: {shorten(repr(reply.body[:100]))}") from None
+    return reply.body
+
+
+def error_text(reply: Reply) -> str:
+    text = reply.body[:10_000].decode(errors="replace")
+    try:
+        text = str(json.loads(text)["error"])
+    except (ValueError, LookupError, TypeError, RecursionError):
+        text = text.strip()
+    return shorten(text, 200)
+
+
+def _parse(data: bytes) -> Any:
+    """Triton writes bytes that are not UTF-8 into its strings as they are."""
+    return json.loads(data.decode(errors="surrogateescape"), object_hook=_bytes_if_b64)
+
+
+def _bytes_if_b64(value: dict[str, Any]) -> Any:
+    return b64.decode(value["b64"]) if b64.is_element(value) else value
+
+
+def _generated(document: dict[str, Any]) -> Any:
+    if document.keys() == {"error"}:
+        return Failure(shorten(str(document["error"]), 200))
+    return {key: value for key, value in document.items() if key not in _ENVELOPE}
+
+
+def _outputs(reply: Reply) -> dict[str, Tensor]:
+    end = len(reply.body) if reply.json_length is None else int(reply.json_length)
+    outputs = {}
+    for entry in _parse(reply.body[:end])["outputs"]:
+        name, shape, datatype = entry["name"], tuple(entry["shape"]), entry["datatype"]
+        size = (entry.get("parameters") or {}).get("binary_data_size")
+        if size is None:
+            items = _at_its_width(flatten([entry["data"]]).items, datatype)
+            if len(items) != math.prod(shape):
+                raise ValueError(f"{name!r} has {len(items)} values for the shape {list(shape)}")
+        else:
+            items = _from_binary(memoryview(reply.body)[end : end + size], name, datatype, shape)
+            end += size
+        if name in outputs:
+            raise ValueError(f"{name!r} comes twice")
+        outputs[name] = Tensor(shape, items, datatype)
+    return outputs
+
+
+def _at_its_width(items: list[Any], datatype: str) -> list[Any]:
+    """0.1 and 0.10000000149011612 are one FP32, and so are 1 and 1.0."""
+    known = DATATYPES.get(datatype)
+    if not (known and known.kind == "float" and set(map(type, items)) <= {int, float}):
+        return items
+    with np.errstate(over="ignore"):
+        values: list[float] = np.array(items, np.float64).astype(known.dtype).tolist()
+    return values
+
+
+def _from_binary(part: memoryview, name: str, datatype: str, shape: tuple[int, ...]) -> list[Any]:
+    if datatype == "BF16":  # The upper half of an FP32.
+        halves = read_binary(part, name, DATATYPES["UINT16"], shape)
+        array = (halves.ravel().astype(np.uint32) << 16).view(np.float32)
+    else:
+        array = read_binary(part, name, DATATYPES[datatype], shape)
+    items: list[Any] = array.ravel().tolist()
+    return items
