@@ -13,6 +13,7 @@ import pytest
 from tensorgate.tensors.datatypes import BY_DTYPE, DATATYPES
 from tests.runtimes.in_process import load_error, predict, serving
 from tests.support import ROOT
+from tests.test_docs import blocks
 
 pytestmark = pytest.mark.heavy
 
@@ -325,3 +326,12 @@ def test_refuse_pickles_stops_a_file_before_its_code_runs(torch, folder, reposit
         assert mark.exists() != refuses
         for model in ("program", "script") if refuses else ():
             assert "refuse_pickles is set" in load_error(client, model)
+
+
+def test_the_manuals_examples(tmp_path, monkeypatch):
+    (export,), (declaration,) = (blocks("docs/pytorch.md", kind) for kind in ("python", "toml"))
+    assert declaration.strip() == DECLARED.replace("int32", "INT32").strip()
+    monkeypatch.chdir(tmp_path)
+    exec(export, {})
+    with serving(tmp_path / "model.pt2", model_name="m") as client:
+        assert tensors(client, "m") == [("input", "FP32", [-1, 4]), ("output", "FP32", [-1, 3])]

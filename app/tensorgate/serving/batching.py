@@ -1,7 +1,7 @@
 """Merging requests into one call, so that each caller gets what it would have got alone."""
 
 import contextlib
-from collections.abc import Awaitable, Callable, Hashable, Sequence
+from collections.abc import Awaitable, Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -42,8 +42,7 @@ def merge_key(request: Request, signature: Signature, batching: Batching) -> Has
     if batching.mode == "none":
         return None
     if batching.mode == "listed":
-        shaped = request.inputs.keys() - batching.ragged
-        return frozenset((name, request.inputs[name].shape[1:]) for name in shaped)
+        return _row_shapes(request, batching)
     specs = [signature.inputs[name] for name in request.inputs]
     specs += [signature.outputs[name] for name in request.outputs]
     if any(spec.shape is not None and tuple(spec.shape[:1]) != (-1,) for spec in specs):
@@ -55,6 +54,19 @@ def merge_key(request: Request, signature: Signature, batching: Batching) -> Has
         # As text, because 1, 1.0 and true are equal in Python and not to a model.
         repr(sorted(request.parameters.items())),
     )
+
+
+def alike(requests: Mapping[int, Request], batching: Batching) -> Iterable[dict[int, Request]]:
+    """Regroup a batch whose inputs have changed since it was formed, as images do in decoding."""
+    groups: dict[Hashable, dict[int, Request]] = {}
+    for index, request in requests.items():
+        groups.setdefault(_row_shapes(request, batching), {})[index] = request
+    return groups.values()
+
+
+def _row_shapes(request: Request, batching: Batching) -> Hashable:
+    shaped = request.inputs.keys() - batching.ragged
+    return frozenset((name, request.inputs[name].shape[1:]) for name in shaped)
 
 
 async def run_merged(

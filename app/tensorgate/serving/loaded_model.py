@@ -20,9 +20,11 @@ from tensorgate.logs import fields
 from tensorgate.model_config import ModelConfig, Warmup
 from tensorgate.runtimes.backchannel import Backchannel
 from tensorgate.runtimes.base import ModelSource
+from tensorgate.runtimes.classes import Classes
 from tensorgate.runtimes.faults import as_call_fault, as_load_failure, cause_of, trace_of
+from tensorgate.runtimes.images.inputs import ImageInputs
 from tensorgate.runtimes.registry import runtime_for
-from tensorgate.serving.batching import run_merged
+from tensorgate.serving.batching import alike, run_merged
 from tensorgate.serving.layout import model_folder
 from tensorgate.serving.plan import Load
 from tensorgate.serving.repository import file_to_load
@@ -48,10 +50,12 @@ class LoadedModel:
     def __init__(self, setup: Setup, server: Backchannel) -> None:
         self._load = load = setup.load
         self._file = load.location
+        self._images: ImageInputs | None = None
+        self._classes: Classes | None = None
         self._deadline = monotonic() + setup.load_timeout_s
         try:
             self._file = file_to_load(load)
-            source = ModelSource(
+            self._source = source = ModelSource(
                 name=load.name,
                 version=load.version,
                 file=self._file,
@@ -73,13 +77,20 @@ class LoadedModel:
         """Finish loading and warm up. Call `close` afterwards, whether or not this fails."""
         try:
             await self._runtime.start()
-            description = self._runtime.description
-            self._batching = _batching(description, self._load.config)
+            description, config = self._runtime.description, self._load.config
+            self._batching = _batching(description, config)
+            served = replace(description, batching=self._batching)
+            if config.images:
+                self._images = ImageInputs(self._source, served)
+                served = self._images.description
+            if config.classes:
+                self._classes = Classes(self._source, served)
+                served = self._classes.description
             for label, warmup in self._warmups():
                 await self._warm_up(label, warmup, description)
         except BaseException as error:
             raise as_load_failure(error, self._file) from None
-        return replace(description, batching=self._batching)
+        return served
 
     def _warmups(self) -> Iterator[tuple[str, Request | Warmup]]:
         yield from self._runtime.warmups
@@ -90,7 +101,7 @@ class LoadedModel:
         self, label: str, warmup: Request | Warmup, description: Description
     ) -> None:
         try:
-            request = warmup if isinstance(warmup, Request) else _request(warmup, description)
+            request = warmup if isinstance(warmup, Request) else warmup_request(warmup, description)
             description.signature(request.signature).check(request)
             outcome = await self._run_one(replace(request, deadline=self._deadline))
         except InvalidInput as fault:
@@ -100,6 +111,40 @@ class LoadedModel:
             raise LoadFailure(f"{self._file}: {label}: {outcome}", trace)
 
     async def run(self, requests: Sequence[Request]) -> list[Outcome]:
+        if not (self._images or self._classes):
+            if len(requests) == 1:
+                return [await self._run_one(requests[0])]
+            return await self._run_together(requests)
+
+        # Each is decoded apart, so that a bad image fails one request, under its own index.
+        prepared = [await self._prepared(request) for request in requests]
+        outcomes: dict[int, Outcome] = {
+            index: fault for index, fault in enumerate(prepared) if isinstance(fault, Fault)
+        }
+        ready = {index: x for index, x in enumerate(prepared) if isinstance(x, Request)}
+        for group in alike(ready, self._batching):
+            answers = await self._run_together(list(group.values()))
+            outcomes.update(zip(group, answers, strict=True))
+        return [self._finished(x, outcomes[index]) for index, x in enumerate(requests)]
+
+    async def _prepared(self, request: Request) -> Request | Fault:
+        try:
+            if (images := self._images) and images.are_in(request):
+                if self._load.config.execution == "inline":
+                    request = await asyncio.to_thread(images.decoded, request)
+                else:
+                    request = images.decoded(request)
+        except BaseException as error:
+            return as_call_fault(error, self._load.name)
+        return self._classes.for_the_model(request) if self._classes else request
+
+    def _finished(self, request: Request, outcome: Outcome) -> Outcome:
+        try:
+            return self._classes.for_the_caller(request, outcome) if self._classes else outcome
+        except Exception as error:
+            return as_call_fault(error, self._load.name)
+
+    async def _run_together(self, requests: Sequence[Request]) -> list[Outcome]:
         if len(requests) == 1:
             return [await self._run_one(requests[0])]
         if self._batching.mode == "merged":
@@ -162,14 +207,16 @@ def _batching(description: Description, config: ModelConfig) -> Batching:
     )
 
 
-def _request(warmup: Warmup, description: Description) -> Request:
+def warmup_request(warmup: Warmup, description: Description) -> Request:
     signature = description.signature(warmup.signature)
     inputs = {
-        name: read_tensor(value, name, DATATYPES[signature.input(name).datatype])
+        name: signature.table.read(value, name)
+        if signature.table
+        else read_tensor(value, name, DATATYPES[signature.input(name).datatype])
         for name, value in warmup.inputs.items()
     }
     for name, shape in warmup.zeros.items():
         datatype = DATATYPES[signature.input(name).datatype]
         element_count(name, shape)
         inputs[name] = np.full(shape, b"" if datatype.kind == "bytes" else 0, datatype.dtype)
-    return Request(inputs, tuple(signature.outputs), signature.name, "", warmup.parameters)
+    return Request(inputs, signature.default_outputs, signature.name, "", warmup.parameters)

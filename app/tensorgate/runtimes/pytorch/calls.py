@@ -1,4 +1,4 @@
-"""Around a call to a PyTorch model: its values' names and datatypes, and whose fault an error is."""
+"""Around a call to a model: its values' names and datatypes, and whose fault an error is."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -13,12 +13,11 @@ from tensorgate.runtimes.faults import trace_of
 from tensorgate.tensors.datatypes import DATATYPES
 from tensorgate.wording import quote, shorten
 
-DTYPES = {
-    name: getattr(torch, datatype.dtype.name)
+_DATATYPES = {
+    getattr(torch, datatype.dtype.name): name
     for name, datatype in DATATYPES.items()
     if datatype.kind != "bytes"
 }
-_DATATYPES = {dtype: name for name, dtype in DTYPES.items()}
 
 # PyTorch raises RuntimeError for nearly everything, so only the text tells a caller's mistake.
 _REFUSAL = re.compile(

@@ -88,9 +88,9 @@ def readings_of_inputs(module: Any, source: ModelSource) -> Iterator[list[Argume
     """The ways to read `forward`'s arguments, from the most telling to the safest."""
     arguments = list(_arguments(module, source))
     tensors = [x for x in arguments if x.is_tensor and not x.spec.optional]
-    if len(tensors) == 1 and tensors[0].spec.shape is None and not tensors[0].is_exact:
-        if guess := _as_the_first_layer_takes(tensors[0], module):
-            yield [guess if argument is tensors[0] else argument for argument in arguments]
+    is_unknown = len(tensors) == 1 and tensors[0].spec.shape is None and not tensors[0].is_exact
+    if is_unknown and (guess := _as_the_first_layer_takes(tensors[0], module)):
+        yield [guess if argument is tensors[0] else argument for argument in arguments]
     yield arguments
 
 

@@ -1,0 +1,1 @@
+"""Encoded images as the values of a numeric input, for any runtime."""
