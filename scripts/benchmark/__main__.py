@@ -3,14 +3,22 @@ import shutil
 import signal
 import sys
 import tempfile
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
-from scripts.benchmark import footprint, report, rounds
+from scripts.benchmark import chart, report
 from scripts.benchmark.errors import InvalidRun
+from scripts.benchmark.sections import Plan, forms, memory, minilm, rivals, start_up
 from scripts.benchmark.servers import SERVERS
 from scripts.benchmark.workloads import WORKLOADS
+
+_ROOT = Path(__file__).parents[2]
+_OTHER_SECTIONS = {"forms": forms, "minilm": minilm, "memory": memory, "start-up": start_up}
+_CHOICES = {
+    "sections": [*rivals.MATCH_UPS, *_OTHER_SECTIONS],
+    "workloads": list(WORKLOADS | forms.SUBJECTS),
+    "servers": list(SERVERS),
+}
 
 
 def positive(text: str) -> int:
@@ -24,60 +32,73 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
         prog="scripts/bench",
         description="Compares inference servers with wrk, and prints Markdown tables.",
     )
-    parser.add_argument("--rounds", type=positive, default=5, help="turns each (default: 5)")
-    parser.add_argument("--seconds", type=positive, default=5, help="of a turn (default: 5)")
-    for flag, table in (("--workloads", WORKLOADS), ("--servers", SERVERS)):
+    parser.add_argument("--rounds", type=positive, default=7, help="turns each (default: 7)")
+    parser.add_argument("--seconds", type=positive, default=1, help="of a turn (default: 1)")
+    for option, names in _CHOICES.items():
         parser.add_argument(
-            flag,
+            f"--{option}",
             nargs="+",
-            choices=list(table),
-            default=list(table),
+            choices=names,
+            default=names,
             metavar="NAME",
-            help=f"any of {', '.join(table)} (default: all)",
+            help=f"any of {', '.join(names)} (default: all)",
         )
     parser.add_argument(
         "--peers",
         type=Path,
         metavar="DIR",
-        help="use the virtual environments DIR/<server> as they are (default: install in .peers/)",
+        help="use the virtual environments DIR/<peer> as they are (default: install in .peers/)",
     )
-    return parser.parse_args(arguments)
+    parser.add_argument(
+        "--write-docs",
+        action="store_true",
+        help="rewrite the results in docs/performance.md, and draw docs/performance.svg",
+    )
+    options = parser.parse_args(arguments)
+    for option, names in _CHOICES.items():
+        if options.write_docs and set(getattr(options, option)) != set(names):
+            parser.error(f"the docs hold one whole run, so --write-docs cannot go with --{option}")
+    return options
 
 
-def run(options: argparse.Namespace, scratch: Path) -> str:
+def prepare(plan: Plan, sections: Collection[str], may_install: bool) -> str:
+    """Install the peers that will run, and give the conditions of the run."""
     if not shutil.which("wrk"):
         raise InvalidRun("wrk is not on PATH; on Debian or Ubuntu, run: apt-get install wrk")
-    peers = (options.peers or Path(__file__).parents[2] / ".peers").absolute()
-    servers = [kind(peers) for name, kind in SERVERS.items() if name in options.servers]
-    workloads = [workload for name, workload in WORKLOADS.items() if name in options.workloads]
-    if not options.peers:
+    match_ups = [match_up for name, match_up in rivals.MATCH_UPS.items() if name in sections]
+    used = SERVERS if "start-up" in sections else [x for m in match_ups for x in m.servers]
+    names = ["tensorgate", *(name for name in used if name in plan.servers)]
+    servers = {SERVERS[name].program: SERVERS[name](plan.peers) for name in names}.values()
+    if may_install:
         for server in servers:
             server.install()
-    versions = [server.describe() for server in servers]
-    footprints = {
-        server.name: footprint.measure(server.for_footprint(), scratch, options.rounds)
-        for server in servers
-    }
-    with ExitStack() as stack:
-        running = [stack.enter_context(server.start(scratch)) for server in servers]
-        pairs = list(zip(servers, running, strict=True))
-        results = {
-            workload: rounds.take_turns(
-                workload,
-                [process for server, process in pairs if server.can_serve(workload)],
-                options.rounds,
-                options.seconds,
-            )
-            for workload in workloads
-        }
-    return "\n\n".join(
-        [
-            report.conditions(versions, options.rounds, options.seconds),
-            report.throughput([server.name for server in servers], results),
-            report.latency([server.name for server in servers], results),
-            report.start_up(footprints),
-        ]
-    )
+    return report.conditions([server.describe() for server in servers], plan.rounds, plan.seconds)
+
+
+def run(plan: Plan, sections: Collection[str]) -> tuple[list[str], rivals.Results]:
+    """Tables are printed as they come, so that a late failure does not lose them."""
+    tables = []
+
+    def show(table: str) -> None:
+        print(table, end="\n\n", flush=True)
+        tables.append(table)
+
+    match_ups = [match_up for name, match_up in rivals.MATCH_UPS.items() if name in sections]
+    if results := rivals.measure(plan, match_ups):
+        for match_up in match_ups:
+            show(rivals.verdicts(match_up, results))
+        show(rivals.details(results))
+    for name, section in _OTHER_SECTIONS.items():
+        if name in sections:
+            show(section.run(plan))
+    return tables, results
+
+
+def publish(page: Path, tables: Sequence[str], results: rivals.Results) -> None:
+    picture = page.with_suffix(".svg")
+    picture.write_text(chart.draw(results), "utf-8")
+    image = f"![Requests a second for each server and workload]({picture.name})"
+    report.rewrite(page, "\n\n".join([image, *tables]))
 
 
 def main() -> None:
@@ -85,11 +106,20 @@ def main() -> None:
     # The servers are in sessions of their own, so only unwinding stops them.
     for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
         signal.signal(number, lambda number, _: sys.exit(128 + number))
+    page, peers = _ROOT / "docs/performance.md", (options.peers or _ROOT / ".peers").absolute()
+    chosen = (options.rounds, options.seconds, options.workloads, options.servers)
     try:
+        if options.write_docs:
+            report.around_results(page)  # Better to miss the marks now than after the run.
         with tempfile.TemporaryDirectory(prefix="tensorgate-bench-") as scratch:
-            print(run(options, Path(scratch)))
+            plan = Plan(*chosen, peers, Path(scratch))
+            conditions = prepare(plan, options.sections, may_install=not options.peers)
+            print(conditions, end="\n\n", flush=True)
+            tables, results = run(plan, options.sections)
+        if options.write_docs:
+            publish(page, [conditions, *tables], results)
     except InvalidRun as error:
-        sys.exit(f"no result: {error}")
+        sys.exit(f"the run is invalid: {error}")
 
 
 if __name__ == "__main__":

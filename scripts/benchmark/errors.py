@@ -1,2 +1,2 @@
 class InvalidRun(Exception):
-    """Something happened that makes the figures meaningless, so none are printed."""
+    """Something happened that makes the figures meaningless, so the run ends."""

@@ -1,4 +1,4 @@
-"""A running server, with the children that it starts."""
+"""A running server."""
 
 import http.client
 import os
@@ -15,7 +15,7 @@ from scripts.benchmark.errors import InvalidRun
 
 _PATIENCE_S = 120
 # The caller's settings must not tune, or reach into, any server.
-_NOT_INHERITED = ("TENSORGATE_", "MLSERVER_", "OTEL_", "PYTHONPATH")
+_NOT_INHERITED = ("TENSORGATE_", "MLSERVER_", "KSERVE_", "UVICORN_", "OTEL_", "PYTHONPATH")
 
 
 def free_ports(count: int) -> list[int]:
@@ -45,6 +45,7 @@ class ServerProcess:
                 stderr=subprocess.STDOUT,
                 start_new_session=True,
             )
+        self.pid = self._process.pid
         self.ready_s = float("nan")
 
     @property
@@ -76,18 +77,10 @@ class ServerProcess:
         except OSError:
             return False
 
-    def process_ids(self) -> list[int]:
-        found = []
-        for entry in Path("/proc").glob("[0-9]*"):
-            with suppress(ProcessLookupError):
-                if os.getsid(int(entry.name)) == self._process.pid:
-                    found.append(int(entry.name))
-        return found
-
     def stop(self) -> None:
         self._process.terminate()
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(15)
         with suppress(ProcessLookupError):
-            os.killpg(self._process.pid, signal.SIGKILL)
+            os.killpg(self.pid, signal.SIGKILL)
         self._process.wait()

@@ -1,19 +1,16 @@
-"""The results, as Markdown."""
+"""The results as Markdown, and their place in the docs."""
 
 import os
 import platform
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from statistics import median
 
-from scripts.benchmark.footprint import Footprint
-from scripts.benchmark.servers.tensorgate import Tensorgate
-from scripts.benchmark.workloads import Workload
-from scripts.benchmark.wrk import Timing
+from scripts.benchmark.errors import InvalidRun
+from scripts.benchmark.rounds import Turn, typical
 
-Turns = Mapping[str, Sequence[Timing]]
-_ABSENT = "n/a"
+_START, _END = "<!-- scripts/bench --write-docs: start -->", "<!-- scripts/bench: end -->"
+TURN_COLUMNS = ("requests a second", "slowest to fastest", "p50 (ms)", "p99 (ms)", "CPU (µs)")
 
 
 def conditions(versions: Iterable[str], rounds: int, seconds: int) -> str:
@@ -23,59 +20,43 @@ def conditions(versions: Iterable[str], rounds: int, seconds: int) -> str:
     return "\n".join(f"- {line}" for line in (first, *versions))
 
 
-def throughput(servers: Sequence[str], results: Mapping[Workload, Turns]) -> str:
-    return _table(
-        "Requests a second: the median round (slowest to fastest).",
-        ["workload", "connections", *servers, "ratio to best peer"],
-        [
-            [
-                workload.name,
-                str(workload.connections),
-                *(_rates(turns[name]) if name in turns else _ABSENT for name in servers),
-                _ratio(turns),
-            ]
-            for workload, turns in results.items()
-        ],
-    )
+def turn_cells(turns: Sequence[Turn]) -> list[str]:
+    rates = [turn.per_s for turn in turns]
+    return [
+        f"{typical(turns):,.0f}",
+        f"{min(rates):,.0f} to {max(rates):,.0f}",
+        f"{typical(turns, 'p50_ms'):.2f}",
+        f"{typical(turns, 'p99_ms'):.2f}",
+        f"{typical(turns, 'cpu_us'):,.0f}",
+    ]
 
 
-def latency(servers: Sequence[str], results: Mapping[Workload, Turns]) -> str:
-    return _table(
-        "Latency in milliseconds: p50 / p99, each the median of the rounds.",
-        ["workload", *servers],
-        [
-            [workload.name, *(_waits(turns[s]) if s in turns else _ABSENT for s in servers)]
-            for workload, turns in results.items()
-        ],
-    )
+def at_least(ratio: float, target: float) -> str:
+    return _verdict(ratio, f"≥ {target:g}x", ratio >= target)
 
 
-def start_up(footprints: Mapping[str, Footprint]) -> str:
-    return _table(
-        "Start-up and idle memory: the median start.",
-        ["server", "models", "ready (s)", "RSS (MB)", "PSS (MB)"],
-        [
-            [name, f.models, f"{f.ready_s:.2f}", f"{f.rss_mb:.0f}", f"{f.pss_mb:.0f}"]
-            for name, f in footprints.items()
-        ],
-    )
+def at_most(ratio: float, target: float) -> str:
+    return _verdict(ratio, f"≤ {target:g}x", ratio <= target)
 
 
-def _rates(timings: Sequence[Timing]) -> str:
-    rates = [timing.per_s for timing in timings]
-    return f"{median(rates):,.0f} ({min(rates):,.0f} to {max(rates):,.0f})"
+def _verdict(ratio: float, target: str, is_met: bool) -> str:
+    return f"{ratio:.2f}x ({target}: {'met' if is_met else '**missed**'})"
 
 
-def _waits(timings: Sequence[Timing]) -> str:
-    return f"{median(t.p50_ms for t in timings):.2f} / {median(t.p99_ms for t in timings):.2f}"
-
-
-def _ratio(turns: Turns) -> str:
-    rates = {name: median(timing.per_s for timing in timings) for name, timings in turns.items()}
-    ours = rates.pop(Tensorgate.name, None)
-    return f"{ours / max(rates.values()):.2f}x" if ours and rates else _ABSENT
-
-
-def _table(caption: str, head: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+def table(title: str, caption: str, head: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     lines = [f"| {' | '.join(row)} |" for row in (head, ["---"] * len(head), *rows)]
-    return "\n".join([caption, "", *lines])
+    return "\n".join([f"### {title}", "", caption, "", *lines])
+
+
+def around_results(page: Path) -> tuple[str, str]:
+    """The text that comes before the page's results, and after them."""
+    before, _, rest = page.read_text("utf-8").partition(_START)
+    _, end, after = rest.partition(_END)
+    if not end:
+        raise InvalidRun(f"{page} must hold {_START}, and then {_END}")
+    return f"{before}{_START}\n\n", f"\n\n{_END}{after}"
+
+
+def rewrite(page: Path, results: str) -> None:
+    before, after = around_results(page)
+    page.write_text(before + results + after, "utf-8")

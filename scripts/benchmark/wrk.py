@@ -13,13 +13,14 @@ _SCRIPT = Path(__file__).with_name("wrk.lua")
 
 
 @dataclass(frozen=True)
-class Timing:
+class Load:
+    requests: int
     per_s: float
     p50_ms: float
     p99_ms: float
 
 
-def run(port: int, workload: Workload, seconds: int) -> Timing:
+def run(port: int, workload: Workload, seconds: int) -> Load:
     body, headers = workload.request
     command = ["wrk", "--threads=1", f"--connections={workload.connections}"]
     command += [f"--duration={seconds}s", "--timeout=30s", f"--script={_SCRIPT}"]
@@ -36,7 +37,8 @@ def run(port: int, workload: Workload, seconds: int) -> Timing:
         raise InvalidRun(f"errors during timing: {errors}")
     if not summary["requests"]:
         raise InvalidRun(f"no reply in {seconds} s")
-    return Timing(
+    return Load(
+        requests=summary["requests"],
         per_s=summary["requests"] / summary["duration_us"] * 1e6,
         p50_ms=summary["p50_us"] / 1e3,
         p99_ms=summary["p99_us"] / 1e3,

@@ -3,39 +3,88 @@ import re
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
+from xml.etree import ElementTree
 
 import pytest
 
-from scripts.benchmark import report, wrk
+from scripts.benchmark import __main__ as command_line
+from scripts.benchmark import report, rounds, wrk
 from scripts.benchmark.errors import InvalidRun
+from scripts.benchmark.rounds import Turn, UnderLoad
+from scripts.benchmark.sections import Plan, forms, memory, minilm, rivals
+from scripts.benchmark.servers.floor import Floor
+from scripts.benchmark.servers.tensorgate import AllModels, AsTriton
+from scripts.benchmark.usage import ProcessTree
 from scripts.benchmark.workloads import WORKLOADS
 from tests.support import ROOT
 
 needs_wrk = pytest.mark.skipif(not shutil.which("wrk"), reason="wrk is not on PATH")
+needs_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 SMALL = WORKLOADS["small"]
+
+
+@pytest.fixture(scope="module")
+def ours(tmp_path_factory):
+    scratch = tmp_path_factory.mktemp("bench")
+    with AllModels(scratch).start(scratch) as server:
+        yield server
+
+
+def turns_at(*rates, p99_ms=2, cpu_us=100):
+    return [Turn(rate, 1, p99_ms, cpu_us, 50) for rate in rates]
 
 
 @pytest.mark.heavy
 @needs_wrk
-def test_every_workload_runs_against_tensorgate():
-    options = ["--servers", "tensorgate", "--rounds=1", "--seconds=1"]
-    command = [sys.executable, "-m", "scripts.benchmark", *options]
+def test_a_chosen_part_runs_from_the_command_line():
+    options = "--sections one-worker start-up --servers floor --workloads small --rounds=1"
+    command = [sys.executable, "-m", "scripts.benchmark", *options.split()]
     with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, text=True) as bench:
         try:
             tables = bench.communicate(timeout=90)[0]
         finally:
             bench.terminate()  # Unlike a kill, this lets it stop its server.
     assert bench.returncode == 0
-    for name, workload in WORKLOADS.items():
-        assert re.search(rf"^\| {name} \| {workload.connections} \| [1-9]", tables, re.MULTILINE)
-    assert "| tensorgate | half_plus_two, iris, shout |" in tables
+    timed, started = re.findall(r"^\| (?:\S+ \| )?floor .*", tables, re.MULTILINE)
+    assert timed.startswith("| small | floor |")
+    figures = re.findall(r"\d[\d,.]*", timed + started)
+    assert len(figures) == 10
+    assert all(float(figure.replace(",", "")) > 0 for figure in figures)
+
+
+def test_every_workload_and_form_gets_the_right_reply(ours):
+    twins = [replace(each, form=form) for each in forms.SUBJECTS.values() for form in forms.FORMS]
+    for workload in (*WORKLOADS.values(), *twins):
+        UnderLoad(ours, workload).check()
 
 
 @pytest.mark.heavy
-@needs_wrk
-def test_error_replies_during_timing_invalidate_the_run(demo):
-    with pytest.raises(InvalidRun, match=r"errors during timing: .'status'"):
-        wrk.run(demo.port, SMALL, seconds=1)  # The demo has no model "echo".
+@pytest.mark.parametrize("kind", [Floor, AsTriton])
+def test_the_other_servers_that_need_no_install(kind, tmp_path):
+    with kind(tmp_path).start(tmp_path) as server:
+        for workload in WORKLOADS.values():
+            UnderLoad(server, workload).check()
+
+
+@pytest.mark.parametrize("workload", forms.SUBJECTS.values(), ids=forms.SUBJECTS)
+def test_the_forms_carry_the_same_text_in_the_same_nesting(workload):
+    rows, twin, columns = (replace(workload, form=form).request[0] for form in forms.FORMS)
+    data = twin.partition(b'"data":')[2].removesuffix(b"}]}")
+    assert (rows, columns) == (b'{"instances":%b}' % data, b'{"inputs":%b}' % data)
+
+
+@pytest.mark.parametrize("form", ["v2-flat", "v2-binary", "tf-rows", "tf-columns"])
+def test_a_wrong_reply_invalidates_the_run(ours, form):
+    workload = replace(SMALL, form=form, expected=SMALL.expected * 1.001)
+    with pytest.raises(InvalidRun, match=f"tensorgate on small as {form}: wrong reply"):
+        UnderLoad(ours, workload).warm_up()
+
+
+def test_wrong_text_invalidates_the_run(ours):
+    strings = WORKLOADS["strings"]
+    with pytest.raises(InvalidRun, match="wrong reply"):
+        UnderLoad(ours, replace(strings, expected=strings.expected[:, ::-1])).check()
 
 
 def echoed(**changes):
@@ -43,18 +92,121 @@ def echoed(**changes):
     return json.dumps({"outputs": [{**tensor, "name": "y", **changes}]}).encode()
 
 
-@pytest.mark.parametrize(
-    "changes", [{"data": [0, 0, 0, 0]}, {"data": []}, {"shape": [4, 1]}, {"datatype": "FP64"}]
-)
-def test_a_wrong_reply_invalidates_the_run(changes):
+@pytest.mark.parametrize("changes", [{"data": []}, {"shape": [4, 1]}, {"datatype": "FP64"}])
+def test_a_misshapen_reply_invalidates_the_run(changes):
     SMALL.check(200, {}, echoed())
     with pytest.raises(InvalidRun):
         SMALL.check(200, {}, echoed(**changes))
 
 
-def test_the_ratio_is_of_medians_and_to_the_best_peer():
-    rates = {"tensorgate": [10, 300, 900], "slow": [100, 100, 5000], "fast": [200, 200, 200]}
-    turns = {name: [wrk.Timing(rate, 1, 2) for rate in each] for name, each in rates.items()}
-    assert report.throughput([*rates, "unable"], {SMALL: turns}).endswith(
-        "| 300 (10 to 900) | 100 (100 to 5,000) | 200 (200 to 200) | n/a | 1.50x |"
-    )
+@pytest.mark.heavy
+@needs_wrk
+def test_error_replies_during_timing_invalidate_the_run(ours):
+    with pytest.raises(InvalidRun, match=r"errors during timing: .'status'"):
+        wrk.run(ours.port, replace(SMALL, model="absent"), seconds=1)
+
+
+_SPENDER = """
+import sys, time
+len(b"x" * 100_000_000)
+while time.process_time() < 0.3: pass
+print(flush=True)
+sys.stdin.read()
+"""
+_PARENT = "import subprocess, sys; subprocess.run(sys.argv[1:], start_new_session=True)"
+
+
+@needs_linux
+def test_usage_covers_a_child_in_a_session_of_its_own():
+    command = [sys.executable, "-c", _PARENT, sys.executable, "-c", _SPENDER]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as parent:
+        parent.stdout.readline()
+        tree = ProcessTree(parent.pid)
+        assert tree.cpu_s() >= 0.28
+        assert tree.pss_mb() <= tree.rss_mb() < 100 < tree.peak_mb()
+        tree.reset_peak()
+        assert tree.peak_mb() < 100
+
+
+@pytest.mark.heavy
+@needs_linux
+def test_a_requests_memory_is_its_own_and_not_the_servers(tmp_path):
+    workload = memory.resized(WORKLOADS["image-binary"], 1, 1_000_000)
+    assert 3.5 < memory.growth(Plan(1, 1, (), (), tmp_path, tmp_path), workload) < 40
+
+
+def test_the_order_of_turns_goes_there_and_back():
+    taken = []
+
+    class Named(str):
+        def warm_up(self):
+            taken.append(self.upper())
+
+        def take_turn(self, seconds):
+            taken.append(self)
+            return turns_at(len(taken))[0]
+
+    turns = rounds.take_turns("test", {name: Named(name) for name in "abc"}, rounds=3, seconds=1)
+    assert "".join(taken) == "ABCabccbaabc"
+    assert turns["a"] == turns_at(4, 9, 10)
+
+
+def test_a_verdict_pairs_the_rounds_and_takes_the_hardest_peer():
+    turns = {
+        "tensorgate": turns_at(190, 600, 570, p99_ms=3),
+        "triton": turns_at(100, 200, 300, p99_ms=6),  # The ratio of the medians would be 2.85.
+        "mlserver": turns_at(10, 10, 5000, p99_ms=2),
+        "floor": turns_at(9000, 9000, 9000, p99_ms=1),
+    }
+    table = rivals.verdicts(rivals.MATCH_UPS["one-worker"], {"small-1": turns, "small": turns})
+    assert table.splitlines()[-2:] == [
+        "| small-1 | 570 | 200 (triton) | 1.90x (≥ 1.3x: met) | 1.50x (≤ 1x: **missed**) |",
+        "| small | 570 | 200 (triton) | 1.90x (≥ 2x: **missed**) | 1.50x (≤ 1x: **missed**) |",
+    ]
+
+
+def test_a_slower_form_costs_more():
+    turns = {
+        "v2-nested": turns_at(100),
+        "tf-rows": turns_at(50, cpu_us=300),
+        "tf-columns": turns_at(80),
+    }
+    costs = ["100", "2.00x (≤ 1.25x: **missed**)", "1.25x (≤ 1.25x: met)", "3.00x, 1.00x"]
+    assert forms.costs(turns) == costs
+
+
+def test_batching_is_held_to_the_best_loop():
+    rates = {"unbatched": 300, "batched-8": 400, "batched-16": 450}
+    rates |= {"loop-1": 390, "loop-8": 550, "loop-16": 600, "loop-32": 580}
+    summary = minilm.summary({name: turns_at(rate) for name, rate in rates.items()})
+    assert "`batched-16` against `unbatched`: 1.50x (≥ 1.25x: met)" in summary
+    assert "`batched-16` against `loop-16`: 0.75x (≥ 0.8x: **missed**)" in summary
+
+
+def test_publishing_replaces_the_results_and_nothing_else(tmp_path):
+    page = tmp_path / "performance.md"
+    shutil.copy(ROOT / "docs/performance.md", page)
+    before, after = report.around_results(page)
+    results = {"small": {"tensorgate": turns_at(4000), "triton": turns_at(1000)}}
+    command_line.publish(page, ["older"], results)
+    command_line.publish(page, ["one", "two"], results)
+    written = page.read_text("utf-8").removeprefix(before).removesuffix(after)
+    assert re.fullmatch(r"!\[.*\]\(performance.svg\)\n\none\n\ntwo", written)
+    picture = ElementTree.parse(tmp_path / "performance.svg")
+    long, short = (float(bar.get("width")) for bar in picture.iterfind(".//{*}rect"))
+    assert long == 4 * short
+    labels = [label.text for label in picture.iterfind(".//{*}text")]
+    assert labels[-5:] == ["small", "Tensorgate", "4,000", "Triton", "1,000"]
+
+
+def test_a_page_without_the_marks_is_left_alone(tmp_path):
+    (page := tmp_path / "page.md").write_text("# Page")
+    with pytest.raises(InvalidRun, match="must hold"):
+        report.rewrite(page, "results")
+    assert page.read_text() == "# Page"
+
+
+def test_part_of_a_run_is_not_published(capsys):
+    with pytest.raises(SystemExit):
+        command_line.parse(["--write-docs", "--workloads", "small"])
+    assert "cannot go with --workloads" in capsys.readouterr().err

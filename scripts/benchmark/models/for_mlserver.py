@@ -6,7 +6,7 @@ from mlserver.types import InferenceRequest, InferenceResponse, ResponseOutput
 
 class Adapter(MLModel):
     async def predict(self, payload: InferenceRequest) -> InferenceResponse:
-        datatype, function = MODELS[self.name]
+        datatype, function, _ = MODELS[self.name]
         (tensor,) = payload.inputs
         # Plain NumPy: MLServer's codecs add a pass for NaNs, and re-encode every string.
         dtype = object if datatype == "BYTES" else np.float32

@@ -1,8 +1,13 @@
-"""The servers under test. A new one is a `Server` here and an adapter in ../models/."""
-
 from scripts.benchmark.servers.base import Server
+from scripts.benchmark.servers.floor import Floor
+from scripts.benchmark.servers.kserve import KServe
 from scripts.benchmark.servers.mlserver import MLServer
-from scripts.benchmark.servers.tensorgate import Tensorgate
-from scripts.benchmark.servers.triton import Triton
+from scripts.benchmark.servers.tensorgate import AsTriton, Tensorgate, TwoWorkers
+from scripts.benchmark.servers.triton import Triton, Tuned, TwoInstances, TwoTuned
 
-SERVERS: dict[str, type[Server]] = {kind.name: kind for kind in (Tensorgate, Triton, MLServer)}
+# In the order of their turns, which puts close rivals side by side.
+_KINDS = (
+    *(Floor, KServe, MLServer, Tensorgate, Tuned, Triton, AsTriton),
+    *(TwoInstances, TwoWorkers, TwoTuned),
+)
+SERVERS: dict[str, type[Server]] = {kind.name: kind for kind in _KINDS}

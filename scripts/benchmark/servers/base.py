@@ -11,7 +11,6 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from scripts.benchmark.errors import InvalidRun
-from scripts.benchmark.models.functions import MODELS
 from scripts.benchmark.process import ServerProcess, free_ports
 from scripts.benchmark.workloads import Workload
 
@@ -24,13 +23,14 @@ print(json.dumps({package.name.lower(): package.version for package in metadata.
 
 class Server(ABC):
     name: str
-    models: Sequence[str] = tuple(MODELS)
+    program: str
+    """Names the virtual environment and the adapter, which a program's setups share."""
+    models: Sequence[str] = ("echo", "mean", "echo_text")
     requirements: Sequence[str] = ()
     reported_packages: Sequence[str] = ()
 
     def __init__(self, peers: Path) -> None:
-        self.peers = peers
-        self.venv = peers / self.name
+        self.venv = peers / self.program
         self.python = self.venv / "bin/python"
 
     @abstractmethod
@@ -43,18 +43,14 @@ class Server(ABC):
     def can_serve(self, workload: Workload) -> bool:
         return True
 
-    def for_footprint(self) -> "Server":
-        """The server whose start-up and idle memory stand for this one's."""
-        return self
-
     def install(self) -> None:
         stamp, wanted = self.venv / "installed", "\n".join(self.requirements)
         if not wanted or (stamp.exists() and stamp.read_text() == wanted):
             return
         python = shutil.which("python3.11")
         if python is None:
-            raise InvalidRun(f"installing {self.name} needs python3.11 on PATH")
-        print(f"Installing {self.name} into {self.venv} ...", file=sys.stderr)
+            raise InvalidRun(f"installing {self.program} needs python3.11 on PATH")
+        print(f"Installing {self.program} into {self.venv} ...", file=sys.stderr)
         _output([python, "-m", "venv", "--clear", self.venv])
         _output([self.python, "-m", "pip", "install", "--quiet", *self.requirements])
         self.finish_install()
@@ -66,14 +62,14 @@ class Server(ABC):
     def describe(self) -> str:
         found = json.loads(self.run_python(_PRINT_VERSIONS))
         versions = (f"{name} {found.get(name, 'absent')}" for name in self.reported_packages)
-        return f"{self.name}: {', '.join(versions)}"
+        return f"{self.program}: {', '.join(versions)}"
 
     def run_python(self, code: str) -> str:
         return _output([self.python, "-I", "-c", code]).strip()
 
     def write_adapter(self, folder: Path) -> None:
         folder.mkdir(parents=True)
-        shutil.copy(_MODEL_FILES / f"for_{self.name}.py", folder / "model.py")
+        shutil.copy(_MODEL_FILES / f"for_{self.program}.py", folder / "model.py")
         shutil.copy(_MODEL_FILES / "functions.py", folder)
 
     @contextmanager

@@ -6,13 +6,13 @@ from scripts.benchmark.workloads import Workload
 
 
 class MLServer(Server):
-    name = "mlserver"
+    name = program = "mlserver"
     # MLServer does not ask for httptools, but its uvicorn is faster with it.
     requirements = ("mlserver==1.7.1", "httptools")
     reported_packages = ("mlserver", "numpy", "uvicorn", "httptools", "uvloop", "orjson")
 
     def can_serve(self, workload: Workload) -> bool:
-        return not workload.binary
+        return workload.form != "v2-binary"
 
     def prepare(self, repository: Path, port: int, spare_port: int) -> list[str]:
         for model in self.models:
@@ -23,7 +23,7 @@ class MLServer(Server):
             "host": "127.0.0.1",  # for gRPC too, which cannot be turned off
             "http_port": port,
             "grpc_port": spare_port,
-            "parallel_workers": 0,
+            "parallel_workers": 0,  # A pool only adds pickling to the work of the HTTP process.
             "debug": False,
             "metrics_endpoint": None,
             "gzip_enabled": False,

@@ -1,14 +1,16 @@
 import sys
 from pathlib import Path
 
+from scripts.benchmark.models.functions import MODELS
 from scripts.benchmark.servers.base import Server
+from scripts.benchmark.servers.triton import Triton
 
 
 class Tensorgate(Server):
     """The one in this environment, with its default settings."""
 
-    name = "tensorgate"
-    reported_packages = ("tensorgate", "numpy", "uvicorn", "orjson", "pysimdjson")
+    name = program = "tensorgate"
+    reported_packages = ("tensorgate", "numpy", "uvicorn", "orjson", "pysimdjson", "onnxruntime")
 
     def __init__(self, peers: Path) -> None:
         super().__init__(peers)
@@ -17,17 +19,38 @@ class Tensorgate(Server):
     def prepare(self, repository: Path, port: int, spare_port: int) -> list[str]:
         for model in self.models:
             self.write_adapter(repository / model / "1")
-        return self._command(str(repository), port)
+        return self.command(port, "serve", str(repository))
 
-    def for_footprint(self) -> Server:
-        return _Demo(self.peers)
-
-    def _command(self, source: str, port: int) -> list[str]:
-        return [str(self.python), "-m", "tensorgate", "serve", source, f"--http-port={port}"]
+    def command(self, port: int, *arguments: str) -> list[str]:
+        return [str(self.python), "-m", "tensorgate", *arguments, f"--http-port={port}"]
 
 
-class _Demo(Tensorgate):
+class TwoWorkers(Tensorgate):
+    name = "tensorgate-2"
+
+    def prepare(self, repository: Path, port: int, spare_port: int) -> list[str]:
+        return [*super().prepare(repository, port, spare_port), "--workers=2"]
+
+
+class AsTriton(Tensorgate):
+    """`tensorgate triton`, on the files that Triton gets."""
+
+    name = "tensorgate-triton"
+
+    def prepare(self, repository: Path, port: int, spare_port: int) -> list[str]:
+        Triton(self.venv.parent).write_repository(repository)
+        # The metrics are still counted; only their second port stays shut.
+        flags = ("--http-address=127.0.0.1", "--allow-grpc=false", "--allow-metrics=false")
+        return self.command(port, "triton", f"--model-repository={repository}", *flags)
+
+
+class AllModels(Tensorgate):
+    models = tuple(MODELS)
+
+
+class Demo(Tensorgate):
+    name = "tensorgate-demo"
     models = ("half_plus_two", "iris", "shout")
 
     def prepare(self, repository: Path, port: int, spare_port: int) -> list[str]:
-        return self._command("--demo", port)
+        return self.command(port, "serve", "--demo")

@@ -8,17 +8,19 @@ from scripts.benchmark.servers.base import Server
 _TYPES = {"FP32": "TYPE_FP32", "BYTES": "TYPE_STRING"}
 _CONFIG = """\
 backend: "python"
-max_batch_size: 0
-input {{ name: "x" data_type: {type} dims: [-1, -1] }}
-output {{ name: "y" data_type: {type} dims: [-1, -1] }}
-instance_group {{ kind: KIND_CPU count: 1 }}
+{batching}
+input {{ name: "x" data_type: {type} dims: {dims} }}
+output {{ name: "y" data_type: {type} dims: {dims} }}
+instance_group {{ kind: KIND_CPU count: {instances} }}
 """
 
 
 class Triton(Server):
     """The C++ server and Python backend that NVIDIA ships inside its PyTriton wheel."""
 
-    name = "triton"
+    name = program = "triton"
+    instances = 1
+    batching, dims = "max_batch_size: 0", [-1, -1]
     # Under NumPy 2 this backend's output tensors come out empty.
     requirements = ("nvidia-pytriton==0.7.0", "numpy<2")
     reported_packages = ("nvidia-pytriton", "numpy")
@@ -45,11 +47,19 @@ class Triton(Server):
             "LD_LIBRARY_PATH": f"{libpython}:{self._packages / 'nvidia_pytriton.libs'}",
         }
 
-    def prepare(self, repository: Path, port: int, spare_port: int) -> list[str]:
+    def write_repository(self, repository: Path) -> None:
         for model in self.models:
             self.write_adapter(repository / model / "1")
-            config = _CONFIG.format(type=_TYPES[MODELS[model].datatype])
+            config = _CONFIG.format(
+                type=_TYPES[MODELS[model].datatype],
+                instances=self.instances,
+                batching=self.batching,
+                dims=self.dims,
+            )
             (repository / model / "config.pbtxt").write_text(config)
+
+    def prepare(self, repository: Path, port: int, spare_port: int) -> list[str]:
+        self.write_repository(repository)
         return [
             str(self._home / "bin/tritonserver"),
             f"--model-repository={repository}",
@@ -61,3 +71,24 @@ class Triton(Server):
             "--log-info=false",
             "--disable-auto-complete-config",
         ]
+
+
+class Tuned(Triton):
+    """Waiting requests cross to the model's process together, and are still run one by one."""
+
+    name = "triton-tuned"
+    batching, dims = "max_batch_size: 512\ndynamic_batching {}", [-1]
+
+    def prepare(self, repository: Path, port: int, spare_port: int) -> list[str]:
+        threads = f"--http-thread-count={len(os.sched_getaffinity(0))}"
+        return [*super().prepare(repository, port, spare_port), threads]
+
+
+class TwoInstances(Triton):
+    name = "triton-2"
+    instances = 2
+
+
+class TwoTuned(Tuned):
+    name = "triton-2-tuned"
+    instances = 2

@@ -1,0 +1,96 @@
+"""What batching gains on a real model, and how near it comes to ONNX Runtime with no server."""
+
+import math
+import shutil
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from scripts.benchmark import report
+from scripts.benchmark.rounds import Contestant, Turn, Turns, UnderLoad, ratio, typical
+from scripts.benchmark.sections import Plan
+from scripts.benchmark.servers.tensorgate import Tensorgate
+from scripts.benchmark.workloads import Workload
+
+_OVER_UNBATCHED, _OF_THE_LOOP = 1.25, 0.8
+_BATCHED = {f"batched-{size}": size for size in (8, 16)}
+_SERVED = {"unbatched": 0, **_BATCHED}
+_LOOPS = {f"loop-{size}": size for size in (8, 16, 32, 1)}
+_IDS = np.array([[101, *range(2000, 2014), 102]], np.int64)
+_TOKENS = {
+    "input_ids": _IDS,
+    "attention_mask": np.ones_like(_IDS),
+    "token_type_ids": np.zeros_like(_IDS),
+}
+
+
+class _Serving(Tensorgate):
+    models = tuple(_SERVED)
+
+    def __init__(self, peers: Path, file: str) -> None:
+        super().__init__(peers)
+        self._file = file
+
+    def prepare(self, repository: Path, port: int, spare_port: int) -> list[str]:
+        for model, size in _SERVED.items():
+            (repository / model).mkdir(parents=True)
+            shutil.copyfile(self._file, repository / model / "model.onnx")
+            (repository / model / "model.toml").write_text(f"max_batch_size = {size}")
+        return self.command(port, "serve", str(repository))
+
+
+@dataclass(frozen=True)
+class _Loop:
+    session: Any
+    batch_size: int
+
+    def warm_up(self) -> None:
+        self.take_turn(0.2)
+
+    def take_turn(self, seconds: float) -> Turn:
+        feed = {name: array.repeat(self.batch_size, axis=0) for name, array in _TOKENS.items()}
+        cpu_before_s, marks = time.process_time(), [time.perf_counter()]
+        while marks[-1] - marks[0] < seconds:
+            self.session.run(None, feed)
+            marks.append(time.perf_counter())
+        rows = (len(marks) - 1) * self.batch_size
+        cpu_us = (time.process_time() - cpu_before_s) / rows * 1e6
+        p50_ms, p99_ms = np.percentile(np.diff(marks), [50, 99]) * 1e3
+        time.sleep(0.1)  # Its threads spin for a while after a call, into the next turn.
+        return Turn(rows / (marks[-1] - marks[0]), p50_ms, p99_ms, cpu_us, peak_mb=math.nan)
+
+
+def run(plan: Plan) -> str:
+    import onnxruntime
+    from huggingface_hub import hf_hub_download
+
+    file = hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
+    session = onnxruntime.InferenceSession(file, providers=["CPUExecutionProvider"])
+    (states,) = session.run(None, _TOKENS)
+    # In a batch, sums are taken in another order.
+    call = Workload("minilm", "", 16, _TOKENS, states, output="last_hidden_state", tolerance=1e-4)
+    with _Serving(plan.peers, file).start(plan.scratch) as server:
+        contestants: dict[str, Contestant] = {
+            **{model: UnderLoad(server, replace(call, model=model)) for model in _SERVED},
+            **{name: _Loop(session, size) for name, size in _LOOPS.items()},
+        }
+        return summary(plan.take_turns("minilm", contestants))
+
+
+def summary(turns: Turns) -> str:
+    def fastest(names: Iterable[str]) -> str:
+        return max(names, key=lambda name: typical(turns[name]))
+
+    batched, loop = fastest(_BATCHED), fastest(_LOOPS)
+    gain = report.at_least(ratio(turns[batched], turns["unbatched"]), _OVER_UNBATCHED)
+    share = report.at_least(ratio(turns[batched], turns[loop]), _OF_THE_LOOP)
+    return report.table(
+        "Batching MiniLM",
+        f"- `{batched}` against `unbatched`: {gain}\n- `{batched}` against `{loop}`: {share}",
+        ["setup", *report.TURN_COLUMNS],
+        [[name, *report.turn_cells(each)] for name, each in turns.items()],
+    )
