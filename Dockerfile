@@ -1,17 +1,26 @@
 ARG BASE=docker.io/library/python:3.11-slim
-
-FROM ${BASE} AS build
 # Comma-separated, as in pip's brackets; empty for none.
 ARG EXTRAS=onnx
+
+FROM ${BASE} AS build
+ARG EXTRAS
 COPY pyproject.toml README.md /source/
 COPY app /source/app
 RUN python3 -m venv /opt/tensorgate \
     && /opt/tensorgate/bin/pip install --no-cache-dir "/source${EXTRAS:+[$EXTRAS]}"
 
 FROM ${BASE}
-RUN useradd --uid 10001 --create-home tensorgate && mkdir /models
+ARG EXTRAS
+RUN useradd --uid 10001 --home-dir /tmp --no-create-home tensorgate && mkdir /models
+# LightGBM's wheel needs the system's OpenMP, which a slim base lacks.
+RUN case "$EXTRAS" in *lightgbm*) \
+        apt-get update && apt-get install -y --no-install-recommends libgomp1 \
+        && rm -r /var/lib/apt/lists/* ;; \
+    esac
 COPY --from=build /opt/tensorgate /opt/tensorgate
+# Caches go under HOME, so /tmp is the only folder that must be writable, whoever the user is.
 ENV PATH=/opt/tensorgate/bin:$PATH \
+    HOME=/tmp \
     PYTHONUNBUFFERED=1 \
     TENSORGATE_HOST=0.0.0.0 \
     TENSORGATE_HTTP_PORT=8000

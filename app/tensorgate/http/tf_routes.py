@@ -1,10 +1,14 @@
-"""TensorFlow Serving's REST API: status, metadata, predict, classify and regress."""
+"""TensorFlow Serving's REST API: status, metadata, predict, classify and regress.
+
+KServe's v1 protocol is the same but for two replies, which `kserve_status` provides.
+"""
 
 from fastapi import APIRouter, Request, Response
 
 from tensorgate.errors import InvalidInput
 from tensorgate.http.inference import TF_CLASSIFY, TF_PREDICT, TF_REGRESS, Dialect, Inference
 from tensorgate.http.routes import Endpoint, InferenceResponse, Routes, address_in, json_response
+from tensorgate.http.v2_routes import STUCK, is_live
 from tensorgate.inference import Address
 from tensorgate.protocols import tf_metadata
 from tensorgate.serving.routing import StillLoading
@@ -46,7 +50,19 @@ def add_routes(router: APIRouter, service: Service, inference: Inference) -> Non
     async def status(request: Request) -> Response:
         if request.scope["path"].endswith((":predict", ":classify", ":regress")):
             raise InvalidInput("this route takes POST, with a JSON body")
-        return json_response(tf_metadata.model_status(service.table.statuses(address_in(request))))
+        address = address_in(request)
+        document = tf_metadata.model_status(service.table.statuses(address))
+        if service.settings.kserve_status:
+            document |= {"name": address.name, "ready": service.is_model_ready(address)}
+        return json_response(document)
+
+    if service.settings.kserve_status:
+
+        @router.get("/", include_in_schema=False)
+        async def alive() -> Response:
+            if is_live(service):
+                return json_response({"status": "alive"})
+            return json_response({"status": "stuck", "error": STUCK}, 503)
 
     paths = [f"{path}/metadata" for path in _MODEL]
 

@@ -21,6 +21,7 @@ from tensorgate.tensors.json_document import parse_object
 from tensorgate.wording import quote
 
 MODEL_PATHS = ("/v2/models/{name}", "/v2/models/{name}/versions/{version}")
+STUCK = "a model's thread is stuck"
 _LARGEST_SMALL_BODY = 64 << 10
 _JSON_THEN_BINARY = {"type": "string", "format": "binary"}
 _JSON_LENGTH = {
@@ -43,13 +44,17 @@ def add_routes(router: APIRouter, service: Service, inference: Inference, keys: 
     _add_repository(Routes(router, "Repository"), service, keys)
 
 
+def is_live(service: Service) -> bool:
+    """With several workers a stuck one is replaced, and the server as a whole is fine."""
+    return not service.is_stuck or service.settings.workers > 1
+
+
 def _add_health(routes: Routes, service: Service) -> None:
     @routes.add("GET", ["/v2/health/live"], "Whether the server is alive", reply="Live")
     async def live(request: Request) -> Response:
-        # With several workers the stuck one is replaced, and the server as a whole is fine.
-        if service.is_stuck and service.settings.workers == 1:
-            return json_response({"live": False, "error": "a model's thread is stuck"}, 503)
-        return json_response({"live": True})
+        if is_live(service):
+            return json_response({"live": True})
+        return json_response({"live": False, "error": STUCK}, 503)
 
     @routes.add("GET", ["/v2/health/ready"], "Whether it takes traffic", reply="Ready")
     async def ready(request: Request) -> Response:

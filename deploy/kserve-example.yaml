@@ -1,0 +1,16 @@
+apiVersion: serving.kserve.io/v1beta1
+kind: InferenceService
+metadata:
+  name: churn
+spec:
+  predictor:
+    minReplicas: 1
+    maxReplicas: 4
+    model:
+      runtime: tensorgate
+      modelFormat:
+        name: onnx
+      protocolVersion: v2
+      storageUri: pvc://models/churn
+      # These follow the runtime's arguments, and so win over them.
+      args: [--timeout-s=10]
