@@ -78,6 +78,15 @@ class Colour(Model):
         return {"colour": inputs["pixels"][:, 0, 0]}
 """
 
+_WIDE = """
+class Wide(Model):
+    inputs = [TensorSpec("x", "FP32", [-1, 12000])]
+    outputs = [TensorSpec("sum", "FP32", [-1])]
+
+    def predict(self, inputs):
+        return {"sum": inputs["x"].sum(axis=1)}
+"""
+
 _HUGE = """
 class Huge(Model):
     inputs = [TensorSpec("x", "FP32", [-1, 3, 4096, 4096])]
@@ -95,6 +104,7 @@ def write_models(repository):
     write_model(repository, "stream", _STREAM)
     write_model(repository, MARKUP, _MARKUP)
     write_model(repository, "colour", _COLOUR, config="[images.pixels]")
+    write_model(repository, "wide", _WIDE)
     write_model(repository, "huge", _HUGE)
     write_model(repository, "broken", f"raise RuntimeError({MARKUP!r})")
     write_model(repository, "double", DOUBLE, config='versions = "all"\n[labels]\nstable = 1')

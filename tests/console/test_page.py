@@ -90,6 +90,15 @@ def test_a_large_reply_is_cut_short_and_downloads_whole(server, page):
     expect(page.locator("#reply-note")).to_contain_text("8 bytes of binary tensors follow")
 
 
+def test_a_long_example_is_sent_without_being_shown(server, page, tmp_path):
+    open_model(page, server.url, "wide", "TF-Serving")
+    assert send(page) == '{"predictions": [12000.0]}'
+    assert editor(page).input_value() == ""
+    assert run_in_shell(copied_curl(page), tmp_path) == b'{"predictions":[12000.0]}'
+    button(page, "Edit the example").click()
+    assert json.loads(editor(page).input_value()) == {"instances": [[1.0] * 12000]}
+
+
 def test_a_stream_is_shown_as_it_comes_and_can_be_cancelled(server, page):
     open_model(page, server.url, "stream")
     expect(page.get_by_role("radio", name="TF-Serving")).to_be_hidden()

@@ -104,3 +104,27 @@ def test_hidden_errors_stay_hidden(repository):
         ("9223372036854775807", "failed", "see the server's log"),
         ("1", "serving", ""),
     ]
+
+
+@pytest.mark.heavy
+def test_a_pipeline_has_an_example_for_each_method_and_shows_its_classes(repository):
+    import joblib
+    import pandas as pd
+    from sklearn.compose import make_column_transformer
+    from sklearn.linear_model import LogisticRegression
+    from sklearn.pipeline import make_pipeline
+    from sklearn.preprocessing import OneHotEncoder
+
+    columns = make_column_transformer((OneHotEncoder(), ["city"]), remainder="passthrough")
+    rows = pd.DataFrame({"age": [31, 58], "city": ["Köln", "Oslo"]})
+    pipeline = make_pipeline(columns, LogisticRegression()).fit(rows, ["stays", "leaves"])
+    (repository / "churn").mkdir()
+    joblib.dump(pipeline, repository / "churn/model.joblib")
+    with TestClient(create_app(repository)) as client:
+        model = described(client, "churn")
+        for signature in model["signatures"]:
+            for example in described(client, "churn", signature=signature)["examples"].values():
+                assert client.post(example["path"], content=example["body"]).status_code == 200
+    scores = next(x for x in model["outputs"] if x["name"] == "predict_proba")
+    assert (scores["note"], scores["classes"]["first"]) == ("on request", ['"leaves"', '"stays"'])
+    assert ("predict_proba" in model["signatures"], model["file_inputs"]) == (True, [])

@@ -14,7 +14,7 @@ from tensorgate.serving.loaded_model import warmup_request
 from tensorgate.tensors.datatypes import object_array
 from tensorgate.tensors.spec import TensorSpec
 
-# A 299 x 299 colour image fits. A browser's text box is too slow to type in much beyond that.
+# A 299 x 299 colour image fits. A browser's text box cannot hold much more and stay usable.
 _MOST_ELEMENTS = 300_000
 _MOST_CLASSES = 20
 _GREY_PNG = pybase64.b64decode(
@@ -35,7 +35,10 @@ def describe_model(
         "instances": config.instances,
         "max_batch_size": description.batching.max_rows,
         "streams": description.streams,
-        "classes": _classes(description.classes),
+        # Where an output has labels, they are shown beside it instead.
+        "classes": None
+        if any(description.class_labels.values())
+        else _classes(description.classes),
         "signatures": names,
         "unusable": list(description.unusable.values()),
         "signature": name,
@@ -83,11 +86,6 @@ def _classes(classes: Sequence[Any]) -> dict[str, Any] | None:
     return {"first": first, "count": len(classes)} if first else None
 
 
-def _image_form(spec: TensorSpec, signature: Signature) -> TensorSpec | None:
-    form = signature.variant(spec, "BYTES")
-    return None if form is spec else form
-
-
 def _file_inputs(signature: Signature) -> list[dict[str, Any]]:
     """A table's text columns are left out: their cells are categories, not files."""
     forms = {spec: signature.variant(spec, "BYTES") for spec in signature.inputs.values()}
@@ -105,7 +103,7 @@ def _examples(
     images = {
         name: form
         for name, spec in signature.inputs.items()
-        if (form := _image_form(spec, signature)) and not spec.optional
+        if (form := signature.variant(spec, "BYTES")) is not spec and not spec.optional
     }
     inputs = sample_inputs(
         replace(signature, inputs={**signature.inputs, **images}), _MOST_ELEMENTS

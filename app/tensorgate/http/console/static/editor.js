@@ -9,6 +9,9 @@ import { format } from "./json.js";
 import { cancel, clearReply, isSending, send } from "./reply.js";
 import { size } from "./units.js";
 
+// A text box takes seconds to lay out megabytes, so a longer example is shown only on request.
+const LONGEST_SHOWN = 50_000;
+
 const editor = byId("body");
 const radios = [...byId("dialects").querySelectorAll("input")];
 const thumbnails = new WeakMap();
@@ -17,6 +20,8 @@ let preferredDialect = recall("dialect");
 let model, example, draft;
 
 const route = () => example.path.match(/\w+$/)[0];
+const isFolded = () => draft.typed === null && example.body?.length > LONGEST_SHOWN;
+const bodyText = () => (isFolded() ? example.body : editor.value);
 const fileInput = () => model.file_inputs.find((x) => x.name === byId("upload-input").value);
 
 function say(text, tone = "") {
@@ -33,6 +38,12 @@ function attachmentItem(name) {
   return html("li", {}, picture, name, html("span", { class: "quiet" }, size(file.size)));
 }
 
+function placeholder() {
+  if (example.body === null) return "An example would be too large for this page. Paste a body.";
+  if (!isFolded()) return "";
+  return `The example is ${size(example.body.length)}. Send it as it is, edit it, or paste a body.`;
+}
+
 function drawControls() {
   const names = [...new Set(namesIn(editor.value))];
   const files = names.map((name) => draft.files.get(name));
@@ -40,6 +51,8 @@ function drawControls() {
   redraw(byId("attachments"), shown, () => names.map(attachmentItem));
   setText(byId("send"), isSending() ? "Cancel" : "Send");
   setText(byId("reset"), draft.discarded === null ? "Reset" : "Undo reset");
+  editor.placeholder = placeholder();
+  byId("unfold").hidden = !isFolded();
   byId("reset").hidden = draft.typed === null && draft.discarded === null;
 
   const input = fileInput();
@@ -51,9 +64,8 @@ function drawControls() {
 }
 
 function drawBody() {
-  const text = draft.typed ?? format(example.body ?? "");
+  const text = draft.typed ?? (isFolded() ? "" : format(example.body ?? ""));
   if (editor.value !== text) editor.value = text; // Assigning moves the caret.
-  editor.placeholder = example.body ? "" : "An example would be too large to edit. Paste a body.";
   drawControls();
 }
 
@@ -84,7 +96,7 @@ async function sendBody() {
   say("");
   let body;
   try {
-    body = await bodyOf(editor.value, draft.files);
+    body = await bodyOf(bodyText(), draft.files);
   } catch (error) {
     return say(error.message, "bad");
   }
@@ -96,7 +108,7 @@ async function sendBody() {
 }
 
 async function copyCurl() {
-  const parts = partsOf(editor.value);
+  const parts = partsOf(bodyText());
   const options = { needsKey: hasKey(), streams: route() === "generate_stream" };
   const command = curlCommand(urlOf(example.path), parts, options);
   try {
@@ -121,7 +133,7 @@ function addFiles(chosen) {
     return say(`The input ${input.name} takes one file at a time.`, "bad");
   }
   try {
-    draft.typed = attach(editor.value, route(), input, chosen, draft.files);
+    draft.typed = attach(bodyText().trim() || "{}", route(), input, chosen, draft.files);
   } catch (error) {
     if (!(error instanceof SyntaxError)) throw error;
     return say("The body is not a JSON object, so the file has no place. Fix or reset it.", "bad");
@@ -152,6 +164,12 @@ byId("send").addEventListener("click", () => (isSending() ? cancel() : sendBody(
 byId("copy-curl").addEventListener("click", copyCurl);
 byId("upload").addEventListener("click", () => byId("files").click());
 byId("upload-input").addEventListener("change", drawControls);
+
+byId("unfold").addEventListener("click", () => {
+  draft.typed = format(example.body);
+  drawBody();
+  editor.focus();
+});
 
 byId("reset").addEventListener("click", () => {
   draft.toggleReset();

@@ -43,6 +43,7 @@ function draw() {
 function showConnection(tone, word, outage = "") {
   byId("connection").className = `state ${tone}`;
   setText(byId("connection"), word);
+  byId("forget-key").hidden = !hasKey();
   byId("outage").hidden = !outage;
   setText(byId("outage"), outage);
 }
@@ -51,7 +52,6 @@ function showAnswer() {
   const isUnlocking = !byId("locked").hidden;
   byId("locked").hidden = true;
   byId("console").hidden = false;
-  byId("forget-key").hidden = !hasKey();
   if (state.is_ready) showConnection("good", "Ready");
   else showConnection("busy", state.is_started ? "Not ready" : "Starting");
   draw();
@@ -70,7 +70,7 @@ function askForKey() {
   setText(byId("key-problem"), hasKey() ? "The server does not accept that key." : "");
   setKey(null);
   showConnection("idle", "Locked");
-  byId("console").hidden = byId("forget-key").hidden = true;
+  byId("console").hidden = true;
   byId("locked").hidden = false;
   byId("key").focus();
   return new Promise((resolve) => {
