@@ -94,6 +94,8 @@ def folder(torch, modules, tmp_path_factory):
 
         trace("traced", mlp, x[:2])
         trace("traced_dict", models.Masked(), ids.int(), ids > 2)
+        trace("traced_lstm", torch.nn.LSTM(4, 2, batch_first=True), x[None])
+        trace("traced_tuple", models.TakesTuple(), (x, x))
         trace("traced_bf16", models.mlp().bfloat16().eval(), x.bfloat16())
         trace("traced_training", models.mlp(), x)
         training = models.mlp()
@@ -190,10 +192,18 @@ def test_nested_arguments_keywords_and_scalars(client):
     assert [name for name, *_ in tensors(client, "nested")] == [*NESTED, *expected]
 
 
-def test_a_trace_gives_its_datatypes_and_does_not_bind_its_sizes(client):
-    inputs = {"ids": np.int32([[5, 6]]), "mask": np.array([[False, True]])}
-    expected = {"kept": np.int32([[0, 6]]), "count": np.array([1])}
+def test_a_trace_gives_its_datatypes(client):
+    inputs = {"ids": np.int32([[5, 6, 7]]), "mask": np.array([[False, True, False]])}
+    expected = {"kept": np.int32([[0, 6, 0]]), "count": np.array([1])}
     assert_both_dialects_give(expected, client, "traced_dict", inputs)
+
+
+def test_an_outputs_open_sizes_are_those_that_follow_the_inputs(client):
+    assert tensors(client, "tokens")[1:] == [
+        ("output_0", "FP32", [-1, 3]),
+        ("output_1", "INT64", [-1, -1]),
+    ]
+    assert tensors(client, "traced_lstm")[2] == ("output_1.0", "FP32", [1, -1, 2])
 
 
 def test_optional_and_plain_arguments_and_a_named_tuple(client):
@@ -239,7 +249,9 @@ def test_a_merged_batch_past_the_programs_range_is_split(torch, modules, client)
         ("nested", {**NESTED, "mask": np.ones(5, bool)}, "'mask': [5]"),
         ("exported_tokens", IDS + 1, "index out of range"),
         ("tokens", IDS + 1, "index out of range"),
-        ("traced", np.zeros((1, 5)), "cannot be multiplied (1x5 and 4x8)"),
+        ("scripted", np.zeros((1, 5)), "cannot be multiplied (1x5 and 4x8)"),
+        # PyTorch itself would answer this, as the trace has lost the layer's check.
+        ("traced_lstm", np.zeros((1, 5, 6)), "got [1, 5, 6]; if the trace suits other sizes"),
         ("declared", IDS[:, :2], "expected shape [-1, 3]"),
         ("plain", {"x": [1], "words": [], "times": -1}, ": ValueError: times is negative"),
         ("plain", {"x": [1], "words": [], "times": [1]}, "'times': expected shape []"),
@@ -277,6 +289,7 @@ def test_the_models_own_error_is_a_500_without_its_source(client):
         ("gpu", "device is 'cuda:99', but PyTorch"),
         ("wrong_name", "unknown tensor 'X' (did you mean 'x'?)"),
         ("wrong_output", "output 'best' is INT64, not FP32"),
+        ("traced_tuple", "argument 'pair' is a Tuple[Tensor, Tensor]"),
         ("takes_dict", "argument 'features' is a Dict[str, Tensor]"),
     ],
 )

@@ -58,6 +58,11 @@ class TakesDict(nn.Module):
         return features["x"]
 
 
+class TakesTuple(nn.Module):
+    def forward(self, pair):
+        return pair[0] + pair[1]
+
+
 class Counter(nn.Module):
     """Returns its own buffer, which the next call overwrites."""
 

@@ -21,11 +21,12 @@ _DATATYPES = {
 
 # PyTorch raises RuntimeError for nearly everything, so only the text tells a caller's mistake.
 _REFUSAL = re.compile(
-    r"guard failed|runtime assertion failed|expected input|cannot be multiplied|must match"
-    r"|out of (range|bounds)|is invalid for input|size mismatch|inconsistent tensor size"
-    r"|must be equal to|too small|can't be greater than|expected .*\b\dD\b|at least \dD"
-    r"|normalized_shape|should contain \d+ elements|cannot reshape|number of dim|non-zero size"
-    r"|must be a (matrix|\dD tensor)|^(AssertionError|builtins\.ValueError)",
+    r"guard failed|runtime assertion failed|^(AssertionError|builtins\.ValueError)"
+    r"|cannot be multiplied|(must|n't|not) match|size mismatch|inconsistent tensor size"
+    r"|must be equal to|is invalid for input|cannot reshape|out of (range|bounds)"
+    r"|expected input|expected .*\b\d(D|-dimensional)\b|at least \dD|must be a (matrix|\dD tensor)"
+    r"|number of dim|normalized_shape|should contain \d+ elements|non-zero size"
+    r"|too small|can't be greater than",
     re.IGNORECASE,
 )
 _OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory")

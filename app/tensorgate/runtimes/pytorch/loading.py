@@ -42,11 +42,15 @@ def prepare(source: ModelSource, expected: Literal["exported", "script"]) -> Any
     return _device(source)
 
 
+def archive_names(file: Path) -> list[str]:
+    with zipfile.ZipFile(file) as archive:
+        return [name.split("/", 1)[-1] for name in archive.namelist()]
+
+
 def _kind(file: Path) -> str:
     """From the archive's list of names, so that nothing in it runs."""
     try:
-        with zipfile.ZipFile(file) as archive:
-            names = [name.split("/", 1)[-1] for name in archive.namelist()]
+        names = archive_names(file)
     except zipfile.BadZipFile:
         with file.open("rb") as stream:
             return "pickle" if stream.read(1) == _PICKLE_START else "other"

@@ -4,8 +4,10 @@ The format gives tensors no datatypes or shapes. Those of the inputs come from `
 and those of the outputs from model.toml, a trial call, or at worst the return type.
 """
 
+import contextlib
 import warnings
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -21,10 +23,9 @@ from tensorgate.runtimes.pytorch.calls import (
     leaves,
     output_name,
 )
-from tensorgate.runtimes.pytorch.loading import prepare, warn_of_training_mode
+from tensorgate.runtimes.pytorch.loading import archive_names, prepare, warn_of_training_mode
 from tensorgate.runtimes.pytorch.script_inputs import (
     PLAIN_TYPES,
-    Argument,
     is_traced,
     readings_of_inputs,
     weights_datatype,
@@ -49,7 +50,7 @@ class ScriptRuntime(Runtime):
         # The first reading that the model accepts; the last one stands even if it is not tried.
         for arguments in readings_of_inputs(self._module, source):
             self._arguments = {argument.spec.name: argument for argument in arguments}
-            if (trial := self._try(arguments)) is not None:
+            if (trial := self._try()) is not None:
                 break
         outputs = declared or (self._specs_of(trial) if trial else self._specs_of_return_type())
         self._outputs = {spec.name: spec for spec in outputs}
@@ -59,9 +60,10 @@ class ScriptRuntime(Runtime):
             except ModelFailure as failure:
                 raise LoadFailure(f"{source.file}: {failure}") from None
 
-        is_exact = all(argument.is_exact for argument in arguments)
-        self._advice = "" if is_exact else f"; if an input's datatype is wrong, {_DECLARE}"
-        signature = Signature.of([x.spec for x in arguments], outputs, checks_shapes=is_exact)
+        origins = {argument.origin for argument in arguments}
+        self._advice = f"; if a datatype is wrong, {_DECLARE}" if "assumed" in origins else ""
+        inputs = [argument.spec for argument in arguments]
+        signature = Signature.of(inputs, outputs, checks_shapes=origins == {"stated"})
         self.description = Description("pytorch_libtorch", {DEFAULT_SIGNATURE: signature})
 
     def run(self, request: Request) -> Tensors:
@@ -86,12 +88,12 @@ class ScriptRuntime(Runtime):
             return dict(zip(names, results.values(), strict=True))
         return results
 
-    def _try(self, arguments: Sequence[Argument]) -> dict[str, Any] | None:
-        needed = [argument for argument in arguments if not argument.spec.optional]
+    def _try(self, growth: int = 1) -> dict[str, Any] | None:
+        needed = [argument for argument in self._arguments.values() if not argument.spec.optional]
         if any(argument.trial_shape is None for argument in needed):
             return None
         try:
-            return self._call({argument.spec.name: argument.zeros() for argument in needed})
+            return self._call({argument.spec.name: argument.zeros(growth) for argument in needed})
         except Exception:  # Zeros prove nothing against a model: it may need real values.
             return None
 
@@ -120,22 +122,20 @@ class ScriptRuntime(Runtime):
             raise ModelFailure(f"output {quote(spec.name)}: {error}") from None
 
     def _specs_of(self, trial: dict[str, Any]) -> list[TensorSpec]:
-        inputs = [x for x in self._arguments.values() if x.trial_shape]
-        rows = {x.trial_shape[0] for x in inputs if x.trial_shape and x.has_rows}
-        is_open = any(-1 in (x.spec.shape or ())[1:] for x in inputs)
-        specs = []
+        """A size is fixed if a second trial, with larger inputs, gives it again."""
+        if any(x is None or (isinstance(x, list) and not x) for x in trial.values()):
+            return self._specs_of_return_type()
+        larger, specs = self._try(growth=2) or {}, []
         for name, value in trial.items():
-            if value is None or (isinstance(value, list) and not value):
-                return self._specs_of_return_type()
             if torch.is_tensor(value):
                 datatype = datatype_of(value.dtype, name, self._file)
             else:
-                value = to_tensor(value)
-                datatype = BY_DTYPE[value.dtype].name
-            shape = [
-                -1 if (size in rows if axis == 0 else is_open) else size
-                for axis, size in enumerate(np.shape(value))
-            ]
+                datatype = BY_DTYPE[to_tensor(value).dtype].name
+            first, second = np.shape(value), np.shape(larger.get(name, value))
+            shape = None
+            if len(first) == len(second):
+                sizes = zip(first, second, strict=True)
+                shape = [one if larger and 0 < one == other else -1 for one, other in sizes]
             specs.append(TensorSpec(name, datatype, shape))
         return specs
 
@@ -168,11 +168,20 @@ def _keys(kind: Any) -> Sequence[str | int]:
     return text.removeprefix("NamedTuple(").removesuffix(")").split(", ")
 
 
+def _with_its_example(file: Path, device: Any) -> Any:
+    """The module, with the datatypes and shapes that it was traced with; None if it has none."""
+    if "traced_inputs.pkl" in archive_names(file):
+        with contextlib.suppress(RuntimeError):  # PyTorch cannot restore tuples and the like.
+            return torch.jit.load(file, device, _restore_shapes=True)
+    return None
+
+
 def _load(source: ModelSource, device: Any) -> Any:
     # Its deprecation is news for whoever writes models, and the server can do nothing about it.
     warnings.filterwarnings("ignore", "`torch.jit.load` is", DeprecationWarning)
     try:
-        module = torch.jit.load(source.file, device, _restore_shapes=True)
+        if (module := _with_its_example(source.file, device)) is None:
+            module = torch.jit.load(source.file, device)
     except Exception as error:
         raise LoadFailure(
             f"{source.file}: PyTorch {torch.__version__} cannot load it: {last_words(error)}"

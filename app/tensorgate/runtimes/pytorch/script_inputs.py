@@ -1,13 +1,14 @@
 """What a TorchScript module's `forward` takes.
 
 A tensor's datatype and shape come from model.toml, else from the example that it was traced with,
-else from its first layer. Only the first of these binds callers to the shape.
+else from its first layer. A trace binds callers to its sizes, bar the first: it has lost the
+model's own checks and branches, so that other sizes may give wrong answers and no error.
 """
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -24,8 +25,8 @@ PLAIN_TYPES: dict[str, tuple[str, list[int]]] = {
     **{kind: (datatype, []) for kind, datatype in _SCALARS.items()},
     **{f"List[{kind}]": (datatype, [-1]) for kind, datatype in _SCALARS.items()},
 }
-# More than one, so that an output's rows can be told from its other sizes, and none is squeezed.
-_TRIAL_ROWS = 2
+_OTHER_SIZES = "; if the trace suits other sizes, declare them under [torchscript] in model.toml"
+_TRIAL_ROWS = 2  # One might be squeezed away.
 _TRIAL_LENGTH = 8
 _TRIAL_SIDE = 224
 
@@ -34,29 +35,23 @@ _TRIAL_SIDE = 224
 class Argument:
     spec: TensorSpec
     is_tensor: bool
-    is_exact: bool
-    """Whether the spec was stated, and not worked out."""
-
+    origin: Literal["stated", "traced", "assumed"]
     trial_shape: Sequence[int] | None
     defaults_to_none: bool = False
     """An Optional with no default: callers may leave it out, but we must pass it."""
 
-    @property
-    def has_rows(self) -> bool:
-        return tuple(self.spec.shape or ())[:1] == (-1,)
-
-    def zeros(self) -> Array:
+    def zeros(self, growth: int) -> Array:
+        """A value for a trial call, with each open size multiplied by `growth`."""
         datatype = DATATYPES[self.spec.datatype]
-        return np.full(
-            self.trial_shape or (), b"" if datatype.kind == "bytes" else 0, datatype.dtype
-        )
+        sizes = zip(self.trial_shape or (), self.spec.shape or (), strict=True)
+        shape = [size * growth if declared == -1 else size for size, declared in sizes]
+        return np.full(shape, b"" if datatype.kind == "bytes" else 0, datatype.dtype)
 
     def value(self, array: Array, device: Any) -> Any:
-        name = self.spec.name
-        if self.is_exact and not fits(array.shape, self.spec.shape):
-            raise InvalidInput(
-                f"input {quote(name)}: {shape_mismatch(array.shape, self.spec.shape)}"
-            )
+        name, shape = self.spec.name, self.spec.shape
+        if self.origin != "assumed" and not fits(array.shape, shape):
+            fix = _OTHER_SIZES if self.origin == "traced" else ""
+            raise InvalidInput(f"input {quote(name)}: {shape_mismatch(array.shape, shape)}{fix}")
         if self.is_tensor:
             return torch.from_numpy(array).to(device)
         if array.dtype.kind != "O":
@@ -88,7 +83,9 @@ def readings_of_inputs(module: Any, source: ModelSource) -> Iterator[list[Argume
     """The ways to read `forward`'s arguments, from the most telling to the safest."""
     arguments = list(_arguments(module, source))
     tensors = [x for x in arguments if x.is_tensor and not x.spec.optional]
-    is_unknown = len(tensors) == 1 and tensors[0].spec.shape is None and not tensors[0].is_exact
+    is_unknown = (
+        len(tensors) == 1 and tensors[0].spec.shape is None and tensors[0].origin == "assumed"
+    )
     if is_unknown and (guess := _as_the_first_layer_takes(tensors[0], module)):
         yield [guess if argument is tensors[0] else argument for argument in arguments]
     yield arguments
@@ -120,18 +117,18 @@ def _arguments(module: Any, source: ModelSource) -> Iterator[Argument]:
         name, has_default = parameter.name, parameter.has_default_value()
         kind, is_optional = without_optional(parameter.type)
         if name in declared:
-            argument = Argument(declared[name], True, True, _trial_shape(declared[name]))
+            argument = Argument(declared[name], True, "stated", _trial_shape(declared[name]))
         elif example := _example(recorded):
             sizes = example.sizes()
             shape = [-1, *sizes[1:]] if sizes else []
             spec = TensorSpec(name, datatype_of(example.dtype(), name, file), shape)
-            argument = Argument(spec, True, False, sizes)
+            argument = Argument(spec, True, "traced", sizes)
         elif name in tensors:
             spec = TensorSpec(name, weights_datatype(module, name, file), None)
-            argument = Argument(spec, True, False, None)
+            argument = Argument(spec, True, "assumed", None)
         elif str(kind) in PLAIN_TYPES:
             spec = TensorSpec(name, *PLAIN_TYPES[str(kind)])
-            argument = Argument(spec, False, True, _trial_shape(spec))
+            argument = Argument(spec, False, "stated", _trial_shape(spec))
         elif has_default:
             continue
         else:
