@@ -15,6 +15,7 @@ from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from tensorgate.cpus import available_cpus
 from tensorgate.errors import ConfigError
+from tensorgate.storage.url import path_or_url
 from tensorgate.wording import suggestion
 
 
@@ -26,6 +27,7 @@ def _split_commas(value: object) -> object:
 
 _Commas = BeforeValidator(_split_commas)
 _AnyCase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
+_PathOrUrl = BeforeValidator(lambda value: path_or_url(value) if isinstance(value, str) else value)
 _Names = Annotated[list[str], NoDecode, _Commas]
 _Keys = Annotated[list[SecretStr], NoDecode, _Commas]
 _Seconds = Annotated[float, Field(gt=0, le=86_400)]
@@ -42,8 +44,8 @@ class Settings(BaseSettings):
         use_attribute_docstrings=True,
     )
 
-    path: Path | None = None
-    """A repository, one model's folder or one model file."""
+    path: Annotated[Path | str | None, _PathOrUrl] = None
+    """A repository, one model's folder or one model file: a local path, or a URL."""
 
     demo: bool = False
     """Serve three small built-in models."""
@@ -77,6 +79,15 @@ class Settings(BaseSettings):
 
     refuse_pickles: bool = False
     """Refuse model files that can run code as they load, such as model.joblib."""
+
+    trust_hub_code: bool = False
+    """Load models from hf:// that can run code as they load, such as model.py."""
+
+    cache_dir: Path | None = None
+    """The folder for downloaded models. The default is ~/.cache/tensorgate."""
+
+    cache_size: ByteSize = ByteSize(10 << 30)
+    """How much the cache keeps of files that no server is using."""
 
     host: str = "127.0.0.1"
     """The address to listen on."""
@@ -166,7 +177,7 @@ class Settings(BaseSettings):
     """That port's address. The default is the host."""
 
     kserve_status: bool = False
-    """Add KServe's name and ready keys to the status at /v1/models/NAME."""
+    """Act as a KServe runtime: its v1 status keys and GET /, and model_name only for one model."""
 
     record_requests: Path | None = None
     """A file in which to keep a sample of the inference requests, for tensorgate compare."""

@@ -122,7 +122,7 @@ def test_polling_starts_from_an_empty_repository(triton, repository, tmp_path):
 
 @pytest.mark.parametrize(
     ("flags", "words"),
-    [([], "give --model-repository"), (["--model-repository=s3://a/b"], "a local folder")],
+    [([], "give --model-repository"), (["--model-repository=no/such"], "a folder or a URL")],
 )
 def test_a_repository_is_needed(serve, flags, words):
     server = serve(*flags, command=COMMAND, ready=False)

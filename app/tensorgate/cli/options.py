@@ -10,7 +10,14 @@ from tensorgate.settings import Settings
 
 # Any user of the machine can read a command line, so keys come from a file or the environment.
 _NOT_FLAGS = {"path", "api_keys", "admin_keys"}
-_METAVARS = {"_s": "SECONDS", "_file": "FILE", "_port": "PORT", "_model": "NAME", "_name": "NAME"}
+_METAVARS = {
+    "_s": "SECONDS",
+    "_file": "FILE",
+    "_dir": "FOLDER",
+    "_port": "PORT",
+    "_model": "NAME",
+    "_name": "NAME",
+}
 
 
 def setting_options() -> list[click.Option]:

@@ -1,7 +1,6 @@
 """`tensorgate triton`: the flags of `tritonserver`, translated into our settings."""
 
 import logging
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -10,6 +9,7 @@ from tensorgate.cli.launch import Launch, command_for
 from tensorgate.cli.options import foreign_flag
 from tensorgate.errors import ConfigError
 from tensorgate.settings import Settings
+from tensorgate.storage.url import path_or_url
 
 if TYPE_CHECKING:
     from tensorgate.serving.repository import Source
@@ -25,7 +25,7 @@ _REFUSED = {
     "model-config-name": "copy that config to config.pbtxt",
 }
 _FLAGS = [
-    foreign_flag("model-repository", str, "A folder of models.  [repeatable]", multiple=True),
+    foreign_flag("model-repository", str, "A folder or URL.  [repeatable]", multiple=True),
     foreign_flag("model-store", str, "The same as --model-repository.", multiple=True),
     foreign_flag("repository-poll-secs", click.FloatRange(min=0.01), "[default: 15]"),
     foreign_flag("http-address", str, "[default: 0.0.0.0]"),
@@ -90,11 +90,12 @@ def _source(flags: dict[str, Any], settings: Settings) -> "Source":
     from tensorgate.serving.triton_repository import TritonRepositories
 
     paths = [*flags.get("model-repository", ()), *flags.get("model-store", ())]
-    if not paths and settings.path is None:
+    locations = list(map(path_or_url, paths)) or ([settings.path] if settings.path else [])
+    if not locations:
         raise ConfigError("give --model-repository")
     if flags.get("allow-grpc", True):
         log.warning("gRPC is not served; clients must use HTTP")
-    return TritonRepositories([Path(path) for path in paths or [settings.path]])
+    return TritonRepositories(locations, settings)
 
 
 command = command_for(

@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 CONFIG_FILE = "model.toml"
+SNAPSHOT_SUFFIX = ".tensorgate-snapshot"
+"""Ends the name of a folder of downloads that never changes, and is named by what it holds."""
 
 _STRAY_NAMES = {"__pycache__", "__macosx", "lost+found", "thumbs.db", "desktop.ini", "nohup.out"}
 _STRAY_ENDINGS = ("~", ".log", ".pyc")
@@ -18,20 +20,30 @@ def entries(folder: Path) -> list[os.DirEntry[str]]:
 
 
 def _counts(entry: os.DirEntry[str]) -> bool:
-    name = entry.name.lower()
-    if name.startswith(".") or name in _STRAY_NAMES:
-        return False
-    return entry.is_dir() or not name.endswith(_STRAY_ENDINGS)
+    return not is_stray(f"{entry.name}/" if entry.is_dir() else entry.name)
+
+
+def is_stray(path: str) -> bool:
+    """`path` is relative, and ends with a slash if it is a folder's."""
+    names = path.lower().split("/")
+    is_hidden = any(name.startswith(".") or name in _STRAY_NAMES for name in names)
+    return is_hidden or names[-1].endswith(_STRAY_ENDINGS)
 
 
 def fingerprint(location: Path) -> str:
     """`location` is a version's folder, or a model file that stands among unrelated ones."""
+    if snapshot := _snapshot_around(location):
+        return snapshot
     return _digest(_walk(location, set()) if location.is_dir() else _companions(location))
 
 
 def shared_fingerprint(model_folder: Path) -> str:
     """The files and packages beside the version folders, which a Triton model's versions share."""
-    return _digest(_shared(model_folder))
+    return _snapshot_around(model_folder) or _digest(_shared(model_folder))
+
+
+def _snapshot_around(path: Path) -> str:
+    return next((name for name in path.parts if name.endswith(SNAPSHOT_SUFFIX)), "")
 
 
 def _shared(model_folder: Path) -> Iterator[os.DirEntry[str]]:
@@ -69,8 +81,11 @@ def _walk(folder: Path, seen: set[Path]) -> Iterator[os.DirEntry[str]]:
 
 
 def _companions(file: Path) -> Iterator[os.DirEntry[str]]:
-    """The file, its external weights (model.onnx.data) and the modules that it may import."""
     for entry in entries(file.parent.resolve()):
-        is_module = file.suffix == ".py" and entry.name.endswith(".py")
-        if entry.is_file() and (entry.name.startswith(file.name) or is_module):
+        if entry.is_file() and is_companion(entry.name, file):
             yield entry
+
+
+def is_companion(name: str, file: Path) -> bool:
+    """The file, its external weights (model.onnx.data) and the modules that it may import."""
+    return name.startswith(file.name) or (file.suffix == ".py" and name.endswith(".py"))

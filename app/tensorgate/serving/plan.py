@@ -7,10 +7,14 @@ fail to load replace nothing.
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from tensorgate.model_config import Latest, ModelConfig
 from tensorgate.runtimes.triton.config import TritonModel
 from tensorgate.status import State
+
+if TYPE_CHECKING:
+    from tensorgate.serving.download import Download
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,6 +27,9 @@ class Load:
     fingerprint: str
     config: ModelConfig = field(compare=False)
     triton: TritonModel | None = field(default=None, compare=False)
+    download: "Download | None" = field(default=None, compare=False, repr=False)
+    """What brings its files to `location`, if they are in a store. Only the reconciler has it."""
+
     _config_text: str = field(init=False, repr=False)
 
     def __post_init__(self) -> None:

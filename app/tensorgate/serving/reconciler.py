@@ -6,8 +6,8 @@ import logging
 import time
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Protocol
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Protocol
 
 from tensorgate.errors import LoadFailure
 from tensorgate.inference import Description
@@ -17,9 +17,13 @@ from tensorgate.serving.plan import Actual, Load, Wanted, absent_versions, plan
 from tensorgate.serving.tasks import Tasks
 from tensorgate.status import TRANSITIONS, State, VersionStatus
 
+if TYPE_CHECKING:
+    from tensorgate.serving.download import Download
+
 log = logging.getLogger("tensorgate")
 
 _REMEMBERED_VERSIONS = 32
+_LONGEST_DOWNLOAD_PAUSE_S = 30
 _ENDED = (State.RETIRED, State.FAILED)
 _CHANGING = (State.LOADING, State.LOADED)
 _SHOWN_FIRST = [State.SERVING, *_CHANGING, State.FAILED, State.UNLOADING, State.RETIRED]
@@ -56,6 +60,7 @@ class _Record:
     state: State = State.LOADING
     failure: LoadFailure | None = None
     description: Description | None = None
+    downloading: asyncio.Task[None] | None = None
 
     def move(self, state: State) -> None:
         assert state in TRANSITIONS[self.state], f"{self.state} cannot become {state}"
@@ -68,6 +73,7 @@ class _Model:
     records: dict[Load, _Record] = field(default_factory=dict)
     view: ModelView = field(default_factory=ModelView)
     retried: Counter[Load] = field(default_factory=Counter)
+    failed_downloads: Counter[Load] = field(default_factory=Counter)
 
 
 class Reconciler:
@@ -90,6 +96,7 @@ class Reconciler:
             log.warning("model %r: %s", name, note)
         model.wanted = wanted
         model.retried = Counter({load: model.retried[load] for load in wanted.loads})
+        model.failed_downloads = Counter({x: model.failed_downloads[x] for x in wanted.loads})
         for problem in _problems(wanted).values():
             log.error("model %r: %s", name, problem)
         for load, record in list(model.records.items()):
@@ -170,11 +177,15 @@ class Reconciler:
                     self.want(other, ensemble.wanted, retry=True)
 
     async def _load(self, record: _Record) -> None:
-        load, started = record.load, time.monotonic()
+        load = record.load
+        if load.download and not await self._download(record, load.download):
+            self._advance(load.name)
+            return
+        started = time.monotonic()
         for warning in load.triton.warnings if load.triton else ():
             log.warning("model %r: %s", load.name, warning)
         try:
-            record.description = await self._fleet.load(record.serial, load)
+            record.description = await self._fleet.load(record.serial, replace(load, download=None))
         except Exception as error:  # Whatever went wrong, the load must not stay LOADING.
             if record.state is State.LOADING:
                 self._fail(record, as_load_failure(error, load.location))
@@ -185,19 +196,47 @@ class Reconciler:
                 log.info("loaded %r version %d in %.2f s", load.name, load.version, seconds)
         self._advance(load.name)
 
+    async def _download(self, record: _Record, download: "Download") -> bool:
+        """Whether the files are there, and still wanted."""
+        record.downloading = asyncio.current_task()
+        try:
+            await download.fetch()
+        except Exception as error:
+            if record.state is State.LOADING and isinstance(error, OSError):
+                self._fail_for_now(record, LoadFailure(str(error), code="UNAVAILABLE"))
+            elif record.state is State.LOADING:
+                self._fail(record, as_load_failure(error, record.load.location))
+        finally:
+            record.downloading = None
+        return record.state is State.LOADING
+
     def _fail(self, record: _Record, failure: LoadFailure) -> None:
+        self._mark_failed(record, failure, logging.ERROR)
+        if self._models[record.load.name].retried[record.load] < self._retries:
+            self._tasks.start(self._retry(record))
+
+    def _fail_for_now(self, record: _Record, failure: LoadFailure) -> None:
+        """The store or the disk is at fault, not the files, so there is no limit to the tries."""
+        failures = self._models[record.load.name].failed_downloads
+        self._mark_failed(
+            record, failure, logging.DEBUG if failures[record.load] else logging.ERROR
+        )
+        pause_s = min(2 ** failures[record.load], _LONGEST_DOWNLOAD_PAUSE_S)
+        failures[record.load] += 1
+        self._tasks.start(self._download_again(record, pause_s))
+
+    def _mark_failed(self, record: _Record, failure: LoadFailure, level: int) -> None:
         record.move(State.FAILED)
-        record.failure = failure
         load = record.load
+        record.failure = load.download.shown(failure) if load.download else failure
         kept = "; what was serving stays" if self._is_served_without(record) else ""
-        log.error(
+        log.log(
+            level,
             "could not load %r version %d: %s%s",
-            *(load.name, load.version, failure, kept),
+            *(load.name, load.version, record.failure, kept),
             extra=fields(trace=failure.trace),
         )
-        self._tasks.start(self._fleet.unload(record.serial))
-        if self._models[load.name].retried[load] < self._retries:
-            self._tasks.start(self._retry(record))
+        self._tasks.start(self._discard(record))
 
     def _is_served_without(self, record: _Record) -> bool:
         return bool(set(self._models[record.load.name].view.serving.values()) - {record.serial})
@@ -210,8 +249,24 @@ class Reconciler:
             del model.records[record.load]
             self._advance(record.load.name)
 
-    async def _unload(self, record: _Record) -> None:
+    async def _download_again(self, record: _Record, pause_s: float) -> None:
+        await asyncio.sleep(pause_s)
+        # Or it would end the download of the lower version that stands in for it.
+        await self.settled(record.load.name)
+        model = self._models[record.load.name]
+        if model.records.get(record.load) is record:
+            del model.records[record.load]
+            self._advance(record.load.name)
+
+    async def _discard(self, record: _Record) -> None:
+        if record.downloading:
+            record.downloading.cancel()
         await self._fleet.unload(record.serial)
+        if record.load.download:
+            await record.load.download.release()
+
+    async def _unload(self, record: _Record) -> None:
+        await self._discard(record)
         record.move(State.RETIRED)
         record.description = None
         name, version = record.load.name, record.load.version

@@ -22,6 +22,7 @@ from tensorgate.serving.layout import (
     version_locations,
     why_no_model,
 )
+from tensorgate.serving.place import Place, open_place
 from tensorgate.serving.plan import Load, Wanted
 from tensorgate.settings import Settings
 from tensorgate.wording import listing
@@ -41,25 +42,31 @@ class Source(Protocol):
 class ModelFolders:
     """Lists a repository, and warns once of each folder that it passes over."""
 
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        self._ignored: set[Path] = set()
+    def __init__(self, place: Place) -> None:
+        self._shown = place.shown
+        self._ignored: set[str] = set()
         self._was_bare = False
 
-    def list(self) -> list[Path]:
-        folders = [Path(entry.path) for entry in entries(self._path) if entry.is_dir()]
+    def list(self, path: Path) -> list[Path]:
+        if not path.is_dir():
+            fault = "is not a folder" if path.exists() else "does not exist"
+            raise ConfigError(f"{self._shown(path)} {fault}")
+        folders = [Path(entry.path) for entry in entries(path) if entry.is_dir()]
         # A name that is not text could not be written in a URL, a reply or a metric.
         models = [x for x in folders if x.name.isprintable() and holds_a_model(x)]
-        ignored = set(folders) - set(models)
-        for folder in sorted(ignored - self._ignored):
+        ignored = {folder.name for folder in set(folders) - set(models)}
+        for folder in (path / name for name in sorted(ignored - self._ignored)):
             if folder.name.isprintable():
-                log.warning("ignoring %s, which holds no model: %s", folder, why_no_model(folder))
+                self._warn("ignoring %s, which holds no model: %s", folder, why_no_model(folder))
             else:
-                log.warning("ignoring %s, as its name is not printable text", folder)
+                self._warn("ignoring %s, as its name is not printable text", folder)
         if not folders and not self._was_bare:
-            log.warning("%s holds no model: %s", self._path, why_no_model(self._path))
+            self._warn("%s holds no model: %s", path, why_no_model(path))
         self._ignored, self._was_bare = ignored, not folders
         return models
+
+    def _warn(self, message: str, folder: Path, *more: str) -> None:
+        log.warning(message, self._shown(folder), *more, extra={"folder": folder})
 
 
 class Repository:
@@ -70,27 +77,35 @@ class Repository:
             raise ConfigError(
                 "give either a PATH (a repository, a model's folder or a model file) or --demo"
             )
-        # Links stay unresolved, so that swapping one is seen.
-        self._path = (settings.path or _DEMO).expanduser().absolute()
+        self._place = open_place(settings.path or _DEMO, settings)
         self._name = settings.model_name
-        self._folders = ModelFolders(self._path)
-        if self._path.name == "saved_model.pb":  # It is nothing without the files around it.
-            self._path = self._path.parent
-        if not self._path.exists():
-            raise ConfigError(f"{self._path} does not exist")
-        if self._path.is_file() and format_of(self._path) is None:
-            raise ConfigError(f"{self._path} is not a kind of model file: {listing(FILE_NAMES)}")
+        self._name_is_optional = settings.kserve_status  # KServe names even a repository.
+        self._folders = ModelFolders(self._place)
+        if isinstance(settings.path, Path):  # A store is not asked until the port is open.
+            self._look()
 
     def scan(self) -> dict[str, Wanted]:
-        path = self._path
+        folders = self._models_at(self._look())
+        return {name: self._place.adopt(read_model(name, x)) for name, x in folders.items()}
+
+    def _look(self) -> Path:
+        path = self._place.look()
+        shown = self._place.shown(path)
+        if not path.exists():
+            raise ConfigError(f"{shown} does not exist")
+        if path.is_file() and format_of(path) is None:
+            raise ConfigError(f"{shown} is not a kind of model file: {listing(FILE_NAMES)}")
+        return path
+
+    def _models_at(self, path: Path) -> dict[str, Path]:
         if path.is_file() or is_one_model(path):
-            name = self._name or _default_name(path)
-            return {name: read_model(name, path)}
-        models = self._folders.list()
-        if self._name and len(models) > 1:
-            raise ConfigError(f"--model-name needs one model, but {path} holds {len(models)}")
-        names = [self._name or folder.name for folder in models]
-        return {name: read_model(name, folder) for name, folder in zip(names, models, strict=True)}
+            return {self._name or self._place.model_name(_default_name(path)): path}
+        models = self._folders.list(path)
+        name = self._name if len(models) <= 1 else None
+        if name != self._name and not self._name_is_optional:
+            shown = self._place.shown(path)
+            raise ConfigError(f"--model-name needs one model, but {shown} holds {len(models)}")
+        return {name or folder.name: folder for folder in models}
 
 
 def _default_name(path: Path) -> str:

@@ -4,26 +4,36 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from tensorgate.errors import ConfigError
+from tensorgate.serving.place import Place, open_place
 from tensorgate.serving.plan import Wanted
 from tensorgate.serving.repository import ModelFolders, read_model
+from tensorgate.settings import Settings
 
 
 class TritonRepositories:
-    def __init__(self, paths: Sequence[Path]) -> None:
-        for path in paths:
-            if not path.expanduser().is_dir():
-                raise ConfigError(f"--model-repository must be a local folder, got {str(path)!r}")
-        unique = dict.fromkeys(path.expanduser().absolute() for path in paths)
-        self._repositories = list(map(ModelFolders, unique))
+    def __init__(self, locations: Sequence[Path | str], settings: Settings) -> None:
+        for path in locations:
+            if isinstance(path, Path) and not path.expanduser().is_dir():
+                raise ConfigError(
+                    f"--model-repository must be a folder or a URL, got {str(path)!r}"
+                )
+        unique = dict.fromkeys(
+            x.expanduser().absolute() if isinstance(x, Path) else x.rstrip("/") for x in locations
+        )
+        places = [open_place(location, settings) for location in unique]
+        self._repositories = [(place, ModelFolders(place)) for place in places]
 
     def scan(self) -> dict[str, Wanted]:
-        folders: dict[str, list[Path]] = {}
-        for repository in self._repositories:
-            for folder in repository.list():
-                folders.setdefault(folder.name, []).append(folder)
-        return {
-            name: read_model(name, found[0], as_triton=True)
-            if len(found) == 1
-            else Wanted(problem=f"{' and '.join(map(str, found))} have the same name")
-            for name, found in folders.items()
-        }
+        found: dict[str, list[tuple[Place, Path]]] = {}
+        for place, folders in self._repositories:
+            for folder in folders.list(place.look()):
+                found.setdefault(folder.name, []).append((place, folder))
+        return {name: _read(name, rivals) for name, rivals in found.items()}
+
+
+def _read(name: str, rivals: list[tuple[Place, Path]]) -> Wanted:
+    if len(rivals) > 1:
+        shown = " and ".join(place.shown(folder) for place, folder in rivals)
+        return Wanted(problem=f"{shown} have the same name")
+    place, folder = rivals[0]
+    return place.adopt(read_model(name, folder, as_triton=True))

@@ -9,10 +9,10 @@ import click
 
 from tensorgate.cli.launch import Launch, command_for
 from tensorgate.cli.options import foreign_flag
-from tensorgate.cli.tfserving.config_files import ModelEntry, read_batching, read_metrics_path
+from tensorgate.cli.tfserving.monitoring import read_metrics_path
 from tensorgate.errors import ConfigError
-from tensorgate.model_config import SavedModelOptions
 from tensorgate.settings import Settings
+from tensorgate.storage.url import path_or_url
 
 if TYPE_CHECKING:
     from tensorgate.serving.repository import Source
@@ -26,7 +26,7 @@ _FILE = click.Path(dir_okay=False)
 _FLAGS = [
     foreign_flag("rest_api_port", click.IntRange(0, 65535), "The port to listen on."),
     foreign_flag("model_name", str, "The one model's name."),
-    foreign_flag("model_base_path", str, "The folder that holds its versions."),
+    foreign_flag("model_base_path", str, "The folder or URL that holds its versions."),
     foreign_flag("model_config_file", _FILE, "Several models; overrides the two flags above."),
     foreign_flag("model_config_file_poll_wait_seconds", _COUNT, "0 reads the file once."),
     foreign_flag("file_system_poll_wait_seconds", int, "0 looks for versions once.  [default: 1]"),
@@ -109,6 +109,7 @@ def _choose_polling(flags: dict[str, Any], launch: Launch) -> None:
 
 
 def _source(flags: dict[str, Any], settings: Settings) -> "Source":
+    from tensorgate.cli.tfserving.config_files import ModelEntry, read_batching
     from tensorgate.cli.tfserving.source import BasePaths, ModelConfigFile
 
     overrides = _saved_model_options(flags)
@@ -123,17 +124,18 @@ def _source(flags: dict[str, Any], settings: Settings) -> "Source":
             flags.get("model_config_file_poll_wait_seconds", 0),
             flags.get("allow_version_labels_for_unavailable_models", False),
             overrides,
+            settings,
         )
     base_path = flags.get("model_base_path")
     if not base_path:
         raise ConfigError("give --model_base_path, --model_config_file, or MODEL_NAME")
-    if "://" in base_path:
-        raise ConfigError(f"--model_base_path must be a local folder, got {base_path!r}")
-    entry = ModelEntry(Path(base_path).expanduser().absolute(), {})
-    return BasePaths({flags.get("model_name", "default"): entry}, overrides)
+    entry = ModelEntry(path_or_url(base_path), {})
+    return BasePaths({flags.get("model_name", "default"): entry}, overrides, settings)
 
 
 def _saved_model_options(flags: dict[str, Any]) -> dict[str, Any]:
+    from tensorgate.model_config import SavedModelOptions
+
     both = flags.get("tensorflow_session_parallelism")
     passes = flags.get("num_request_iterations_for_warmup") or None
     options: dict[str, Any] = {

@@ -1,12 +1,14 @@
-"""TF-Serving's model, batching and monitoring files."""
+"""TF-Serving's model and batching files."""
 
 import logging
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tensorgate.model_config import Latest
+from tensorgate.errors import ConfigError
 from tensorgate.pbtxt.reader import UNREAD, MapOf, Message, Schema, read_file
+from tensorgate.runtimes.triton.config import versions_of
+from tensorgate.storage.url import parse_url, path_or_url
 from tensorgate.wording import quote
 
 log = logging.getLogger("tensorgate")
@@ -36,7 +38,6 @@ _BATCHING: Schema = {
     "allowed_batch_sizes": [int],
     "pad_variable_length_inputs": bool,
 }
-_MONITORING: Schema = {"prometheus_config": {"enable": bool, "path": str}}
 
 _BATCHING_DEFAULTS = {"max_batch_size": 1000, "batch_timeout_micros": 0, "max_enqueued_batches": 10}
 _NO_MEANING = {
@@ -47,12 +48,11 @@ _NO_MEANING = {
     "allowed_batch_sizes": "batches are never padded",
     "pad_variable_length_inputs": "only requests of one shape are merged, so none is padded",
 }
-_METRICS_PATH = "/monitoring/prometheus/metrics"
 
 
 @dataclass(frozen=True, slots=True)
 class ModelEntry:
-    base_path: Path
+    base_path: Path | str
     overrides: dict[str, Any]
     """What this entry says, as fields of `ModelConfig`."""
 
@@ -68,27 +68,33 @@ def read_models(file: Path, allow_absent_labels: bool) -> tuple[dict[str, ModelE
         name = model["name"]
         if not name or name in models or "/" in name:
             raise model.error("name", f"each model needs a name of its own, got {quote(name)}")
-        if not model["base_path"] or "://" in model["base_path"]:
-            came = quote(model["base_path"])
-            raise model.error("base_path", f"base_path must be a local folder, got {came}")
+        base_path = _base_path(model, file)
         if "logging_config" in model.given:
             warnings.append(f"{model.where('logging_config')}: logging_config has no meaning here")
         overrides = _policy(model)
         if model["version_labels"]:
             overrides["labels"] = _labels(model, overrides.get("versions"), allow_absent_labels)
-        models[name] = ModelEntry(file.parent.absolute() / model["base_path"], overrides)
+        models[name] = ModelEntry(base_path, overrides)
     return models, warnings
+
+
+def _base_path(model: Message, file: Path) -> Path | str:
+    if not model["base_path"]:
+        raise model.error("base_path", "each model needs a base_path")
+    location = path_or_url(model["base_path"])
+    if isinstance(location, Path):
+        return file.parent.absolute() / location
+    try:
+        return str(parse_url(location))
+    except ConfigError as error:
+        raise model.error("base_path", str(error)) from None
 
 
 def _policy(model: Message) -> dict[str, Any]:
     policy = model.get("model_version_policy", {})
     if len(policy) > 1:
         raise model.error("model_version_policy", "choose one of latest, all and specific")
-    if "latest" in policy:
-        return {"versions": Latest(latest=max(1, policy["latest"]["num_versions"]))}
-    if "specific" in policy:
-        return {"versions": policy["specific"]["versions"]}
-    return {"versions": "all"} if "all" in policy else {}
+    return {"versions": versions_of(policy)} if policy else {}
 
 
 def _labels(model: Message, versions: object, allow_absent: bool) -> dict[str, int]:
@@ -124,13 +130,3 @@ def read_batching(file: Path | None) -> dict[str, Any]:
         "max_queue_size": values["max_enqueued_batches"] * values["max_batch_size"],
         "larger_requests": "refuse",
     }
-
-
-def read_metrics_path(file: Path) -> str | None:
-    prometheus = read_file(file, _MONITORING).get("prometheus_config")
-    if not prometheus or not prometheus["enable"]:
-        return None
-    path: str = prometheus["path"] or _METRICS_PATH
-    if not path.startswith("/") or "{" in path:
-        raise prometheus.error("path", f"path must be plain and start with /, got {quote(path)}")
-    return path

@@ -9,8 +9,10 @@ from typing import Any
 from tensorgate.cli.tfserving.config_files import ModelEntry, read_models
 from tensorgate.errors import ConfigError
 from tensorgate.serving.layout import why_no_model
+from tensorgate.serving.place import Place, open_place
 from tensorgate.serving.plan import Wanted
 from tensorgate.serving.repository import read_model
+from tensorgate.settings import Settings
 
 log = logging.getLogger("tensorgate")
 
@@ -18,23 +20,40 @@ log = logging.getLogger("tensorgate")
 class BasePaths:
     """A fixed set of models, each with a base path that holds its versions."""
 
-    def __init__(self, models: dict[str, ModelEntry], overrides: dict[str, Any]) -> None:
-        self._models = models
+    def __init__(
+        self, models: dict[str, ModelEntry], overrides: dict[str, Any], settings: Settings
+    ) -> None:
         self._overrides = overrides
-        self._had_versions: set[Path] = set()
+        self._settings = settings
+        self._had_versions: set[Path | str] = set()
+        self._places: dict[Path | str, Place] = {}
+        self._take(models)
+
+    def _take(self, models: dict[str, ModelEntry]) -> None:
+        self._places = {
+            path: self._places.get(path) or open_place(path, self._settings)
+            for path in {entry.base_path for entry in models.values()}
+        }
+        self._models = models
 
     def scan(self) -> dict[str, Wanted]:
-        return {name: self._read(name, entry) for name, entry in self._models.items()}
+        return {
+            name: self._places[entry.base_path].adopt(self._read(name, entry))
+            for name, entry in self._models.items()
+        }
 
     def _read(self, name: str, entry: ModelEntry) -> Wanted:
         """Only a path that loses its versions retires the model; a mistyped one must not."""
-        path = entry.base_path
+        try:
+            path = self._places[entry.base_path].look()
+        except OSError as error:
+            return Wanted(problem=f"cannot read its base path {error}")
         if not path.exists():
             return Wanted(problem=f"its base path {path} does not exist", is_awaited=True)
         wanted = read_model(name, path, self._overrides | entry.overrides)
         if wanted.loads:
-            self._had_versions.add(path)
-        elif not wanted.problem and path not in self._had_versions:
+            self._had_versions.add(entry.base_path)
+        elif not wanted.problem and entry.base_path not in self._had_versions:
             return Wanted(problem=f"{path} has no versions: {why_no_model(path)}", is_awaited=True)
         return wanted
 
@@ -43,18 +62,23 @@ class ModelConfigFile(BasePaths):
     """The set of models is the file's, which is read again every `reread_s` if that is not 0."""
 
     def __init__(
-        self, file: Path, reread_s: float, allow_absent_labels: bool, overrides: dict[str, Any]
+        self,
+        file: Path,
+        reread_s: float,
+        allow_absent_labels: bool,
+        overrides: dict[str, Any],
+        settings: Settings,
     ) -> None:
         self._file = file
         self._reread_s = reread_s or math.inf
         self._allow_absent_labels = allow_absent_labels
         self._said: set[str] = set()
-        super().__init__(self._read_file(), overrides)
+        super().__init__(self._read_file(), overrides, settings)
 
     def scan(self) -> dict[str, Wanted]:
         if monotonic() - self._read_at >= self._reread_s:
             try:
-                self._models = self._read_file()
+                self._take(self._read_file())
             except ConfigError as error:
                 self._say(logging.ERROR, [f"{error}; the last good config stays in force"])
         return super().scan()

@@ -59,18 +59,22 @@ class TritonModel:
 
     def overrides(self) -> dict[str, Any]:
         """Fields of `ModelConfig`. Batching is not among them: the model may yet complete it."""
-        policy = self.config["version_policy"]
         fields: dict[str, Any] = {
             "execution": {"python": "process", "ensemble": "inline"}.get(self.backend, "thread"),
             "instances": max(1, len(self.placements)),
-            "versions": policy["specific"]["versions"] if "specific" in policy else "all",
+            "versions": versions_of(self.config["version_policy"]),
         }
-        if "latest" in policy:
-            fields["versions"] = Latest(latest=max(1, policy["latest"]["num_versions"]))
         queue = self.config.get("dynamic_batching", {}).get("default_queue_policy", {})
         if queue.get("max_queue_size", 0) > 0:
             fields["max_queue_size"] = queue["max_queue_size"]
         return fields
+
+
+def versions_of(policy: Config) -> Latest | list[int] | str:
+    """A version policy as `ModelConfig` has it. TF-Serving's has the same form as Triton's."""
+    if "latest" in policy:
+        return Latest(latest=max(1, policy["latest"]["num_versions"]))
+    return list(policy["specific"]["versions"]) if "specific" in policy else "all"
 
 
 def defines_triton_model(file: Path) -> bool:

@@ -1,0 +1,51 @@
+"""What a bucket and the hub have in common."""
+
+import pkgutil
+from collections.abc import Generator
+from dataclasses import dataclass
+from importlib.util import find_spec
+from typing import Protocol
+
+from tensorgate.errors import ConfigError
+from tensorgate.storage.url import Url
+
+
+@dataclass(frozen=True, slots=True)
+class RemoteFile:
+    key: str
+    """Its path from the root of its bucket or hub repository."""
+
+    size: int
+    identity: str
+    """Files with one identity have the same content, whichever store they are in."""
+
+    revision: str
+    """What makes the store give this content and no other: an ETag, or a commit."""
+
+    is_cut: bool = False
+    """Only the first `size` bytes of a longer file are wanted."""
+
+
+class Store(Protocol):
+    """Both methods block, and raise OSError with a line that is fit for the log."""
+
+    identity: str
+    """Tells this place from any other, such as the same bucket's name at another endpoint."""
+
+    def list(self) -> list[RemoteFile]:
+        """At least all that is below the URL or, if that names a file, beside it."""
+
+    def read(self, file: RemoteFile) -> Generator[bytes, None, None]: ...
+
+
+def open_store(url: Url) -> Store:
+    library, name = (
+        ("huggingface_hub", "hub:Hub") if url.scheme == "hf" else ("obstore", "bucket:Bucket")
+    )
+    if find_spec(library) is None:
+        raise ConfigError(
+            f"{url} needs {library}, which is not installed; in Tensorgate's source folder, run: "
+            "pip install '.[storage]'"
+        )
+    store: Store = pkgutil.resolve_name(f"tensorgate.storage.{name}")(url)
+    return store

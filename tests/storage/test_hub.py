@@ -1,0 +1,162 @@
+import pickle
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import tensorgate
+from tensorgate.errors import ConfigError
+from tensorgate.storage.cache import Cache
+from tensorgate.storage.progress import Progress
+from tensorgate.storage.store import open_store
+from tensorgate.storage.url import parse_url
+from tests.storage.models import READER, adder, answer, wait_for_answer
+from tests.support import eventually
+
+pytestmark = pytest.mark.heavy
+
+URL = "hf://owner/name"
+
+
+@pytest.fixture
+def hub(store, monkeypatch):
+    from huggingface_hub import constants
+
+    template = store.url + "/{repo_id}/resolve/{revision}/{filename}"
+    monkeypatch.setattr(constants, "ENDPOINT", store.url)
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+    monkeypatch.setenv("HF_TOKEN", "hf_test")
+    return store
+
+
+class MakesAFolder:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return self.path.mkdir, ()
+
+
+def test_minilm_from_the_real_hub(cache):
+    url = "hf://Xenova/all-MiniLM-L6-v2/onnx/model_quantized.onnx"
+    ids = np.array([[101, 7592, 102]])
+    inputs = {"input_ids": ids, "attention_mask": ids * 0 + 1, "token_type_ids": ids * 0}
+    with tensorgate.load(url) as models:
+        assert models.infer("all-MiniLM-L6-v2", inputs)["last_hidden_state"].shape == (1, 3, 384)
+    assert sum(file.stat().st_size > 4096 for file in (cache / "files").iterdir()) == 1
+
+
+@pytest.mark.parametrize(
+    ("tail", "expected", "file"),
+    [
+        ("", 1, "onnx/model.onnx"),
+        ("/onnx", 1, "onnx/model.onnx"),
+        ("/onnx/model_int8.onnx", 2, "onnx/model_int8.onnx"),
+        ("@v1.0", 3, "model.onnx"),
+        (":v1.0", 3, "model.onnx"),
+        ("@refs/pr/7/model.onnx", 3, "model.onnx"),
+    ],
+)
+def test_only_the_chosen_file_is_fetched(hub, start, tail, expected, file):
+    hub.put({"onnx/model.onnx": adder(1), "onnx/model_int8.onnx": adder(2)})
+    hub.put(dict.fromkeys(("pytorch_model.bin", "model.safetensors", "train.py"), "large"))
+    tagged = {"model.onnx": adder(3), "model.safetensors": b"large"}
+    hub.revisions = {"v1.0": tagged, "refs/pr/7": tagged}
+    assert answer(start(URL + tail), "name") == expected
+    assert hub.downloads == [file]
+    assert hub.last_headers["Authorization"] == "Bearer hf_test"
+
+
+def test_a_branch_is_followed_without_asking_at_every_poll(hub, start, monkeypatch):
+    from tensorgate.storage import hub as module
+
+    now, looks = [0], []
+    monkeypatch.setattr(module, "monotonic", lambda: looks.append(1) or now[0])
+    hub.put({"model.onnx": adder(1)})
+    client, asked = start(URL), hub.listings
+    hub.put({"model.onnx": adder(2)})
+    eventually(lambda: len(looks) > 6)
+    assert (hub.listings, answer(client, "name")) == (asked, 1)
+    now[0] = 60
+    wait_for_answer(client, 2, "name")
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["model.py", "Model.PY", "model.joblib", "a.pkl", "model.skops", "model.pt2", "saved_model.pb"],
+)
+@pytest.mark.parametrize("by_name", [False, True])
+def test_code_does_not_run_without_the_flag(hub, tmp_path, name, by_name):
+    ran = tmp_path / "ran"
+    code = f"import os; os.mkdir({str(ran)!r})"
+    hub.put(
+        {
+            name: code
+            if name.lower().endswith(".py")
+            else pickle.dumps(["sklearn", MakesAFolder(ran)])
+        }
+    )
+    with pytest.raises(ConfigError, match=rf"{URL}/{name} can run code.*--trust-hub-code"):
+        tensorgate.load(f"{URL}/{name}" if by_name else URL)
+    assert not ran.exists()
+
+
+@pytest.mark.parametrize(
+    ("files", "words"),
+    [
+        ({"model.toml": "trust_hub_code = true", "model.py": READER}, "unknown key"),
+        (
+            {"config.pbtxt": 'backend: "python" default_model_filename: "a.onnx"', "1/a.onnx": "0"},
+            "config.pbtxt can run code",
+        ),
+        (
+            {"model.toml": '[classes.y]\nlabels = "../../labels"', "model.onnx": "0"},
+            "outside its folder",
+        ),
+    ],
+)
+def test_a_repository_cannot_vouch_for_itself(hub, files, words):
+    hub.put(files)
+    with pytest.raises(ConfigError, match=words):
+        tensorgate.load(URL)
+
+
+def test_a_pickle_cannot_come_in_as_a_harmless_files_companion(hub, tmp_path):
+    pickled = pickle.dumps(["sklearn", MakesAFolder(tmp_path / "ran")])
+    hub.put({"model.json": "{}", "model.json.pkl": pickled, "rival.pkl": pickled})
+    with pytest.raises(ConfigError, match=rf"{URL}/model.json is not a model"):
+        tensorgate.load(URL)
+    assert not (tmp_path / "ran").exists()
+
+
+def test_with_the_flag_code_runs_with_its_files(hub, start):
+    hub.put({"model.py": READER, "weights": "4"})
+    assert answer(start(URL, trust_hub_code=True), "name") == 4
+
+
+def test_a_key_cannot_write_outside_the_cache(hub, start, tmp_path, caplog):
+    keys = ["../../../../escape", str(tmp_path / "escape"), "a/../../../../../escape", "escape\0"]
+    hub.put({"model.py": READER, "weights": "4", **dict.fromkeys(keys, "x")})
+    assert answer(start(URL, trust_hub_code=True), "name") == 4
+    assert list(tmp_path.rglob("escape*")) == []
+    assert "ignoring '../../../../escape', " in caplog.text
+
+
+def test_a_download_of_the_wrong_size_is_not_kept(hub, cache):
+    hub.put({"weights": "12345"})
+    store, files = open_store(parse_url(URL)), Cache(cache, 0)
+    (listed,) = store.list()
+    for size, words in [(4, "more than its 4 bytes"), (6, "only 5 of its 6 bytes")]:
+        with pytest.raises(OSError, match=words):
+            files.fill(files.folder / "s", store, [replace(listed, size=size)], Progress(""))
+    assert [path for path in cache.rglob("*") if path.is_file()] == []
+
+
+def test_mistakes_are_named(hub, caplog):
+    hub.put({"model.safetensors": "large", "config.json": "{}"})
+    with pytest.raises(ConfigError, match=r"hf://owner/typo: .*404"):
+        tensorgate.load("hf://owner/typo")
+    with pytest.raises(ConfigError, match=rf"{URL}/typo.onnx does not exist"):
+        tensorgate.load(f"{URL}/typo.onnx")
+    tensorgate.load(URL).close()
+    assert f"{URL} holds no model: it holds 'model.safetensors'" in caplog.text
