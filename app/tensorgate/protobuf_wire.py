@@ -44,6 +44,21 @@ def find(message: memoryview, *path: int) -> Iterator[memoryview]:
             yield from find(value, *path[1:]) if path[1:] else [value]
 
 
+def integers(message: memoryview, field: int) -> Iterator[int]:
+    """Yield a repeated int64 field's values, whether or not they are packed."""
+    for number, value in fields(message):
+        if number == field:
+            for unsigned in [value] if isinstance(value, int) else _unpack(value):
+                yield unsigned - (unsigned >> 63 << 64)
+
+
+def _unpack(data: memoryview) -> Iterator[int]:
+    position = 0
+    while position < len(data):
+        value, position = _read_varint(data, position)
+        yield value
+
+
 def varint(number: int) -> bytes:
     """A negative number is written as its 64-bit two's complement."""
     number &= 2**64 - 1

@@ -113,6 +113,31 @@ def test_any_other_failure_of_the_graph_is_a_500(client):
     assert predict(client, "pad", [1]).status_code == 500
 
 
+@pytest.mark.heavy
+@pytest.mark.parametrize("classes", [["höch", "low", "mid"], [-(2**40), -1, 300], [0, 1]])
+def test_a_classifier_from_skl2onnx_gives_a_matrix_of_probabilities(repository, classes):
+    from skl2onnx import to_onnx
+    from sklearn.linear_model import LogisticRegression
+
+    rows = np.random.default_rng(0).normal(size=(12, 2)).astype(np.float32)
+    estimator = LogisticRegression().fit(rows, np.resize(classes, 12))
+    graph = to_onnx(estimator, rows)
+    assert "ZipMap" in [node.op_type for node in graph.graph.node]
+    onnx.save(graph, repository / "tagger.onnx")
+    with serving(repository / "tagger.onnx") as client:
+        metadata = client.get("/v2/models/tagger").json()
+        outputs = predict(client, "tagger", rows.tolist()).json()["outputs"]
+        entry = {"name": "X", "datatype": "FP32", "shape": [12, 2], "data": rows.tolist()}
+        best = {"name": "output_probability", "parameters": {"classification": 1}}
+        reply = client.post("/v2/models/tagger/infer", json={"inputs": [entry], "outputs": [best]})
+    assert metadata["parameters"] == {"classes": classes}
+    assert metadata["outputs"][1]["shape"] == [-1, len(classes)]
+    assert outputs["output_label"] == estimator.predict(rows).tolist()
+    assert outputs["output_probability"] == pytest.approx(estimator.predict_proba(rows), abs=1e-6)
+    labels = [text.split(":")[2] for text in reply.json()["outputs"][0]["data"]]
+    assert labels == list(map(str, outputs["output_label"]))
+
+
 def test_load_errors(client):
     assert "tensor 'x' has the unsupported datatype BF16" in load_error(client, "bf16")
     assert "cut/model.onnx: InvalidProtobuf" in load_error(client, "cut")

@@ -21,7 +21,8 @@ def top_classes(name: str, scores: Array, count: int, description: Description) 
     check_classifiable(name, BY_DTYPE[scores.dtype].name, count)
     labels = description.class_labels.get(name, ())
     is_tabular = any(signature.table for signature in description.signatures.values())
-    batch = scores.shape[:1] if is_tabular or description.is_batched else ()
+    has_rows = is_tabular or description.classes or description.is_batched
+    batch = scores.shape[:1] if has_rows else ()
     rows = scores.reshape(math.prod(batch), math.prod(scores.shape[len(batch) :]))
     is_float = rows.dtype.kind == "f"
     # Inverting an integer's bits reverses the order, and unlike negating cannot overflow.

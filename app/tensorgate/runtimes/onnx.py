@@ -1,8 +1,8 @@
 """Serves an ONNX graph with ONNX Runtime. The graph supplies the specs."""
 
-import mmap
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +10,10 @@ import numpy as np
 import onnxruntime
 from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
 
-from tensorgate import protobuf_wire
 from tensorgate.errors import InvalidInput, LoadFailure
 from tensorgate.inference import Description, Request, Tensors
 from tensorgate.runtimes.base import ModelSource, Runtime
+from tensorgate.runtimes.onnx_graph import Graph
 from tensorgate.tensors.conform import conform
 from tensorgate.tensors.datatypes import DATATYPES, Array, object_array
 from tensorgate.tensors.spec import TensorSpec
@@ -33,10 +33,6 @@ _ONLY_FATAL_LOGS = 4
 _SHAPE_FAULT = re.compile(r"broadcast|cannot be reshaped|mismatch|kernel channels", re.IGNORECASE)
 _PREAMBLE = re.compile(r"\A.*(Status Message: (\S+:\d+ \w+ )?| was false\. )", re.DOTALL)
 
-# Field numbers in onnx.proto.
-_GRAPH, _INPUT, _OUTPUT, _NAME = 7, 11, 12, 1
-_TENSOR_SHAPE = (2, 1, 2)
-
 
 class OnnxRuntime(Runtime):
     def __init__(
@@ -48,11 +44,21 @@ class OnnxRuntime(Runtime):
         self._run_options = onnxruntime.RunOptions()
         self._run_options.log_severity_level = _ONLY_FATAL_LOGS
         inputs, outputs = self._session.get_inputs(), self._session.get_outputs()
-        ranked = _names_with_a_rank(source.file)
-        self.description = Description.of(
-            "onnxruntime_onnx",
-            [_spec(node, ranked, source.file) for node in inputs],
-            [_spec(node, ranked, source.file) for node in outputs],
+        graph = Graph(source.file)
+        ranked = graph.names_with_a_rank()
+        mapped = [node.name for node in outputs if node.type.startswith("seq(map(")]
+        self._classes = {name: keys for name in mapped if (keys := graph.zipped_classes(name))}
+        input_specs = [_spec(node, ranked, source.file) for node in inputs]
+        output_specs = [
+            TensorSpec(node.name, "FP32", [-1, len(self._classes[node.name])])
+            if node.name in self._classes
+            else _spec(node, ranked, source.file)
+            for node in outputs
+        ]
+        self.description = replace(
+            Description.of("onnxruntime_onnx", input_specs, output_specs),
+            class_labels={name: list(map(str, keys)) for name, keys in self._classes.items()},
+            classes=next(iter(self._classes.values())) if len(self._classes) == 1 else (),
         )
 
     def run(self, request: Request) -> Tensors:
@@ -72,11 +78,14 @@ class OnnxRuntime(Runtime):
                     f"the shapes sent were {shorten(str(shapes), 200)}"
                 ) from None
             raise
-        return {
-            name: conform(array, DATATYPES["BYTES"]) if array.dtype.kind == "O" else array
-            for name, array in zip(request.outputs, results, strict=True)
-            if array is not None
-        }
+        outputs = {}
+        for name, result in zip(request.outputs, results, strict=True):
+            if type(result) is list:
+                outputs[name] = _unzipped(result, self._classes[name])
+            elif result is not None:
+                is_text = result.dtype.kind == "O"
+                outputs[name] = conform(result, DATATYPES["BYTES"]) if is_text else result
+        return outputs
 
     def _check_named_dimensions(self, inputs: Tensors) -> None:
         """Only after a failure: some graphs broadcast dimensions that they name alike."""
@@ -114,31 +123,20 @@ def _open_session(source: ModelSource, given: Mapping[str, object], gpu: int) ->
     return session
 
 
-def _names_with_a_rank(file: Path) -> set[str]:
-    """ONNX Runtime reports both a scalar and an unknown rank as [], so ask the file."""
-    with file.open("rb") as stream:
-        model = memoryview(mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ))
-    return {
-        str(name, "utf-8")
-        for role in (_INPUT, _OUTPUT)
-        for value in protobuf_wire.find(model, _GRAPH, role)
-        for _ in protobuf_wire.find(value, *_TENSOR_SHAPE)
-        for name in protobuf_wire.find(value, _NAME)
-    }
-
-
 def _spec(node: Any, ranked: set[str], file: Path) -> TensorSpec:
     optional = node.type.startswith("optional(")
     kind = node.type.removeprefix("optional(")[:-1] if optional else node.type
     if kind not in _DATATYPES:
         name = "BF16" if kind == "tensor(bfloat16)" else kind
-        fix = "; export the classifier with zipmap=False" if kind.startswith("seq(map(") else ""
-        raise LoadFailure(
-            f"{file}: tensor {quote(node.name)} has the unsupported datatype {name}{fix}"
-        )
+        raise LoadFailure(f"{file}: tensor {quote(node.name)} has the unsupported datatype {name}")
     shape = [size if isinstance(size, int) and size >= 0 else -1 for size in node.shape]
     has_rank = shape or node.name in ranked
     return TensorSpec(node.name, _DATATYPES[kind], shape if has_rank else None, optional)
+
+
+def _unzipped(maps: list[Mapping[Any, float]], classes: Sequence[Any]) -> Array:
+    scores = [[row[label] for label in classes] for row in maps]
+    return np.array(scores, np.float32).reshape(len(maps), len(classes))
 
 
 def _as_text(name: str, array: Array) -> Array:

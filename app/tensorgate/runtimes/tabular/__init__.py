@@ -1,0 +1,1 @@
+"""scikit-learn, XGBoost and LightGBM: models that take a table and have the same few methods."""

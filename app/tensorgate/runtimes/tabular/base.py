@@ -1,0 +1,140 @@
+"""What the tabular runtimes share: each of the model's methods is an output and a signature."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from tensorgate.errors import ConfigError, InvalidInput, LoadFailure, ModelFailure
+from tensorgate.inference import DEFAULT_SIGNATURE, Description, Request, Signature, Tensors
+from tensorgate.runtimes.base import ModelSource, Runtime
+from tensorgate.runtimes.faults import cause_of
+from tensorgate.runtimes.tabular.inputs import Inputs
+from tensorgate.tensors.conform import conform, to_tensor
+from tensorgate.tensors.datatypes import BY_DTYPE, DATATYPES, Array
+from tensorgate.tensors.spec import TensorSpec
+from tensorgate.wording import quote, shorten, unknown
+
+Method: TypeAlias = Callable[[Any], Array]
+
+
+class NotATensor(Exception):
+    """What a method returns, that no tensor can hold."""
+
+
+class TabularRuntime(Runtime):
+    platform: str
+    parameter_names: Sequence[str] = ("columns",)
+
+    _inputs: Inputs
+    _methods: Mapping[str, Method]
+    """The first is the default."""
+
+    _classes: Sequence[Any] = ()
+
+    def __init__(self, source: ModelSource) -> None:
+        self._source = source
+        try:
+            for name in source.config.parameters.keys() - set(self.parameter_names):
+                raise ConfigError(unknown("parameter", name, self.parameter_names, self.platform))
+            self._load(source)
+        except ConfigError as error:
+            raise LoadFailure(f"{source.model_folder / 'model.toml'}: {error}") from None
+        self.description = self._describe()
+        self._outputs = self.description.signature().outputs
+
+    @abstractmethod
+    def _load(self, source: ModelSource) -> None:
+        """Set `_inputs`, `_methods` and, for a classifier, `_classes`."""
+
+    def _features(self, tensors: Tensors) -> Any:
+        """What the methods take."""
+        return self._inputs.matrix(tensors)
+
+    def _is_refusal(self, error: Exception) -> bool:
+        """Whether the library raised this over the values that it was given."""
+        return isinstance(error, ValueError)
+
+    def _describe(self) -> Description:
+        specs, unusable = {}, {}
+        for name in self._methods:
+            try:
+                specs[name] = self._spec(name)
+            except NotATensor as problem:
+                unusable[name] = f"{name} cannot be served, as it returns {problem}"
+        if not specs:
+            reasons = "; ".join(unusable.values()) or "it has no predict or transform method"
+            raise LoadFailure(f"{self._source.file}: {reasons}")
+        table = self._inputs.table
+        whole = Signature(
+            DEFAULT_SIGNATURE, table.specs, specs, table=table, usual_outputs=(next(iter(specs)),)
+        )
+        signatures = {x: replace(whole, name=x, usual_outputs=(x,)) for x in specs}
+        labels = [str(label) for label in self._classes if not isinstance(label, list)]
+        # Scores for pairs of classes, or one for both, are not in the classes' order.
+        labelled = {x: labels for x, spec in specs.items() if spec.shape == (-1, len(labels))}
+        labelled.pop("transform", None)
+        return Description(
+            self.platform,
+            {DEFAULT_SIGNATURE: whole, **signatures},
+            unusable,
+            class_labels=labelled,
+            classes=self._classes,
+        )
+
+    def _spec(self, name: str) -> TensorSpec:
+        """No library declares its outputs, so try the method on made-up rows."""
+        try:
+            result = self._methods[name](self._features(self._inputs.sample()))
+        except NotATensor:
+            raise
+        except Exception as error:
+            if not (isinstance(error, InvalidInput) or self._is_refusal(error)):
+                raise
+            gives_labels = name == "predict" and self._classes
+            return TensorSpec(name, _datatype(self._classes) if gives_labels else "FP64", None)
+        return TensorSpec(name, _datatype(result), [-1, *result.shape[1:]])
+
+    def run(self, request: Request) -> Tensors:
+        outputs = {}
+        for name in request.outputs:
+            features = self._features(request.inputs)  # Anew, as a method may write to them.
+            try:
+                result = self._methods[name](features)
+            except NotATensor as problem:
+                raise ModelFailure(f"{name} returned {problem}") from None
+            except Exception as error:
+                suspects = self._inputs.suspects(request.inputs)
+                trips_on_a_gap = suspects and isinstance(error, TypeError | AttributeError)
+                if not (trips_on_a_gap or self._is_refusal(error)):
+                    raise
+                cause = shorten(cause_of(error).partition("\n")[0].rstrip("."), 300)
+                raise InvalidInput(f"the model refused the input: {cause}{suspects}") from None
+            outputs[name] = _conform(name, result, self._outputs[name])
+        return outputs
+
+
+def _datatype(values: Any) -> str:
+    try:
+        return BY_DTYPE[to_tensor(values).dtype].name
+    except ValueError:
+        raise NotATensor("values that are neither all numbers nor all strings") from None
+
+
+def _conform(name: str, result: Array, spec: TensorSpec) -> Array:
+    datatype = DATATYPES[spec.datatype]
+    if datatype.kind == "float" and result.dtype.kind in "biu":
+        result = result.astype(np.float64)
+    try:
+        return conform(result, datatype)
+    except ValueError as error:
+        raise ModelFailure(f"output {quote(name)}: {error}") from None
+
+
+def both_classes(probabilities: Array) -> Array:
+    """A binary booster gives only the second class's probability."""
+    if probabilities.ndim > 1:
+        return probabilities
+    return np.column_stack([1 - probabilities, probabilities])

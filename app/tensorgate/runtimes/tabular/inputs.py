@@ -1,0 +1,155 @@
+"""From a request's tensors to the matrix or DataFrame that a model was fitted on."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from tensorgate.errors import InvalidInput
+from tensorgate.inference import Tensors
+from tensorgate.runtimes.tabular.columns import Categories, Column, is_gap
+from tensorgate.tensors.datatypes import DATATYPES, Array, object_array
+from tensorgate.tensors.spec import TensorSpec
+from tensorgate.tensors.table import Table
+from tensorgate.wording import listing, quote, shorten
+
+MATRIX = "features"
+
+_DATATYPES = {"integer": "INT64", "boolean": "BOOL", "text": "BYTES", "datetime": "BYTES"}
+_EXAMPLES = {"datetime": "2024-01-31T12:00:00", "text": "hello", "boolean": True}
+
+
+class Inputs:
+    """A model's named columns; or, with none, a matrix of `width` numbers in each row."""
+
+    def __init__(
+        self, columns: Mapping[str, Column], width: int = -1, has_underscores: bool = False
+    ) -> None:
+        self.columns = columns
+        specs = [
+            TensorSpec(name, _DATATYPES.get(column.kind, "FP64"), [-1], not column.is_used)
+            for name, column in columns.items()
+        ]
+        self.table = Table(
+            {spec.name: spec for spec in specs or [TensorSpec(MATRIX, "FP64", [-1, width])]},
+            frozenset(name for name, column in columns.items() if column.kind == "any"),
+            {name: _example(column) for name, column in columns.items() if column.kind != "any"},
+            has_underscores,
+        )
+
+    @property
+    def are_known(self) -> bool:
+        """Whether `sample` is more than a guess."""
+        guessed = [x for x in self.columns.values() if x.is_used and x.kind == "any"]
+        return not guessed and self.table.specs.get(MATRIX) != TensorSpec(MATRIX, "FP64", [-1, -1])
+
+    def sample(self) -> Tensors:
+        """Two made-up rows; with one, some models drop the row axis."""
+        if matrix := self.table.matrix:
+            return {MATRIX: np.ones((2, abs((matrix.shape or ())[1])))}
+        cells = {name: self.table.examples.get(name, 1) for name in self.columns}
+        return {
+            name: np.full(2, cell.encode(), object) if isinstance(cell, str) else np.full(2, cell)
+            for name, cell in cells.items()
+        }
+
+    def matrix(self, tensors: Tensors) -> Array:
+        """All as numbers, with categories as their codes."""
+        if not self.columns:
+            return tensors[MATRIX]
+        matrix = np.empty((len(next(iter(tensors.values()))), len(self.columns)))
+        for index, (name, column) in enumerate(self.columns.items()):
+            values = _decoded(name, tensors[name], column)
+            if column.categories:
+                codes = _codes(name, values, column.categories)
+                values = np.where(codes < 0, np.nan, codes)
+            matrix[:, index] = values
+        return matrix
+
+    def frame(self, tensors: Tensors) -> Any:
+        rows = len(next(iter(tensors.values())))
+        series = {
+            name: _series(name, tensors[name], column) if name in tensors else np.full(rows, np.nan)
+            for name, column in self.columns.items()
+        }
+        if all(type(x) is np.ndarray and x.dtype == np.float64 for x in series.values()):
+            # One block is many times faster to build, and for the model to read.
+            return pd.DataFrame(np.column_stack(list(series.values())), columns=list(series))
+        return pd.DataFrame(series)
+
+    def suspects(self, tensors: Tensors) -> str:
+        """A library's error counts columns within some inner step, so name the likely ones."""
+        found: dict[str, list[str]] = {}
+        for name, array in tensors.items():
+            column = self.columns.get(name, Column())
+            if column.is_used and (oddity := _oddity(_decoded(name, array, column), column)):
+                found.setdefault(oddity, []).append(name)
+        return "".join(f"; {oddity} in {listing(names)}" for oddity, names in found.items())
+
+
+def _example(column: Column) -> Any:
+    known = (value for value in column.seen if not is_gap(value))
+    return next(known, _EXAMPLES.get(column.kind, 1 if column.kind == "integer" else 1.0))
+
+
+def _oddity(values: Array, column: Column) -> str:
+    if column.seen and not {x for x in values.tolist() if not is_gap(x)} <= set(column.seen):
+        return "an unseen category"
+    if pd.isna(values).any():
+        return "a missing value"
+    return "an infinite value" if values.dtype.kind == "f" and np.isinf(values).any() else ""
+
+
+def _decoded(name: str, array: Array, column: Column) -> Array:
+    if array.dtype != DATATYPES["BYTES"].dtype:
+        return array
+    texts: list[Any] = []
+    try:
+        texts.extend(column.gap if x is None else x.decode() for x in array.tolist())
+    except UnicodeDecodeError:
+        raise InvalidInput(
+            f"input {quote(name)} at [{len(texts)}]: expected UTF-8 text, got other bytes"
+        ) from None
+    return object_array(texts)
+
+
+def _series(name: str, array: Array, column: Column) -> Any:
+    values = _decoded(name, array, column)
+    if column.categories:
+        codes = _codes(name, values, column.categories)
+        return pd.Categorical.from_codes(codes, column.categories.values)
+    if column.is_category:
+        return pd.Categorical(values)
+    if column.kind == "datetime":
+        return _datetimes(name, values)
+    if column.is_boxed:
+        return pd.Series([column.gap if is_gap(x) else x for x in values.tolist()], dtype=object)
+    return values
+
+
+def _codes(name: str, values: Array, categories: Categories) -> Array:
+    """-1 is missing, as in pandas."""
+    codes = []
+    for row, value in enumerate(values.tolist()):
+        code = -1 if is_gap(value) else categories.code(value)
+        if code is None and categories.refuses_unseen:
+            raise InvalidInput(
+                f"input {quote(name)} at [{row}]: got the unseen category {shorten(repr(value))}; "
+                f"expected null or {categories.expectation()}"
+            )
+        codes.append(-1 if code is None else code)
+    return np.array(codes, np.int64)
+
+
+def _datetimes(name: str, texts: Array) -> Any:
+    try:
+        times = pd.to_datetime(texts, format="ISO8601", errors="coerce")
+    except ValueError:
+        raise InvalidInput(f"input {quote(name)}: all times must have the same offset") from None
+    for row in np.flatnonzero(pd.isna(times) & ~pd.isna(texts)):
+        raise InvalidInput(
+            f"input {quote(name)} at [{row}]: expected an ISO 8601 date or time, such as "
+            f"{_EXAMPLES['datetime']}; got {quote(texts[row])}"
+        )
+    return times

@@ -1,0 +1,120 @@
+"""Serves a LightGBM model. Its file is always a Booster's, so `predict` is the Booster's."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from itertools import combinations, islice
+from typing import Any
+
+import lightgbm
+
+from tensorgate.errors import ConfigError, LoadFailure
+from tensorgate.runtimes.base import ModelSource
+from tensorgate.runtimes.tabular.base import Method, TabularRuntime, both_classes
+from tensorgate.runtimes.tabular.columns import (
+    NUMBER,
+    Categories,
+    Column,
+    categorical,
+    read_declared,
+    with_declared,
+)
+from tensorgate.runtimes.tabular.inputs import Inputs
+from tensorgate.wording import counted, listing
+
+_CLASSIFYING = ("binary", "cross_entropy", "multiclass", "multiclassova")
+_MOST_GUESSES = 10_000
+
+
+class LightGBMRuntime(TabularRuntime):
+    platform = "lightgbm"
+
+    def _load(self, source: ModelSource) -> None:
+        # Read as text: LightGBM finds its trees by byte counts, and aborts on CRLF or a cut file.
+        text = source.file.read_text("utf-8-sig")
+        if "\nend of trees\n" not in text:
+            raise LoadFailure(f'{source.file} is cut short: it has no "end of trees" line')
+        booster = lightgbm.Booster(model_str=text)
+        declared = underscored(read_declared(source.config.parameters))
+        found = dict(zip(booster.feature_name(), columns_of(booster, declared), strict=True))
+        columns = with_declared(found if has_names(booster) else {}, declared)
+        self._inputs = Inputs(columns, len(found), has_underscores=True)
+
+        value = partial(booster.predict, num_threads=source.threads)
+        methods: dict[str, Method] = {"predict": value}
+        if _header(text, "objective").partition(" ")[0] in _CLASSIFYING:
+            self._classes = list(range(max(2, booster.num_model_per_iteration())))
+            methods["predict_proba"] = lambda matrix: both_classes(value(matrix))
+            methods["decision_function"] = partial(value, raw_score=True)
+        self._methods = methods
+
+
+def underscored(declared: Mapping[str, Column]) -> dict[str, Column]:
+    return {name.replace(" ", "_"): column for name, column in declared.items()}
+
+
+def has_names(booster: Any) -> bool:
+    names: list[str] = booster.feature_name()
+    return names != [f"Column_{index}" for index in range(len(names))]
+
+
+def _header(text: str, key: str) -> str:
+    match = re.search(rf"^{key}=(.*)", text, re.MULTILINE)
+    return match[1] if match else ""
+
+
+def columns_of(booster: Any, declared: Mapping[str, Column]) -> list[Column]:
+    columns = [NUMBER] * booster.num_feature()
+    if lists := booster.pandas_categorical:
+        for index, values in zip(_categorical(booster, lists, declared), lists, strict=True):
+            columns[index] = categorical(Categories(values, refuses_unseen=False))
+    return columns
+
+
+def _categorical(
+    booster: Any, lists: list[list[Any]], declared: Mapping[str, Column]
+) -> Sequence[int]:
+    """The file keeps each pandas categorical's values, but not which column it was.
+
+    Mostly they are the features that it marks as categorical. But it leaves an ordered categorical
+    unmarked, and may mark a plain integer column; then the ranges of the codes may tell.
+    """
+    names, text = booster.feature_name(), booster.model_to_string(num_iteration=1)
+    stated = [x for x, name in enumerate(names) if name in declared and declared[name].is_category]
+    if len(stated) == len(lists):
+        return stated
+    ranges = _header(text, "feature_infos").split()
+    setting = re.search(r"^\[categorical_feature: ([\d,]+)\]", text, re.MULTILINE)
+    marked = set(map(int, setting[1].split(","))) if setting else set()
+    marked |= {x for x, info in enumerate(ranges) if info != "none" and info[0] != "["}
+    longest = max(map(len, lists))
+    free = [x for x, n in enumerate(names) if n not in declared and _are_codes(ranges[x], longest)]
+    guesses = list(islice(_guesses(stated, free, marked, len(lists)), _MOST_GUESSES))
+    fitting = [
+        guess
+        for guess in guesses
+        if all(_are_codes(ranges[x], len(values)) for x, values in zip(guess, lists, strict=True))
+    ]
+    if len(fitting) == 1 and len(guesses) < _MOST_GUESSES:
+        return fitting[0]
+    raise ConfigError(
+        f"the model was fitted on {counted(len(lists), 'pandas categorical')}, but LightGBM does "
+        f"not record which columns; among {listing([names[x] for x in sorted(stated + free)])}, "
+        'name each under [parameters.columns], as in size = "category"'
+    )
+
+
+def _guesses(stated: list[int], free: list[int], marked: set[int], count: int) -> Iterator[Any]:
+    likely = [index for index in free if index in marked]
+    sure, others = stated, likely
+    if len(stated) + len(likely) < count:
+        sure, others = stated + likely, [index for index in free if index not in marked]
+    if len(sure) <= count:
+        yield from (sorted([*sure, *more]) for more in combinations(others, count - len(sure)))
+
+
+def _are_codes(info: str, count: int) -> bool:
+    """`info` is a feature's range as [low:high], its categories as a:b:c, or none if constant."""
+    numbers = [] if info == "none" else map(float, info.strip("[]").split(":"))
+    lowest = 0 if info.startswith("[") else -1
+    return all(number.is_integer() and lowest <= number < count for number in numbers)

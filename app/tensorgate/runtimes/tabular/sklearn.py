@@ -1,0 +1,209 @@
+"""Serves a fitted scikit-learn estimator or pipeline, or anything that acts as one."""
+
+from abc import abstractmethod
+from functools import partial
+from typing import Any
+
+import joblib
+import numpy as np
+import scipy.sparse
+import sklearn
+import threadpoolctl
+from sklearn.exceptions import NotFittedError
+
+from tensorgate.errors import InvalidInput, LoadFailure
+from tensorgate.inference import Request, Tensors
+from tensorgate.runtimes.base import ModelSource
+from tensorgate.runtimes.faults import cause_of
+from tensorgate.runtimes.python_imports import ModelPackage
+from tensorgate.runtimes.tabular import sklearn_files
+from tensorgate.runtimes.tabular.base import NotATensor, TabularRuntime
+from tensorgate.runtimes.tabular.columns import ANY, TEXT, Column, read_declared, with_declared
+from tensorgate.runtimes.tabular.inputs import MATRIX, Inputs
+from tensorgate.runtimes.tabular.sklearn_columns import (
+    class_names,
+    columns_of,
+    steps_of,
+    takes_text,
+)
+from tensorgate.tensors.datatypes import Array
+from tensorgate.wording import listing
+
+_METHODS = ("predict", "predict_proba", "decision_function", "transform")
+_TEXT_INPUT = "text"
+_MOST_DENSE_ELEMENTS = 1 << 25
+
+
+class _SklearnRuntime(TabularRuntime):
+    platform = "sklearn"
+
+    def __init__(self, source: ModelSource) -> None:
+        # The file may name classes and functions of modules that lie beside it.
+        self._package = ModelPackage(source.file.parent, installed_first=True)
+        self._package.activate()
+        try:
+            super().__init__(source)
+        except BaseException as error:
+            self._package.close()
+            if isinstance(error, AttributeError) and not isinstance(error, NotFittedError):
+                raise LoadFailure(
+                    f"{source.file}: {cause_of(error)}; was it saved by another version of "
+                    f"scikit-learn? This is {sklearn.__version__}"
+                ) from None
+            raise
+
+    @abstractmethod
+    def _read(self, source: ModelSource) -> Any: ...
+
+    def _load(self, source: ModelSource) -> None:
+        self._estimator = estimator = self._read(source)
+        steps = list(steps_of(estimator))
+        _check_servable(estimator, steps, source)
+        self._learn_inputs(steps[0], read_declared(source.config.parameters))
+        self._methods = {x: partial(self._call, x) for x in _METHODS if hasattr(estimator, x)}
+        self._classes = _classes(estimator)
+        # KMeans takes only the width that it was fitted on.
+        centres = getattr(steps[-1], "cluster_centers_", None)
+        self._is_narrow = getattr(centres, "dtype", None) == np.float32
+        threadpoolctl.threadpool_limits(source.threads, "openmp")  # It holds for this thread.
+        for step in steps:
+            if class_names(step, "xgboost") or class_names(step, "lightgbm"):
+                step.set_params(n_jobs=source.threads)
+
+    def _learn_inputs(self, first: Any, declared: dict[str, Column]) -> None:
+        estimator = self._estimator
+        names = list(map(str, _fitted(estimator, first, "feature_names_in_", ())))
+        width = len(names) or _fitted(estimator, first, "n_features_in_", -1)
+        if is_lightgbm := bool(class_names(first, "lightgbm")):
+            from tensorgate.runtimes.tabular import lightgbm
+
+            names = first.booster_.feature_name() if lightgbm.has_names(first.booster_) else []
+            declared = lightgbm.underscored(declared)
+        found = columns_of(estimator, width, declared) if width > 0 else []
+        if class_names(first, "xgboost") and any(column.categories for column in found):
+            self._build, names = Inputs.matrix, names or _numbered(width)
+        elif names:
+            self._build = Inputs.frame
+        elif any(column.kind == "text" for column in found):
+            self._build, names = _objects, _numbered(width)
+        elif width > 0:
+            self._build, found = _matrix, []
+        elif declared:
+            self._build, names, found = Inputs.frame, list(declared), [ANY] * len(declared)
+        elif takes_text(estimator):
+            self._build, names, found = _texts, [_TEXT_INPUT], [TEXT]
+        else:
+            _check_needs_no_frame(estimator, first, self._source)
+            self._build = _matrix
+        columns = with_declared(dict(zip(names, found, strict=True)), declared)
+        self._inputs = Inputs(columns, width, is_lightgbm)
+
+    def _features(self, tensors: Tensors) -> Any:
+        if self._is_narrow:
+            with np.errstate(over="ignore"):
+                tensors = {k: v.astype("f") if v.dtype == "d" else v for k, v in tensors.items()}
+        return self._build(self._inputs, tensors)
+
+    def _is_refusal(self, error: Exception) -> bool:
+        if isinstance(error, NotFittedError):
+            return False
+        # To the user's own steps, a string for a number is a TypeError or an AttributeError.
+        is_mistyped = isinstance(error, TypeError | AttributeError) and not self._inputs.are_known
+        return is_mistyped or isinstance(error, ValueError)
+
+    def _call(self, method: str, features: Any) -> Array:
+        # An n_jobs that suited training would start threads or processes for every request.
+        with joblib.parallel_config("sequential"):
+            result = _dense(getattr(self._estimator, method)(features), method)
+        # Whether other results are whole numbers may depend on the request.
+        keeps_type = method == "predict" and not _is_regressor(self._estimator)
+        return result if keeps_type or result.dtype.kind not in "biu" else result.astype(float)
+
+    def run(self, request: Request) -> Tensors:
+        self._package.activate()
+        return super().run(request)
+
+    async def close(self) -> None:
+        self._package.close()
+
+
+class JoblibRuntime(_SklearnRuntime):
+    def _read(self, source: ModelSource) -> Any:
+        return sklearn_files.read_joblib(source)
+
+
+class SkopsRuntime(_SklearnRuntime):
+    parameter_names = ("columns", "trusted_types")
+
+    def _read(self, source: ModelSource) -> Any:
+        return sklearn_files.read_skops(source)
+
+
+def _check_servable(estimator: Any, steps: list[Any], source: ModelSource) -> None:
+    if type(estimator).__name__ == "Booster":
+        problem = "a pickled Booster; save it with its save_model(), as model.ubj or model.txt"
+    elif not steps or not any(hasattr(estimator, method) for method in _METHODS):
+        problem = f"a {type(estimator).__name__}, which has none of the methods {listing(_METHODS)}"
+    elif class_names(steps[0]) & {"DictVectorizer", "FeatureHasher"}:
+        problem = f"a {type(steps[0]).__name__}, whose input is no table; load it from a model.py"
+    else:
+        return
+    raise LoadFailure(f"{source.file} holds {problem}")
+
+
+def _check_needs_no_frame(estimator: Any, first: Any, source: ModelSource) -> None:
+    if any(hasattr(step, "feature_names_in_") for step in steps_of(estimator)):
+        raise LoadFailure(
+            f"{source.file} was fitted on a DataFrame, but its first step, {type(first).__name__}, "
+            "has no feature_names_in_; list the columns in order in model.toml, under "
+            '[parameters.columns], as in age = "number"'
+        )
+
+
+def _fitted(estimator: Any, first: Any, attribute: str, default: Any) -> Any:
+    return getattr(estimator, attribute, getattr(first, attribute, default))
+
+
+def _is_regressor(estimator: Any) -> bool:
+    *_, last = steps_of(estimator)
+    return "RegressorMixin" in class_names(last)
+
+
+def _classes(estimator: Any) -> list[Any]:
+    classes = getattr(estimator, "classes_", ())
+    return [np.array(np.asarray(x).tolist()).tolist() for x in classes]
+
+
+def _numbered(width: int) -> list[str]:
+    return [f"x{index}" for index in range(width)]
+
+
+def _matrix(inputs: Inputs, tensors: Tensors) -> Any:
+    return tensors[MATRIX]
+
+
+def _objects(inputs: Inputs, tensors: Tensors) -> Any:
+    return inputs.frame(tensors).to_numpy(object)
+
+
+def _texts(inputs: Inputs, tensors: Tensors) -> Any:
+    return inputs.frame(tensors)[_TEXT_INPUT]
+
+
+def _dense(result: Any, method: str) -> Array:
+    if scipy.sparse.issparse(result):
+        rows, width = result.shape
+        if rows * width > _MOST_DENSE_ELEMENTS:
+            raise InvalidInput(
+                f"{method} gives {width} values for each row, and a reply holds "
+                f"{_MOST_DENSE_ELEMENTS}; send at most {_MOST_DENSE_ELEMENTS // width} rows"
+            )
+        result = result.toarray()
+    elif isinstance(result, list) and result and np.ndim(result[0]) == 2:  # One for each target.
+        if len({part.shape for part in result}) > 1:
+            raise NotATensor("a different number of classes for each target")
+        result = np.stack(result, axis=1)
+    array = np.asarray(result)
+    if array.dtype.kind == "O" and not any(isinstance(x, str | bytes) for x in array.flat):
+        array = np.array(array.tolist())
+    return array

@@ -1,0 +1,157 @@
+"""Works out the types of a fitted estimator's columns, of which scikit-learn keeps no record.
+
+Each column is followed to the first step that says something about it: an encoder's categories, a
+vectorizer, or an estimator that takes only numbers. Code of the user's own says nothing.
+"""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from tensorgate.runtimes.tabular.columns import ANY, NUMBER, TEXT, UNUSED, Column, is_gap, kind_of
+
+# Classes go by name, as importing all their modules would take a second.
+_ENCODERS = {"OneHotEncoder", "OrdinalEncoder", "TargetEncoder"}
+_TAKE_ANYTHING = {"FunctionTransformer", "DummyClassifier", "DummyRegressor", "MissingIndicator"}
+_COMMITTEES = {
+    *("VotingClassifier", "VotingRegressor", "StackingClassifier", "StackingRegressor"),
+    *("OneVsRestClassifier", "MultiOutputClassifier", "MultiOutputRegressor"),
+}
+_WRAPPED = {
+    "BaseSearchCV": "best_estimator_",
+    "BaseThresholdClassifier": "estimator_",
+    "FrozenEstimator": "estimator",
+    "SelfTrainingClassifier": "estimator_",
+    "TransformedTargetRegressor": "regressor_",
+}
+
+
+def class_names(estimator: Any, library: str = "sklearn") -> set[str]:
+    """Its classes that belong to that library."""
+    classes = type(estimator).__mro__
+    return {cls.__name__ for cls in classes if cls.__module__.partition(".")[0] == library}
+
+
+def steps_of(estimator: Any) -> Iterator[Any]:
+    """The fitted steps that the data passes through, without pipelines and wrappers."""
+    names = class_names(estimator)
+    is_identity = "FunctionTransformer" in names and estimator.func is None
+    if "Pipeline" in names:
+        for _, step in estimator.steps:
+            yield from steps_of(step)
+    elif wrapper := next(iter(names & _WRAPPED.keys()), None):
+        yield from steps_of(getattr(estimator, _WRAPPED[wrapper], None))
+    elif not (estimator is None or isinstance(estimator, str) or is_identity):
+        yield estimator
+
+
+def _members(estimator: Any) -> list[Any]:
+    """Estimators that each get all of this one's columns."""
+    names = class_names(estimator)
+    if "FeatureUnion" in names:
+        return [member for _, member in estimator.transformer_list if member != "drop"]
+    if "CalibratedClassifierCV" in names:
+        return [calibrated.estimator for calibrated in estimator.calibrated_classifiers_]
+    return list(estimator.estimators_) if names & _COMMITTEES else []
+
+
+def takes_text(estimator: Any) -> bool:
+    return any(
+        hasattr(step, "build_analyzer") or any(map(takes_text, _members(step)))
+        for step in steps_of(estimator)
+    )
+
+
+def columns_of(estimator: Any, count: int, declared: Mapping[str, Column]) -> list[Column]:
+    return _Tracer(declared).through(list(steps_of(estimator)), [ANY] * count)
+
+
+class _Tracer:
+    def __init__(self, declared: Mapping[str, Column]) -> None:
+        self._declared = declared
+
+    def through(self, steps: Sequence[Any], beyond: list[Column]) -> list[Column]:
+        """`beyond` is what holds for the columns if they pass all these steps unchanged."""
+        if not steps:
+            return beyond
+        step, rest, count = steps[0], steps[1:], len(beyond)
+        names = class_names(step)
+        if getattr(step, "n_features_in_", count) != count:
+            return [ANY] * count  # An imputer dropped or added some.
+        if members := _members(step):
+            views = [self.through(list(steps_of(member)), [ANY] * count) for member in members]
+            return [_merged(columns) for columns in zip(*views, strict=True)]
+        if "ColumnTransformer" in names:
+            return self._split(step, rest)
+        if "SimpleImputer" in names and step.strategy not in ("mean", "median"):
+            later = self.through(rest, beyond)
+            return [_imputed(step, index, column) for index, column in enumerate(later)]
+        if "BaseHistGradientBoosting" in names and step.is_categorical_ is not None:
+            encoded = self._split(step._preprocessor, [])
+            return [x if y else NUMBER for x, y in zip(encoded, step.is_categorical_, strict=True)]
+        if names & _ENCODERS:
+            return list(map(_encoded, step.categories_))
+        if hasattr(step, "build_analyzer"):
+            return [TEXT] * count
+        if class_names(step, "xgboost") or class_names(step, "lightgbm"):
+            return self._boosted(step)
+        is_plain = type(step).__name__ in names and not names & _TAKE_ANYTHING
+        return [NUMBER if is_plain else ANY] * count
+
+    def _split(self, splitter: Any, rest: Sequence[Any]) -> list[Column]:
+        width = max((place.stop for place in splitter.output_indices_.values()), default=0)
+        later = self.through(rest, [ANY] * width)
+        views: list[list[Column]] = [[] for _ in range(splitter.n_features_in_)]
+        for name, transformer, _ in splitter.transformers_:
+            indices = splitter._transformer_to_input_indices[name]
+            if transformer == "drop" or not len(indices):
+                continue
+            beyond = later[splitter.output_indices_[name]]
+            beyond = beyond if len(beyond) == len(indices) else [ANY] * len(indices)
+            columns = self.through(list(steps_of(transformer)), beyond)
+            for index, column in zip(indices, columns, strict=True):
+                views[index].append(column)
+        return list(map(_merged, views))
+
+    def _boosted(self, wrapper: Any) -> list[Column]:
+        if class_names(wrapper, "xgboost"):
+            from tensorgate.runtimes.tabular import xgboost
+
+            return xgboost.columns_of(wrapper.get_booster())
+        from tensorgate.runtimes.tabular import lightgbm
+
+        return lightgbm.columns_of(wrapper.booster_, lightgbm.underscored(self._declared))
+
+
+def _merged(views: Sequence[Column]) -> Column:
+    """What holds for a column that several steps read. The one that knows most has the say."""
+    used = [column for column in views if column.is_used]
+    return max(used, key=lambda x: (bool(x.seen), x.kind != "any"), default=UNUSED)
+
+
+def _plain(value: Any) -> Any:
+    return value.item() if isinstance(value, np.generic) else value
+
+
+def _encoded(categories: Any) -> Column:
+    if categories.dtype.kind == "M":
+        return Column("datetime")
+    seen = list(map(_plain, categories.tolist()))
+    kind = kind_of(seen)
+    gap = None if any(value is None for value in seen) else math.nan
+    is_boxed = categories.dtype.kind == "O" and (kind != "text" or gap is None)
+    return Column(kind, seen, is_boxed=is_boxed, gap=gap)
+
+
+def _imputed(imputer: Any, index: int, later: Column) -> Column:
+    fill = _plain(imputer.statistics_[index])
+    is_constant = imputer.strategy == "constant"  # Its text may have filled a column of numbers.
+    if imputer.statistics_.dtype.kind != "O":
+        later = NUMBER if later.kind == "any" else later
+    elif later.kind == "any" and not is_constant and not is_gap(fill):
+        later = Column(kind_of([fill]))
+    gap = None if imputer.missing_values is None else math.nan
+    return replace(later, gap=gap, is_boxed=gap is None, is_category=False, categories=None)

@@ -1,0 +1,137 @@
+"""Serves an XGBoost model. `predict` is that of the object which saved the file."""
+
+import codecs
+import json
+from functools import partial
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import xgboost
+from scipy.special import softmax
+
+from tensorgate.errors import LoadFailure
+from tensorgate.runtimes.base import ModelSource
+from tensorgate.runtimes.tabular.base import Method, TabularRuntime, both_classes
+from tensorgate.runtimes.tabular.columns import (
+    NUMBER,
+    Categories,
+    Column,
+    categorical,
+    read_declared,
+    with_declared,
+)
+from tensorgate.runtimes.tabular.inputs import Inputs
+from tensorgate.tensors.datatypes import Array
+
+_LOST = "\ufffd"
+
+
+class XGBoostRuntime(TabularRuntime):
+    platform = "xgboost"
+
+    def _load(self, source: ModelSource) -> None:
+        self._booster = booster = _open(source)
+        found = columns_of(booster)
+        names = booster.feature_names
+        if not names and any(column.categories for column in found):
+            names = [f"f{index}" for index in range(len(found))]
+        columns = dict(zip(names, found, strict=True)) if names else {}
+        columns = with_declared(columns, read_declared(source.config.parameters))
+        self._inputs = Inputs(columns, len(found))
+
+        learner = json.loads(booster.save_config())["learner"]
+        self._is_linear = learner["gradient_booster"]["name"] == "gblinear"
+        wrapper = json.loads(booster.attr("scikit_learn") or "{}").get("_estimator_type")
+        # After early stopping the wrappers use the best iteration, and a Booster uses them all.
+        best = booster.attr("best_iteration") if wrapper and not self._is_linear else None
+        self._iterations = (0, int(best) + 1 if best else 0)
+        self._methods = self._offered(learner, wrapper == "classifier")
+
+    def _offered(self, learner: dict[str, Any], gives_labels: bool) -> dict[str, Method]:
+        objective, sizes = learner["objective"]["name"], learner["learner_model_param"]
+        value, margin = partial(self._predict, False), partial(self._predict, True)
+        is_multiclass = objective.startswith("multi:")
+        if not (gives_labels or is_multiclass or objective.startswith("binary:")):
+            return {"predict": value}
+        self._classes = list(range(max(2, int(sizes["num_class"]), int(sizes["num_target"]))))
+        methods: dict[str, Method] = {"predict": value}
+        if gives_labels and is_multiclass:
+            methods["predict"] = lambda matrix: margin(matrix).argmax(axis=1)
+        elif gives_labels:
+            methods["predict"] = lambda matrix: (value(matrix) > 0.5).astype(np.int64)
+        if objective == "multi:softmax":
+            methods["predict_proba"] = lambda matrix: softmax(margin(matrix), axis=1)
+        elif objective not in ("binary:logitraw", "binary:hinge"):
+            methods["predict_proba"] = lambda matrix: both_classes(value(matrix))
+        return methods | {"decision_function": margin}
+
+    def _predict(self, as_margin: bool, matrix: Array) -> Any:
+        if self._is_linear:  # It cannot predict in place.
+            data = xgboost.DMatrix(matrix, nthread=self._source.threads)
+            return self._booster.predict(data, output_margin=as_margin, validate_features=False)
+        kind = "margin" if as_margin else "value"
+        return self._booster.inplace_predict(
+            matrix, iteration_range=self._iterations, predict_type=kind
+        )
+
+
+def _open(source: ModelSource) -> Any:
+    # As bytes, so that the content tells the format; given a path, XGBoost goes by its ending.
+    data = source.file.read_bytes().removeprefix(codecs.BOM_UTF8).lstrip()
+    if not data.startswith(b"{"):
+        raise LoadFailure(
+            f"{source.file} is neither JSON nor UBJSON. A pickle must be named model.joblib; a "
+            "file in the old binary format must be saved again as model.ubj, by XGBoost 1.6 to 3.0"
+        )
+    if source.file.suffix.lower() == ".json":
+        data = b"{" + data[1:].lstrip()  # It tells JSON by a quote right after the brace.
+    booster = xgboost.Booster(model_file=bytearray(data))
+    booster.set_param({"nthread": source.threads})
+    return booster
+
+
+def columns_of(booster: Any) -> list[Column]:
+    """Before XGBoost 3.1 a file kept no categories, and such a column takes their codes."""
+    columns = [NUMBER] * booster.num_features()
+    if "c" in (booster.feature_types or ()):
+        trees = json.loads(booster.save_raw("json"))["learner"]["gradient_booster"]
+        stored = trees.get("gbtree", trees)["model"].get("cats", {}).get("enc", [])
+        for index, entry in enumerate(stored):
+            if entry["values"]:
+                is_text = "offsets" in entry
+                found = _Names(**entry) if is_text else Categories(entry["values"])
+                columns[index] = categorical(found)
+    return columns
+
+
+class _Names(Categories):
+    """String categories, stored as joined UTF-8 and the offsets into it.
+
+    From a pandas column, XGBoost 3.1 and 3.2 count those offsets in characters, and keep only
+    that many bytes. Past ASCII, the names then come apart in the wrong places and the last lose
+    their ends. The file does not say how it was counted, so both readings are known here.
+    """
+
+    def __init__(self, offsets: list[int], values: list[int]) -> None:
+        data = bytes(value % 256 for value in values)
+        text = data.decode(errors="ignore").ljust(len(data), _LOST)
+        super().__init__([text[start:end] for start, end in pairwise(offsets)])
+        self._cut = [(x.rstrip(_LOST), len(x)) for x in self.values if x.endswith(_LOST)]
+        for code, (start, end) in enumerate(pairwise(offsets)):
+            self._codes.setdefault(data[start:end].decode(errors="replace"), code)
+        # pandas wants them distinct, and XGBoost drops these characters again.
+        for code, name in enumerate(self.values):
+            if name.startswith(_LOST):
+                self.values[code] = name[:-1] + chr(0xF0000 + code % 0xFFFE)
+
+    def code(self, value: Any) -> int | None:
+        if value not in self._codes:
+            for start, length in self._cut:
+                if start and len(value) == length and value.startswith(start):
+                    return self._codes[start.ljust(length, _LOST)]
+        return self._codes.get(value)
+
+    def expectation(self) -> str:
+        lost = "; XGBoost lost the last names, so list all in model.toml's parameters.columns"
+        return super().expectation() + (lost if any(not start for start, _ in self._cut) else "")
