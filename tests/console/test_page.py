@@ -149,6 +149,27 @@ def test_an_image_input_takes_photos(server, page, tmp_path):
     assert json.loads(send(page)) == {"predictions": [[200, 10, 30]]}
 
 
+def test_a_file_may_be_dropped_on_the_editor(server, page):
+    open_model(page, server.url, "digest", "TF-Serving")
+    dragged = page.evaluate_handle("new DataTransfer()")
+    dragged.evaluate("x => x.items.add(new File(['abc'], 'letters'))")
+    editor(page).dispatch_event("drop", {"dataTransfer": dragged})
+    assert json.loads(send(page)) == {"predictions": [f"1 {hashlib.md5(b'abc').hexdigest()}"]}
+
+
+def test_plots_pause_and_resume(server, page):
+    open_model(page, server.url, "huge")
+    button(page, "Pause").click()
+    page.get_by_label("Time shown").select_option("5 minutes")
+    assert server.infer("huge", inputs=[]).status_code == 400
+    expect(page.locator("#counts")).to_contain_text("1 request · 1 failed")
+    plot = page.get_by_role("group", name="Request rate")
+    expect(plot.get_by_role("img", name="in the last 5 min")).to_contain_text("paused")
+    expect(plot.locator(".line.bad")).to_have_count(0)
+    button(page, "Resume").click()
+    expect(plot.locator(".line.bad")).to_have_count(1)
+
+
 def test_what_was_typed_is_kept(server, page):
     open_model(page, server.url, "double")
     example = editor(page).input_value()

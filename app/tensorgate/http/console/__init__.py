@@ -1,7 +1,6 @@
 """The web console at `/ui`: static files, which are open, and two private documents."""
 
 import asyncio
-import json
 from functools import cache
 from importlib.resources import files
 from pathlib import PurePath
@@ -13,6 +12,7 @@ from tensorgate.errors import NotFound
 from tensorgate.http.console.model import describe_model
 from tensorgate.http.console.state import describe_state
 from tensorgate.http.paths import address_of
+from tensorgate.http.routes import json_response
 from tensorgate.serving.service import Service
 
 _STATIC = files(__name__) / "static"
@@ -73,6 +73,6 @@ def _assets() -> dict[str, bytes]:
 
 
 def _private(document: object) -> Response:
-    # Not orjson, which refuses the lone surrogates that stand for a file name's stray bytes.
-    body = json.dumps(document, separators=(",", ":"))
-    return Response(body, headers={"cache-control": "no-store"}, media_type="application/json")
+    response = json_response(document)
+    response.headers["cache-control"] = "no-store"
+    return response

@@ -28,6 +28,7 @@ def describe_model(
     """A `wanted` signature that the version lacks, as after a rollout, gives way to another."""
     names = list(description.signatures)
     name = next((x for x in (wanted, DEFAULT_SIGNATURE, *names) if x in names), None)
+    outputs_show_classes = any(description.class_labels.values())
     document = {
         "name": address.name,
         "platform": description.platform,
@@ -35,10 +36,7 @@ def describe_model(
         "instances": config.instances,
         "max_batch_size": description.batching.max_rows,
         "streams": description.streams,
-        # Where an output has labels, they are shown beside it instead.
-        "classes": None
-        if any(description.class_labels.values())
-        else _classes(description.classes),
+        "classes": None if outputs_show_classes else _classes(description.classes),
         "signatures": names,
         "unusable": list(description.unusable.values()),
         "signature": name,
