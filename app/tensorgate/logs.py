@@ -50,5 +50,6 @@ def configure(level: str, style: str) -> None:
     handler = logging.StreamHandler(sys.stderr)
     handler.setFormatter(_JsonFormatter() if style == "json" else _PlainFormatter())
     logging.basicConfig(level=level.upper(), handlers=[handler], force=True)
-    logging.getLogger("uvicorn").setLevel(logging.WARNING)
+    for name in ("uvicorn", "httpx", "httpx2"):  # The hub's client would log its signed URLs.
+        logging.getLogger(name).setLevel(logging.WARNING)
     logging.captureWarnings(True)

@@ -73,7 +73,8 @@ def test_it_serves_the_demo(installed, tmp_path, monkeypatch):
         iris = server.predict("iris", instances=[[5.1, 3.5, 1.4, 0.2]])
         assert iris.json()["predictions"][0]["species"] == "setosa"
         assert server.predict("shout", instances=["hi"]).json() == {"predictions": ["HI"]}
-        assert server.http.get("/docs/swagger-ui-bundle.js").status_code == 200
+        for page in ("/docs/swagger-ui-bundle.js", "/ui", "/ui/static/main.js"):
+            assert server.http.get(page).status_code == 200
 
 
 def test_an_onnx_file_fails_with_the_install_command(installed, tmp_path):

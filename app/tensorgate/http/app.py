@@ -13,7 +13,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Lifespan, Receive, Scope, Send
 
 from tensorgate.errors import ConfigError, Fault
-from tensorgate.http import docs, prometheus, tf_routes, triton_routes, v2_routes
+from tensorgate.http import console, docs, prometheus, tf_routes, triton_routes, v2_routes
 from tensorgate.http.access_log import AccessLog
 from tensorgate.http.errors import InternalError, error_response, fault_response
 from tensorgate.http.inference import Inference
@@ -21,6 +21,7 @@ from tensorgate.http.keys import OPEN_PATHS, Keys, RequireKey
 from tensorgate.http.paths import local_path
 from tensorgate.http.peer_metrics import triton_samples
 from tensorgate.http.routes import Routes
+from tensorgate.http.sampling import SampleRequests
 from tensorgate.http.schemas import SCHEMAS
 from tensorgate.http.shortcut import Shortcut
 from tensorgate.serving.controller import Controller
@@ -66,6 +67,7 @@ class Api(FastAPI):
         v2_routes.add_routes(self.router, service, self.inference, self._keys)
         tf_routes.add_routes(self.router, service, self.inference)
         docs.add_routes(self.router)
+        console.add_routes(self.router, service)
         Routes(self.router, "Health").add(
             "GET", ["/metrics"], "Prometheus metrics", reply={"text/plain": {"type": "string"}}
         )(self._metrics)
@@ -85,6 +87,8 @@ class Api(FastAPI):
         """A layer that is not configured is left out, and costs nothing."""
         settings = self.service.settings
         app = Shortcut(app, self.inference)
+        if settings.record_requests:
+            app = SampleRequests(app, settings)
         if settings.has_api_keys:
             app = RequireKey(app, self._keys, self.service)
         if settings.cors_origins:

@@ -76,7 +76,8 @@ SCHEMAS: dict[str, Schema] = {
             "platform": _TEXT,
             "inputs": _list(ref("TensorMetadata")),
             "outputs": _list(ref("TensorMetadata")),
-        }
+        },
+        {"parameters": _object({}, {"classes": _list(ref("Values"))})},
     ),
     "Tensor": _object(
         {"name": _TEXT, "datatype": _DATATYPE, "shape": _SHAPE},
@@ -195,7 +196,8 @@ SCHEMAS: dict[str, Schema] = {
                     }
                 )
             )
-        }
+        },
+        {"name": _TEXT, "ready": _FLAG},
     ),
     "SignatureMetadata": _object(
         {
@@ -215,7 +217,8 @@ SCHEMAS: dict[str, Schema] = {
                             )
                         }
                     )
-                }
+                },
+                {"classes": _list(ref("Values"))},
             ),
         }
     ),
