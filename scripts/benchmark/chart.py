@@ -10,7 +10,7 @@ _OURS, _THEIRS, _TEXT = "#2f7ded", "#9098a1", "#737c87"
 _GROUPS = (
     {
         "tensorgate": "Tensorgate",
-        "tensorgate-triton": "tensorgate triton",
+        "tensorgate-triton": "Tensorgate, Triton mode",
         "triton": "Triton",
         "triton-tuned": "Triton, tuned",
         "mlserver": "MLServer",
@@ -19,11 +19,11 @@ _GROUPS = (
     {
         "tensorgate-2": "Tensorgate, 2 workers",
         "triton-2": "Triton, 2 instances",
-        "triton-2-tuned": "Triton, 2, tuned",
+        "triton-2-tuned": "Triton, tuned, 2 instances",
     },
 )
 _COLUMNS, _PANEL_WIDTH, _PANEL_HEIGHT, _TOP = 2, 430, 236, 40
-_LABEL_WIDTH, _LONGEST_BAR, _ROW = 160, 200, 20
+_LABEL_WIDTH, _LONGEST_BAR, _ROW = 184, 184, 20
 _TITLE = "Requests a second (longer is better; each panel has its own scale)"
 
 

@@ -1,6 +1,7 @@
 from typing import Any
 
 import kserve
+import orjson
 from functions import MODELS
 from kserve.constants.constants import FASTAPI_APP_IMPORT_STRING
 from kserve.protocol.rest.server import RESTServer
@@ -14,9 +15,10 @@ class Adapter(kserve.Model):
         if wanted := payload.request_outputs:  # Only a binary request lists its outputs.
             outputs = [kserve.InferOutput(**output, data=y)]
             return kserve.InferResponse("", self.name, outputs, requested_outputs=wanted)
-        # Given an InferResponse, KServe would convert the elements one by one.
-        outputs = [{**output, "data": y.ravel().tolist()}]
-        return {"id": "", "model_name": self.name, "outputs": outputs}
+        # KServe sends bytes as they are. It would convert any other reply element by element.
+        output["data"] = y.ravel().tolist() if datatype == "BYTES" else y.ravel()
+        reply = {"model_name": self.name, "outputs": [output]}
+        return orjson.dumps(reply, option=orjson.OPT_SERIALIZE_NUMPY)
 
 
 def main() -> None:
