@@ -2,6 +2,7 @@
 
 import json
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -33,7 +34,8 @@ UNTYPED = tabular(("x", "FP64", [-1]), untyped=frozenset("x"))
 
 def tensor(name, datatype, data, **parameters):
     shape = list(np.array(data, object).shape)
-    return dict(name=name, datatype=datatype, shape=shape, data=data, parameters=parameters)
+    entry = {"name": name, "datatype": datatype, "shape": shape, "data": data}
+    return entry | {"parameters": parameters}
 
 
 def v2(*inputs):
@@ -129,6 +131,14 @@ def test_binary_raw_and_generate_requests():
         (v2_generate, body({"features": [1, 2]})),
     ]:
         assert outcome(dialect, sent, MATRIX)[:2] == ({"features": floats([[1, 2]])}, ("predict",))
+
+
+def test_generate_takes_an_inputs_variant():
+    plain = model(("photo", "FP32", [-1, 3, 8, 8])).signature()
+    signature = replace(plain, variants={"photo": [TensorSpec("photo", "BYTES", [-1])]})
+    description = Description("test", {DEFAULT_SIGNATURE: signature})
+    inputs = outcome(v2_generate, body({"photo": {"b64": "/w=="}}), description)[0]
+    assert inputs == {"photo": exactly(np.array([b"\xff"], object))}
 
 
 AGE, CITY = tensor("age", "FP64", [1]), tensor("city", "BYTES", ["a"])

@@ -117,14 +117,18 @@ def _with_table(
     return PredictCall(Request(inputs, signature.default_outputs, signature.name), in_rows)
 
 
-def _datatype(value: Any, spec: TensorSpec, signature: Signature) -> Datatype:
-    """This dialect names no datatypes, so a first element that is text picks the BYTES variant."""
+def variant_sent(value: Any, spec: TensorSpec, signature: Signature) -> TensorSpec:
+    """Where a body names no datatypes, a first element that is text picks the BYTES variant."""
     if spec.name in signature.variants:
         while type(value) is list and value:
             value = value[0]
         if type(value) is str or b64.is_element(value):
-            spec = signature.variant(spec, "BYTES")
-    return DATATYPES[spec.datatype]
+            return signature.variant(spec, "BYTES")
+    return spec
+
+
+def _datatype(value: Any, spec: TensorSpec, signature: Signature) -> Datatype:
+    return DATATYPES[variant_sent(value, spec, signature).datatype]
 
 
 def _read_bare(value: Any, signature: Signature, holder: str) -> Tensors:

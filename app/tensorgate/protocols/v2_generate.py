@@ -7,6 +7,7 @@ import orjson
 
 from tensorgate.errors import InvalidInput
 from tensorgate.inference import Description, Request, Tensors
+from tensorgate.protocols.tf_predict import variant_sent
 from tensorgate.protocols.v2_envelope import member, start_request
 from tensorgate.protocols.wire import Body, Reply
 from tensorgate.tensors.datatypes import DATATYPES
@@ -40,7 +41,7 @@ def decode(body: Body, description: Description) -> GenerateCall:
     request = start_request({"id": members.pop("id", None), "parameters": members})
     request.signature, request.outputs = signature.name, signature.default_outputs
     for name, value in given.items():
-        spec = signature.inputs[name]
+        spec = variant_sent(value, signature.inputs[name], signature)
         if signature.table:
             array = signature.table.read(value, name)
         else:

@@ -10,6 +10,7 @@ from tensorgate.errors import InvalidInput
 from tensorgate.inference import Description, Request, Signature, Tensors
 from tensorgate.protocols.v2_classification import check_classifiable, top_classes
 from tensorgate.protocols.v2_envelope import member, start_request
+from tensorgate.protocols.v2_tables import spec_as_sent, unwrap_cells
 from tensorgate.protocols.wire import Body, Reply
 from tensorgate.tensors.binary import read_binary, write_binary
 from tensorgate.tensors.datatypes import BY_DTYPE, DATATYPES, Array, object_array, unknown_datatype
@@ -22,6 +23,7 @@ from tensorgate.tensors.table import read_cells
 from tensorgate.wording import counted, listing, quote
 
 _ENTRY = '{"name", "datatype", "shape", "data"}'
+_IMAGE_STARTS = (b"\xff\xd8\xff", b"\x89PNG", b"RIFF")
 
 
 @dataclass(slots=True)
@@ -60,6 +62,8 @@ class InferCall:
 def decode(body: Body, description: Description) -> InferCall:
     if body.binary is not None and not body.json:
         return _decode_raw(body.binary, description)
+    if body.json.startswith(_IMAGE_STARTS):
+        return _decode_image(body.json, description)
     return read_document(body.json, lambda document: _interpret(document, body.binary, description))
 
 
@@ -75,7 +79,7 @@ def _interpret(
     table = signature.table
     for index, entry in enumerate(_input_entries(document)):
         name = _entry_name(entry, "inputs", index)
-        spec = _as_sent(entry, name, index) if table else signature.input(name)
+        spec = spec_as_sent(entry, name, index) if table else signature.input(name)
         if name in request.inputs:
             raise InvalidInput(f"input {quote(name)} is given twice")
         request.inputs[name] = _read_input(entry, spec, signature, parts)
@@ -110,20 +114,6 @@ def _entry_name(entry: Any, key: str, index: int) -> str:
             f'{key}[{index}] must be an object with a "name" string, got {describe(entry)}'
         )
     return name
-
-
-def _as_sent(entry: dict[str, Any], name: str, index: int) -> TensorSpec:
-    """A table's tensors are read as they describe themselves, and then arranged."""
-    name = name or f"inputs[{index}]"
-    datatype = entry.get("datatype")
-    if type(datatype) is not str:
-        raise InvalidInput(
-            f'input {quote(name)}: "datatype" must be a name such as "FP64", '
-            f"got {describe(datatype)}"
-        )
-    if datatype not in DATATYPES:
-        raise InvalidInput(f"input {quote(name)}: {unknown_datatype(datatype)}")
-    return TensorSpec(name, datatype, None)
 
 
 class _BinaryParts:
@@ -178,8 +168,7 @@ def _read_input(
         if size is not None:
             return read_binary(parts.take(name, size), name, datatype, shape)
         if signature.table and parameters.get("content_type") == "pd_json":
-            data = _unwrapped(data, name)
-            datatype = DATATYPES["BOOL"] if bool in map(type, data) else datatype
+            data, datatype = unwrap_cells(data, name)
         # MLServer's codecs write NaN as null. From anyone else it may have been Infinity.
         null_is_nan = parameters.get("content_type") is not None
     if data is None:
@@ -202,19 +191,6 @@ def _read_input(
             f"{list(array.shape)}"
         )
     return array.reshape(shape)
-
-
-def _unwrapped(data: Any, name: str) -> list[Any]:
-    """MLServer's pandas codec writes each cell of a column with gaps as a JSON text of its own."""
-    try:
-        if type(data) is list:
-            return list(map(orjson.loads, data))
-    except orjson.JSONDecodeError:
-        pass
-    raise InvalidInput(
-        f'input {quote(name)}: with the content_type pd_json, "data" must be a list of JSON '
-        f"texts; got {describe(data)}"
-    )
 
 
 def _wrong_datatype(given: object, spec: TensorSpec) -> str:
@@ -264,6 +240,17 @@ def _with_outputs(
             classes.setdefault(spec.name, count)
     request.outputs = tuple(is_binary)
     return InferCall(request, description, tuple(filter(is_binary.get, is_binary)), classes)
+
+
+def _decode_image(data: bytes, description: Description) -> InferCall:
+    """A file sent as it is, with no header. Whoever does that wants JSON back."""
+    signature = description.signature()
+    if len(signature.inputs) != 1 or not signature.variants or signature.table:
+        raise InvalidInput(
+            "the body is a file, not JSON; that needs Inference-Header-Content-Length: 0, or a "
+            "model whose only input is under [images] in model.toml"
+        )
+    return InferCall(_decode_raw(bytearray(data), description).request, description, ())
 
 
 def _decode_raw(data: bytearray, description: Description) -> InferCall:

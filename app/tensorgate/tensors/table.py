@@ -23,6 +23,16 @@ _FILLERS = {"bool": False, "integer": 0, "float": 0, "bytes": ""}
 _LARGEST_EXACT = 2**53
 
 
+def natural_datatype(items: list[Any]) -> Datatype:
+    """The one that pandas would give these JSON values."""
+    types = {type(item) for item in items if item is not None and item == item}
+    if types & {str, dict}:
+        return _BYTES
+    if types == {bool}:
+        return DATATYPES["BOOL"]
+    return _INT64 if types == {int} else _FP64
+
+
 def read_cells(value: Any, name: str, datatype: Datatype) -> Array:
     """As `read_tensor`, but null is missing. Integers and booleans with a gap become FP64."""
     if type(value) is NumberBlock:
@@ -85,13 +95,9 @@ class Table:
         if type(value) is NumberBlock:
             raise Unsure  # It cannot tell 1 from 1.0.
         shape, items = flatten(value, name)
-        types = {type(item) for item in items if item is not None and item == item}
-        if spec.name in self.untyped and types & {str, dict}:
-            datatype = _BYTES
-        elif types == {bool}:
-            datatype = DATATYPES["BOOL"]
-        else:
-            datatype = _INT64 if types == {int} else _FP64
+        datatype = natural_datatype(items)
+        if datatype is _BYTES and spec.name not in self.untyped:
+            datatype = DATATYPES[spec.datatype]  # For the error.
         return _read_cells(items, shape, name, datatype)
 
     def arrange(self, given: Mapping[str, Array]) -> dict[str, Array]:
@@ -148,7 +154,7 @@ class Table:
             return array
         if _BYTES in (came, wanted):
             if _is_all_missing(array):  # pandas guesses the type of an empty column.
-                return np.full(array.shape, *((None, object) if wanted is _BYTES else (math.nan,)))
+                return np.full(array.shape, None if wanted is _BYTES else math.nan)
             expected = "strings (BYTES)" if wanted is _BYTES else f"numbers ({wanted.name})"
             raise InvalidInput(f"input {quote(spec.name)}: expected {expected}, got {came.name}")
         if wanted is _FP64:
