@@ -67,6 +67,14 @@ def test_only_the_chosen_file_is_fetched(hub, start, tail, expected, file):
     assert hub.last_headers["Authorization"] == "Bearer hf_test"
 
 
+@pytest.mark.parametrize("folder", ["", "1/"])
+def test_a_label_file_comes_too(hub, start, folder):
+    config = '[classes.y]\nlabels = "names"'
+    hub.put({f"{folder}model.onnx": adder(1), "model.toml": config, "names": "a", "other": "x"})
+    assert start(URL).get("/v2/models/name/ready").status_code == 200
+    assert sorted(hub.downloads) == sorted([f"{folder}model.onnx", "model.toml", "names"])
+
+
 def test_a_branch_is_followed_without_asking_at_every_poll(hub, start, monkeypatch):
     from tensorgate.storage import hub as module
 

@@ -5,7 +5,8 @@ from pathlib import Path
 from tensorgate.errors import LoadFailure
 from tensorgate.runtimes.registry import format_of, has_standard_name
 from tensorgate.runtimes.triton import config as triton_config
-from tensorgate.serving.layout import file_named, model_file, version_folders
+from tensorgate.serving.fingerprint import CONFIG_FILE
+from tensorgate.serving.layout import file_named, is_number, model_file, version_folders
 from tensorgate.serving.plan import Load
 from tensorgate.storage.url import is_plain_key
 from tensorgate.wording import quote
@@ -20,13 +21,15 @@ def where_the_model_is(path: Path) -> Path:
     if not exports.is_dir() or version_folders(path) or version_folders(exports):
         return path
     file = model_file(path)
-    return path if file and has_standard_name(file) else exports
+    is_at_the_top = (file and has_standard_name(file)) or file_named(CONFIG_FILE, path)
+    return path if is_at_the_top else exports
 
 
-def stands_alone(file: Path, location: Path) -> bool:
+def stands_alone(load: Load, file: Path) -> bool:
     """Whether the model needs nothing else from its folder, bar files that share its name."""
-    is_a_folders = file.suffix.lower() in (".py", ".pb") or file.parent != location
-    return not is_a_folders and not _triton_config(location)
+    if load.config.classes and is_number(load.location.name):
+        return False  # Its labels may be beside the version folders, where a lone file never looks.
+    return file.suffix.lower() not in (".py", ".pb") and not _triton_config(load.location)
 
 
 def refuse_danger(load: Load, file: Path) -> None:

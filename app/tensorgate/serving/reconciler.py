@@ -201,6 +201,7 @@ class Reconciler:
         record.downloading = asyncio.current_task()
         try:
             await download.fetch()
+            del self._models[record.load.name].failed_downloads[record.load]
         except Exception as error:
             if record.state is State.LOADING and isinstance(error, OSError):
                 self._fail_for_now(record, LoadFailure(str(error), code="UNAVAILABLE"))
@@ -243,18 +244,18 @@ class Reconciler:
 
     async def _retry(self, record: _Record) -> None:
         await asyncio.sleep(self._retry_interval_s)
-        model = self._models[record.load.name]
-        if model.records.get(record.load) is record:
-            model.retried[record.load] += 1
-            del model.records[record.load]
-            self._advance(record.load.name)
+        self._try_again(record, counts=True)
 
     async def _download_again(self, record: _Record, pause_s: float) -> None:
         await asyncio.sleep(pause_s)
         # Or it would end the download of the lower version that stands in for it.
         await self.settled(record.load.name)
+        self._try_again(record, counts=False)
+
+    def _try_again(self, record: _Record, counts: bool) -> None:
         model = self._models[record.load.name]
         if model.records.get(record.load) is record:
+            model.retried[record.load] += counts
             del model.records[record.load]
             self._advance(record.load.name)
 

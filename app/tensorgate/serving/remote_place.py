@@ -108,7 +108,7 @@ class RemotePlace:
             main = file_to_load(load)
             if self._is_hub and not self._settings.trust_hub_code:
                 hub_rules.refuse_danger(load, main)
-            if self._is_hub and hub_rules.stands_alone(main, location):
+            if self._is_hub and hub_rules.stands_alone(load, main):
                 location = main
             is_code = bool(load.triton) or main.suffix.lower() == ".py"
             files = self._needed(location, is_code)
