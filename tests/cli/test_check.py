@@ -36,6 +36,14 @@ DOUBLE = model('return {"y": x * 2}')
 PICKY = model(
     'return {"y": [{b"tea": 1.0, b"gin": 2.0}[item] for item in x]}', "[-1]", datatype="BYTES"
 )
+UNEVEN = """
+class Uneven(Model):
+    inputs = [TensorSpec("x", "FP32", [-1])]
+    outputs = [TensorSpec("boxes", "FP32", [-1]), TensorSpec("count", "INT64", [-1])]
+
+    def predict(self, inputs):
+        return {"boxes": [0.5, 0.7], "count": [2]}
+"""
 LISTED = """
 class TritonPythonModel:
     def execute(self, requests):
@@ -50,11 +58,12 @@ def sound(tmp_path_factory):
     noisy = 'print("from Python"); os.write(1, b"from C"); return {"y": x * 2}'
     write_model(folder, HOSTILE_NAME, model(noisy), config=BATCHED)
     write_model(folder, "picky", PICKY)
-    warmup = BATCHED + '\n[[warmup]]\ninputs = { x = ["tea", "gin"] }'
+    warmup = BATCHED + '\n[[warmup]]\ninputs = { x = ["tea", "gin"] }\nparameters.on = 2030-01-01'
     write_model(folder, "picky_warmed", PICKY, config=warmup)
     write_model(folder, "centred", model('return {"y": x - x.mean(axis=0)}'))
     write_model(folder, "random", model('return {"y": x + np.random.rand()}'), config=BATCHED)
     write_model(folder, "constant", model('return {"y": x * 0}'), config=BATCHED)
+    write_model(folder, "uneven", UNEVEN)
     write_model(folder, "summed", model('return {"y": x.sum(axis=0)}'), config=BATCHED)
     window = 'return {"y": x[:, 0, 20, 20]}'
     write_model(folder, "pictures", model(window, "[-1, 3, -1, -1]"), config="versions = 'all'")
@@ -97,6 +106,7 @@ def test_a_sound_repository_passes_and_its_models_prints_stay_out_of_the_json(so
         ("random", ["ok request", "warning batching"], "'y' changes from one call to the next"),
         ("constant", ["ok request", "warning batching"], "proves little"),
         ("summed", ["ok request", "warning batching"], "for 4 rows, output 'y' has shape [3]"),
+        ("uneven", ["ok request", "note batching"], "batching would not work"),
         ("pictures", ["ok request", "ok batching"] * 2, "batching is off"),
         ("ensemble", ["ok request", "ok batching"], "batching is off"),
         ("bls", ["ok request", "ok batching"], "batching is off"),

@@ -5,6 +5,8 @@ import gzip
 import json
 import os
 import pty
+import re
+import shutil
 import socket
 import struct
 import tempfile
@@ -24,7 +26,7 @@ from tensorgate.cli.main import main
 from tensorgate.cli.tolerance import Tolerance
 from tensorgate.tensors.datatypes import BY_DTYPE
 from tests.cli.checking import tensorgate
-from tests.support import PATIENCE_S
+from tests.support import PATIENCE_S, ROOT
 
 INFER, PREDICT = "/v2/models/m/infer", "/v1/models/m:predict"
 NAN, INF = float("nan"), float("inf")
@@ -288,6 +290,23 @@ def test_a_file_as_windows_saves_it_against_a_real_server(demo):
     report = report_of([demo.url] * 2, "\r\n".join(lines).encode("utf-8-sig"))
     assert (report["outcome"], report["requests"]["same"]) == ("same", 4)
     assert 0 < report["old"]["latency_ms"]["p50"] <= report["old"]["latency_ms"]["max"]
+
+
+def test_health_alone_is_no_proof_when_both_refuse_every_inference(demo):
+    lines = [{"path": "/v2/health/ready"}, {"path": PREDICT, "body": {"instances": [1]}}]
+    report = report_of([demo.url] * 2, lines)
+    assert (report["outcome"], report["requests"]["same"]) == ("inconclusive", 1)
+
+
+def test_the_manuals_file_and_a_planted_difference(demo, repository, serve):
+    shutil.copytree(ROOT / "app/tensorgate/demo", repository, dirs_exist_ok=True)
+    file = repository / "half_plus_two/model.py"
+    file.write_text(file.read_text().replace("+ 2}", "+ 2.01}"))
+    page = (ROOT / "docs/compare.md").read_text("utf-8")
+    lines, shown = (re.search(f"```{x}\n(.*?)```", page, re.DOTALL)[1] for x in ("jsonl", "text"))
+    assert compare([demo.url] * 2, lines.encode()).exit_code == 0
+    result = compare([demo.url, serve(repository).url], lines.encode())
+    assert re.sub(" p50 .*", "", result.output) == re.sub(" p50 .*", "", shown)
 
 
 def test_a_terminal_gets_a_progress_bar_and_stdout_stays_json(stand_in):

@@ -14,7 +14,7 @@ from tensorgate.settings import Settings
 from tensorgate.tensors.spec import TensorSpec
 from tensorgate.wording import counted
 
-_MOST_ELEMENTS = 16
+_MOST_ELEMENTS = 64
 _MOST_MODELS = 20
 
 
@@ -25,7 +25,10 @@ def announce(
     if settings.log_format == "json":
         return
     url = reachable(url)
-    lines = [f"\nTensorgate is ready at {url}, and describes its API at {url}/docs\n"]
+    lines = [
+        f"\nTensorgate is ready at {url}",
+        f"Its console is {url}/ui, and its API {url}/docs\n",
+    ]
     for name, description in list(models.items())[:_MOST_MODELS]:
         lines.append(f"  {name}: {_summary(description)}")
     if len(models) > _MOST_MODELS:

@@ -75,16 +75,19 @@ def examples(
     ]
     found = {"v2": Example("/v2/models/", "/infer", {"inputs": entries} | extra)}
     if not parameters:
-        found["tfserving"] = Example("/v1/models/", ":predict", named | _predict(signature, inputs))
+        body = named | _predict(description, signature, inputs)
+        found["tfserving"] = Example("/v1/models/", ":predict", body)
     return found
 
 
-def _predict(signature: Signature, inputs: Tensors) -> dict[str, Any]:
+def _predict(description: Description, signature: Signature, inputs: Tensors) -> dict[str, Any]:
     columns = {name: _nested(array) for name, array in inputs.items()}
     specs = [*map(signature.input, inputs), *map(signature.output, signature.default_outputs)]
     row_counts = {array.shape[:1] for array in inputs.values()}
     has_rows = all(spec.shape and spec.shape[0] == -1 for spec in specs)
-    if not has_rows or len(row_counts) != 1 or row_counts & {(), (0,)}:
+    # Rows need outputs of one length, which only a batched or tabular model promises.
+    is_even = len(signature.default_outputs) == 1 or description.is_batched or signature.table
+    if not (has_rows and is_even) or len(row_counts) != 1 or row_counts & {(), (0,)}:
         return {"inputs": columns}
     if len(signature.inputs) == 1:
         return {"instances": next(iter(columns.values()))}

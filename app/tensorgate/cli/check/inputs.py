@@ -1,6 +1,7 @@
 """What to send a model: its own warm-up requests, made-up ones, and rows that differ."""
 
 import io
+import json
 import math
 from collections.abc import Iterator
 from itertools import islice
@@ -44,7 +45,7 @@ def warmups(load: Load, description: Description) -> list[Request]:
 
 def samples(signature: Signature, own: list[Request]) -> Iterator[Sample]:
     """Best first: a short real request makes the best example, and a long one the worst."""
-    real = [Sample(x.inputs, x.parameters, False) for x in own]
+    real = [Sample(x.inputs, _as_json(x.parameters), False) for x in own]
     yield from (x for x in real if _size(x.inputs) <= _FITS_A_COMMAND)
     yield from (Sample(inputs, {}, True) for inputs in _made_up(signature))
     yield from (x for x in real if _size(x.inputs) > _FITS_A_COMMAND)
@@ -56,6 +57,11 @@ def photo() -> bytes:
 
     Image.linear_gradient("L").convert("RGB").save(file := io.BytesIO(), "JPEG")
     return file.getvalue()
+
+
+def _as_json(parameters: dict[str, Any]) -> Any:
+    """TOML has dates, which a caller would send as text."""
+    return json.loads(json.dumps(parameters, default=str))
 
 
 def _size(inputs: Tensors) -> int:

@@ -28,6 +28,8 @@ _DECODERS: dict[str, Decoder] = {
     "/generate_stream": v2_generate.decode,
     ":predict": tf_predict.decode,
 }
+# A hung model must not hold up the report, or Ctrl-C, for long.
+_OWN_SETTINGS = {"log_level": "warning", "shutdown_timeout_s": 3}
 _MOST_AT_ONCE = 4
 _LONGEST_COMMAND = 20_000
 _SAVED_MODEL_WARMUPS = "assets.extra/tf_serving_warmup_requests"
@@ -38,7 +40,7 @@ def check(
     settings: Settings, tolerance: Tolerance, on_each: Callable[[VersionReport], None]
 ) -> Report:
     logging.getLogger("tensorgate").addHandler(logging.NullHandler())  # The report says it all.
-    settings = settings.model_copy(update={"log_level": "warning"})
+    settings = settings.model_copy(update=_OWN_SETTINGS)
     found, findings = layout.scan(settings)
     report = Report(findings)
 
@@ -154,10 +156,10 @@ class _VersionCheck:
         report.curl = self._commands(offered)
 
     async def _try_a_photo(self, report: SignatureReport) -> None:
-        if report.name != DEFAULT_SIGNATURE:  # A raw request cannot name another.
+        if report.name != DEFAULT_SIGNATURE:  # A bare file cannot name another.
             return
         try:
-            await self._send(v2_infer.decode, Body(b"", bytearray(inputs.photo())))
+            await self._send(v2_infer.decode, Body(inputs.photo()))
         except Fault as fault:
             level: Level = "fault" if is_the_models(fault) else "warning"
             report.findings.append(
@@ -168,7 +170,7 @@ class _VersionCheck:
         report.curl["image"] = curl(
             self._bench.settings,
             self._url(Example("/v2/models/", "/infer", {})),
-            *("-H", "Inference-Header-Content-Length: 0", "--data-binary", "@photo.jpg"),
+            *("--data-binary", "@photo.jpg"),
         )
 
     async def _send(self, decode: Decoder, body: Body) -> Request:

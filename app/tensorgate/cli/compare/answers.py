@@ -2,6 +2,7 @@
 
 import json
 import math
+import operator
 from dataclasses import dataclass
 from typing import Any
 
@@ -94,7 +95,8 @@ def _outputs(reply: Reply) -> dict[str, Tensor]:
     end = len(reply.body) if reply.json_length is None else int(reply.json_length)
     outputs = {}
     for entry in _parse(reply.body[:end])["outputs"]:
-        name, shape, datatype = entry["name"], tuple(entry["shape"]), entry["datatype"]
+        name, datatype = entry["name"], str(entry["datatype"])
+        shape = tuple(map(operator.index, entry["shape"]))
         size = (entry.get("parameters") or {}).get("binary_data_size")
         if size is None:
             items = _at_its_width(flatten([entry["data"]]).items, datatype)

@@ -19,8 +19,7 @@ _NOT_ABOUT_THE_REQUEST = (401, 403, 408, 429)
 
 @dataclass(frozen=True, slots=True)
 class Result:
-    line: int
-    path: str
+    request: SavedRequest
     verdict: Verdict
     differences: list[Difference]
     """If neither server answered, what each said."""
@@ -43,7 +42,9 @@ class Run:
         silences = dict.fromkeys(self.clients, 0)
         try:
             for request in requests:
-                old, new = replies = [_send(client, request) for client in self.clients]
+                # In turns, as going first or second may be what makes one faster.
+                order = -1 if len(self.results) % 2 else 1
+                old, new = replies = [_send(x, request) for x in self.clients[::order]][::order]
                 self.results.append(self._judge(request, old, new))
                 for client, reply in zip(self.clients, replies, strict=True):
                     silences[client] = silences[client] + 1 if isinstance(reply, NoReply) else 0
@@ -70,7 +71,7 @@ class Run:
             is_refusal = 400 <= status < 500 and status not in _NOT_ABOUT_THE_REQUEST
             verdict = "refused" if is_refusal else "failed"
         said = _status(old, self.clients[0]), _status(new, self.clients[1])
-        return Result(request.line, request.path, verdict, [Difference("status", "status", *said)])
+        return Result(request, verdict, [Difference("status", "status", *said)])
 
     def _compare(self, request: SavedRequest, *replies: Reply) -> Result:
         answers = [_answer(request.path, reply) for reply in replies]
@@ -78,14 +79,11 @@ class Run:
             old, new = (x if isinstance(x, Unreadable) else None for x in answers)
             said = [str(x or "an answer") for x in (old, new)]
             unread = [Difference("reply", "body", said[0], said[1])]
-            return Result(
-                request.line, request.path, "failed" if old and new else "different", unread
-            )
+            return Result(request, "failed" if old and new else "different", unread)
         comparison = Comparison(self.tolerance)
         comparison.compare(answers[0], answers[1])
         return Result(
-            request.line,
-            request.path,
+            request,
             "different" if comparison.differences else "same",
             comparison.differences,
             comparison.worst,

@@ -31,8 +31,10 @@ def outcome(run: Run) -> tuple[str, str]:
         return "inconclusive", f"stopped after {len(run.results)} of {run.total}: {run.stopped}"
     if counts["different"]:
         return "different", f"{counts['different']} of {counted(run.total, 'request')}"
-    if not counts["same"]:
-        return "inconclusive", "no request was answered by both servers"
+    # That both are healthy, or have the same metadata, says nothing of their answers.
+    posts = [result for result in run.results if result.request.method == "POST"]
+    if not any(result.verdict == "same" for result in posts or run.results):
+        return "inconclusive", f"no {'POST ' * bool(posts)}request was answered by both servers"
     if counts["failed"]:
         return "inconclusive", f"{counted(counts['failed'], 'request')} failed on both servers"
     return "same", f"no difference in {counted(run.total, 'request')}"
@@ -47,7 +49,9 @@ def _latencies_ms(run: Run) -> list[dict[str, float] | None]:
 
 
 def _worst(run: Run) -> Result | None:
-    measured = [(x.worst.excess, x.worst.absolute, -x.line, x) for x in run.results if x.worst]
+    measured = [
+        (x.worst.excess, x.worst.absolute, -x.request.line, x) for x in run.results if x.worst
+    ]
     return max(measured)[-1] if measured else None
 
 
@@ -56,7 +60,7 @@ def show(run: Run) -> None:
         results = [result for result in run.results if result.verdict == verdict]
         for result in results[:most]:
             colour = "red" if verdict == "different" else "yellow"
-            echo(f"line {result.line}, {result.path}: {_WORDS[verdict]}", colour)
+            echo(f"line {result.request.line}, {result.request.path}: {_WORDS[verdict]}", colour)
             for x in result.differences:
                 subject = f"{x.kind} of {x.where}" if x.kind in ("shape", "datatype") else x.where
                 count = f" (the worst of {x.count} values)" if x.count > 1 else ""
@@ -72,8 +76,8 @@ def show(run: Run) -> None:
     if (found := _worst(run)) and (worst := found.worst):
         side = "beyond" if worst.excess > 1 else "within"
         echo(
-            f"Worst case  line {found.line}, {worst.where}: old {worst.old}, new {worst.new}; "
-            f"{worst.absolute:.3g} apart, {side} the tolerance"
+            f"Worst case  line {found.request.line}, {worst.where}: old {worst.old}, "
+            f"new {worst.new}; {worst.absolute:.3g} apart, {side} the tolerance"
         )
     for client, latency in zip(run.clients, _latencies_ms(run), strict=True):
         if latency:
@@ -95,7 +99,7 @@ def show_json(run: Run) -> None:
     }
     if (result := _worst(run)) and (worst := result.worst):
         document["worst"] = {
-            "line": result.line,
+            "line": result.request.line,
             "where": worst.where,
             # As text, which holds NaN and any integer.
             "old": str(worst.old),
@@ -107,8 +111,8 @@ def show_json(run: Run) -> None:
         document[client.side] = {"url": client.url, "latency_ms": latency}
     document["results"] = [
         {
-            "line": x.line,
-            "path": x.path,
+            "line": x.request.line,
+            "path": x.request.path,
             "verdict": x.verdict,
             "differences": list(map(asdict, x.differences)),
         }
