@@ -13,7 +13,7 @@ import pytest
 
 from tests.examples.readme import Readme, serve_arguments, shell
 from tests.images.pictures import send
-from tests.support import ROOT, Server
+from tests.support import ROOT, Server, eventually
 
 pytestmark = [pytest.mark.heavy, pytest.mark.timeout(600)]
 
@@ -56,8 +56,13 @@ def expected(python, folder, photos):
 @pytest.fixture(scope="module")
 def server(folder, expected):
     command = commands("tensorgate")[0].replace(REPOSITORY, shlex.quote(str(folder / "models")))
-    with Server(folder, *serve_arguments(command)) as server:
-        yield server
+    server = Server(folder, *serve_arguments(command))
+    try:
+        # On a busy machine, this load outlasts the usual patience.
+        eventually(lambda: re.search("ready, serving|could not load", server.log), "a load", 300)
+        yield server.wait_until_ready()
+    finally:
+        server.stop()
 
 
 def assert_alike(row, expected, tolerance=1e-5):

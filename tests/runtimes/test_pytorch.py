@@ -1,5 +1,6 @@
 """Both PyTorch formats, against the modules called directly."""
 
+import gc
 import io
 import shutil
 import warnings
@@ -121,7 +122,9 @@ def folder(torch, modules, tmp_path_factory):
     shutil.copy(program, path("upper_case", "MODEL.PT2"))
     shutil.copy(traced, path("gpu", "model.pt", 'device = "cuda:99"'))
     path("cut", "model.pt2").write_bytes(program.read_bytes()[:999])
-    return folder
+    gc.freeze()  # Each unload collects garbage, which would walk all of PyTorch's objects.
+    yield folder
+    gc.unfreeze()
 
 
 @pytest.fixture(scope="module")
