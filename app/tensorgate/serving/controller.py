@@ -5,6 +5,7 @@ import logging
 from typing import Protocol
 
 from tensorgate.errors import ConfigError, InvalidInput, NotFound, Unavailable
+from tensorgate.serving.background import in_background
 from tensorgate.serving.plan import Wanted
 from tensorgate.serving.reconciler import Fleet, Reconciler
 from tensorgate.serving.repository import Source
@@ -85,7 +86,7 @@ class Controller:
     async def _scan(self) -> dict[str, Wanted]:
         try:
             async with self._scanning:
-                return await asyncio.to_thread(self._source.scan)
+                return await in_background(self._source.scan)
         except (OSError, ConfigError) as error:
             raise Unavailable(f"cannot read the repository: {error}") from None
         except Exception as error:  # Polling must outlive whatever a file provokes.
