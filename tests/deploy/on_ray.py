@@ -30,13 +30,15 @@ START_S = 240
 THREADS = """
 import gc
 
+from tensorgate.serving.version import Version
+
 class Threads(Model):
     inputs = [TensorSpec("x", "INT64", None)]
     outputs = [TensorSpec("y", "INT64", [2])]
 
     def predict(self, inputs):
         gc.unfreeze()  # Ray hides what was made at start-up from the collector.
-        (threads,) = {x.threads for x in gc.get_objects() if type(x).__name__ == "Version"}
+        (threads,) = {x.threads for x in gc.get_objects() if type(x) is Version}
         return {"y": [threads, int(os.environ["OMP_NUM_THREADS"])]}
 """
 STREAM = """

@@ -16,20 +16,28 @@ pytestmark = [
     pytest.mark.filterwarnings("ignore::pydantic.PydanticDeprecatedSince20"),  # Ray's own models.
 ]
 
+# Or Ray's workers yield to every other process, and a proxy that is slow to start is replaced.
+FOR_A_BUSY_MACHINE = {
+    "RAY_worker_niceness": "0",
+    "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "120",
+    "RAY_SERVE_PROXY_HEALTH_CHECK_TIMEOUT_S": "120",
+}
+
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs a network namespace")
 @pytest.mark.timeout(900)
 def test_on_a_real_cluster():
     inside = [sys.executable, "-m", "pytest", "tests/deploy/on_ray.py", "-p", "no:cacheprovider"]
     # Ray leaves files and processes open in its driver, and warns of its own future.
-    inside += ["--timeout=400", "--tb=short", "-W", "default", "--disable-warnings"]
-    inherited = {k: v for k, v in os.environ.items() if not k.startswith(("TENSORGATE_", "RAY_"))}
+    inside += ["--timeout=400", "--tb=short", "--exitfirst", "-W", "default", "--disable-warnings"]
+    env = {k: v for k, v in os.environ.items() if not k.startswith(("TENSORGATE_", "RAY_"))}
+    env |= {"RAY_USAGE_STATS_ENABLED": "0", **FOR_A_BUSY_MACHINE}
     # Not tmp_path, which is too long for the paths of Ray's sockets.
     with tempfile.TemporaryDirectory(prefix="ray", dir="/tmp") as folder:
         done = subprocess.run(
             [sys.executable, "-m", "tests.deploy.loopback_only", *inside, f"--basetemp={folder}/t"],
             cwd=ROOT,
-            env=inherited | {"RAY_USAGE_STATS_ENABLED": "0", "RAY_TMPDIR": folder, "HOME": folder},
+            env=env | {"RAY_TMPDIR": folder, "HOME": folder},
             timeout=850,
         )
     assert done.returncode == 0
