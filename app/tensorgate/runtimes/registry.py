@@ -1,5 +1,6 @@
 """Which runtime serves which file."""
 
+import contextlib
 import functools
 import pkgutil
 import re
@@ -11,6 +12,7 @@ from pathlib import Path
 
 from tensorgate.errors import LoadFailure
 from tensorgate.runtimes.base import ModelSource, Runtime
+from tensorgate.runtimes.import_turns import turn_to_import
 
 _PLUG_IN_GROUP = "tensorgate.runtimes"
 _HEAD_BYTES = 4096
@@ -163,5 +165,6 @@ def runtime_for(file: Path, triton_backend: str | None) -> Callable[[ModelSource
             f"{file} needs {format.library}, which is not installed; in Tensorgate's source "
             f"folder, run: pip install '.[{format.extra}]'"
         )
-    runtime: type[Runtime] = pkgutil.resolve_name(format.runtime)
+    with turn_to_import() if format.library else contextlib.nullcontext():
+        runtime: type[Runtime] = pkgutil.resolve_name(format.runtime)
     return runtime

@@ -73,14 +73,11 @@ class TabularRuntime(Runtime):
         )
         signatures = {x: replace(whole, name=x, usual_outputs=(x,)) for x in specs}
         labels = [str(label) for label in self._classes if not isinstance(label, list)]
-        # Scores for pairs of classes, or one for both, are not in the classes' order.
-        labelled = {x: labels for x, spec in specs.items() if spec.shape == (-1, len(labels))}
-        labelled.pop("transform", None)
         return Description(
             self.platform,
             {DEFAULT_SIGNATURE: whole, **signatures},
             unusable,
-            class_labels=labelled,
+            class_labels={"predict_proba": labels} if "predict_proba" in specs else {},
             classes=self._classes,
         )
 

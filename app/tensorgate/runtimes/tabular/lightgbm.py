@@ -104,7 +104,9 @@ def _categorical(
     )
 
 
-def _guesses(stated: list[int], free: list[int], marked: set[int], count: int) -> Iterator[Any]:
+def _guesses(
+    stated: list[int], free: list[int], marked: set[int], count: int
+) -> Iterator[list[int]]:
     likely = [index for index in free if index in marked]
     sure, others = stated, likely
     if len(stated) + len(likely) < count:

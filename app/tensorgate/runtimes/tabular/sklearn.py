@@ -1,6 +1,7 @@
 """Serves a fitted scikit-learn estimator or pipeline, or anything that acts as one."""
 
 from abc import abstractmethod
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -8,13 +9,14 @@ import joblib
 import numpy as np
 import scipy.sparse
 import sklearn
-import threadpoolctl
+import threadpoolctl  # type: ignore[import-untyped]
 from sklearn.exceptions import NotFittedError
 
 from tensorgate.errors import InvalidInput, LoadFailure
 from tensorgate.inference import Request, Tensors
 from tensorgate.runtimes.base import ModelSource
 from tensorgate.runtimes.faults import cause_of
+from tensorgate.runtimes.import_turns import turn_to_import
 from tensorgate.runtimes.python_imports import ModelPackage
 from tensorgate.runtimes.tabular import sklearn_files
 from tensorgate.runtimes.tabular.base import NotATensor, TabularRuntime
@@ -37,6 +39,8 @@ _MOST_DENSE_ELEMENTS = 1 << 25
 class _SklearnRuntime(TabularRuntime):
     platform = "sklearn"
 
+    _build: Callable[[Inputs, Tensors], Any]
+
     def __init__(self, source: ModelSource) -> None:
         # The file may name classes and functions of modules that lie beside it.
         self._package = ModelPackage(source.file.parent, installed_first=True)
@@ -56,7 +60,8 @@ class _SklearnRuntime(TabularRuntime):
     def _read(self, source: ModelSource) -> Any: ...
 
     def _load(self, source: ModelSource) -> None:
-        self._estimator = estimator = self._read(source)
+        with turn_to_import():  # Reading imports the estimators' modules.
+            self._estimator = estimator = self._read(source)
         steps = list(steps_of(estimator))
         _check_servable(estimator, steps, source)
         self._learn_inputs(steps[0], read_declared(source.config.parameters))
