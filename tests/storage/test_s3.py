@@ -146,7 +146,7 @@ def test_the_files_of_aws_configure(remote, tmp_path, monkeypatch):
     remote.put(version("m/1", 1))
     (tmp_path / "aws-credentials").write_text(
         "\ufeff[default]\r\naws_access_key_id = wrong\r\naws_secret_access_key = wrong\r\n"
-        f"[work]\r\naws_access_key_id = {KEY}\r\nAWS_SECRET_ACCESS_KEY={SECRET}\r\n",
+        f"[work]\r\naws_access_key_id = {KEY}  # new\r\nAWS_SECRET_ACCESS_KEY='{SECRET}'\r\n",
         "utf-8",
     )
     assert loaded_answer(f"{remote.url}/m") == 1  # The variables win.

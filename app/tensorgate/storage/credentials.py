@@ -65,12 +65,15 @@ def _aws_profile() -> dict[str, Any]:
 
 
 def _section(file: str, name: str) -> dict[str, str]:
-    parser = configparser.ConfigParser(interpolation=None, strict=False)
+    parser = configparser.ConfigParser(
+        interpolation=None, strict=False, inline_comment_prefixes=("#", ";")
+    )
     try:
         parser.read(Path(file).expanduser(), "utf-8-sig")
     except (configparser.Error, UnicodeDecodeError):  # Their text would quote a secret.
         raise ValueError(f"{file} is not an INI file in UTF-8") from None
-    return dict(parser[name]) if name in parser else {}
+    values = parser[name].items() if name in parser else ()
+    return {key: value.strip("\"'") for key, value in values}
 
 
 def _first_set(*names: str) -> str:
