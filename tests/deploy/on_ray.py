@@ -192,7 +192,7 @@ def test_a_stuck_replica_is_replaced(server):
 
 
 @pytest.fixture(scope="module")
-def from_the_config_file(cluster, server, tmp_path_factory):
+def from_the_config_file(cluster, tmp_path_factory):
     """A second application, beside the first."""
     repository = tmp_path_factory.mktemp("config") / "models"
     write_model(repository, "threads", THREADS)
