@@ -63,7 +63,7 @@ def test_every_example_runs(client, name):
 
 def test_a_warm_up_request_is_the_example(client):
     body = described(client, "exact")["examples"]["tfserving"]["body"]
-    assert json.loads(body) == {"instances": [{"id": 7, "x": 0.5}]}
+    assert json.loads(body) == {"inputs": {"id": [7], "x": [0.5]}}
 
 
 def test_a_huge_input_gets_no_example(client):

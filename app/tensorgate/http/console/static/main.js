@@ -14,7 +14,7 @@ const history = new History();
 let state = null;
 
 /** The model, version and signature are in the address, for links and the Back button. */
-const choice = () => new URLSearchParams(location.hash.slice(1));
+const choice = (url = location) => new URLSearchParams(url.hash.slice(1));
 
 function draw() {
   if (!state) return;
@@ -122,10 +122,9 @@ for (const part of ["version", "signature"]) {
   });
 }
 
-addEventListener("hashchange", () => {
-  const before = byId("title").textContent;
+addEventListener("hashchange", ({ oldURL }) => {
   draw();
-  if (byId("title").textContent !== before) byId("title").focus();
+  if (choice(new URL(oldURL)).get("model") !== choice().get("model")) byId("title").focus();
 });
 
 byId("skip").addEventListener("click", () => byId(byId("locked").hidden ? "title" : "key").focus());
