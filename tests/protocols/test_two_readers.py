@@ -141,7 +141,7 @@ def test_usual_bodies_never_reach_the_general_reader(name, indent):
         (tf_predict, {"inputs": {"x": array.tolist()}}),
     ]:
         sent = body(json.dumps(document, indent=indent).encode())
-        with patch.object(json_reader, "_flatten", side_effect=AssertionError("the general way")):
+        with patch.object(json_reader, "flatten", side_effect=AssertionError("the general way")):
             inputs, *_ = outcome(dialect, sent, model(("x", name, None)))
         assert inputs["x"] == (array.dtype, array.shape, array.tobytes())
 

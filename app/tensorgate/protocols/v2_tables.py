@@ -27,7 +27,7 @@ def spec_as_sent(entry: dict[str, Any], name: str, index: int) -> TensorSpec:
 
 
 def unwrap_cells(data: Any, name: str) -> tuple[list[Any], Datatype]:
-    """MLServer's pandas codec writes each cell as a JSON text, in an object column of non-strings."""
+    """MLServer's pandas codec writes each cell of a non-string object column as JSON."""
     try:
         if type(data) is list:
             cells = list(map(orjson.loads, data))
