@@ -47,10 +47,10 @@ def test_both_ways_in_give_the_same(client, path, document, status, version, tai
         assert reply.headers["access-control-allow-origin"] == ORIGIN
         return reply.status_code, reply.headers, reply.content
 
-    assert shortcut._match(path.replace("echo", version))
+    assert shortcut.match_route(path.replace("echo", version))
     direct = send()
     assert direct[0] == status
-    with patch.object(shortcut, "_match", return_value=None):
+    with patch.object(shortcut, "match_route", return_value=None):
         assert send() == direct
 
 

@@ -16,6 +16,7 @@ from tensorgate.errors import ConfigError, Fault
 from tensorgate.http import console, docs, prometheus, tf_routes, triton_routes, v2_routes
 from tensorgate.http.access_log import AccessLog
 from tensorgate.http.errors import InternalError, error_response, fault_response
+from tensorgate.http.express import Express
 from tensorgate.http.inference import Inference
 from tensorgate.http.keys import OPEN_PATHS, Keys, RequireKey
 from tensorgate.http.paths import local_path
@@ -100,6 +101,13 @@ class Api(FastAPI):
                 expose_headers=["Inference-Header-Content-Length", "Retry-After", "X-Request-ID"],
             )
         return AccessLog(app) if settings.access_log else app
+
+    def express(self) -> Express | None:
+        """None if one of the layers has to see every request."""
+        settings, recorder = self.service.settings, self.inference.recorder
+        if settings.access_log or settings.record_requests or recorder.tracer:
+            return None
+        return Express(self.service, self._keys, recorder)
 
     def openapi(self) -> dict[str, Any]:
         document = super().openapi()

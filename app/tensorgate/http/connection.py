@@ -7,15 +7,17 @@ lets a client connect and say nothing, send headers without end, or never read i
 import asyncio
 import logging
 from collections import deque
+from collections.abc import Mapping
 from typing import Any, ClassVar, cast
-from urllib.parse import unquote
 
 import httptools
+from starlette.types import Scope
 from uvicorn import Config
 from uvicorn.server import ServerState
 
 from tensorgate.http.cycle import Cycle
 from tensorgate.http.errors import error_response
+from tensorgate.http.express import Express
 
 log = logging.getLogger("tensorgate")
 
@@ -33,6 +35,9 @@ class Connection(asyncio.Protocol):
     patience_s: ClassVar[float]
     """How long a client may stall in the middle of a request or a reply."""
 
+    lanes: ClassVar[Mapping[int, Express]]
+    """The express lane of each port that has one."""
+
     def __init__(self, config: Config, server_state: ServerState, **_: object) -> None:
         self.server = server_state
         self.loop = asyncio.get_running_loop()
@@ -44,7 +49,6 @@ class Connection(asyncio.Protocol):
         self._url = b""
         self._headers: list[tuple[bytes, bytes]] = []
         self._head_size = 0  # Trailers count too.
-        self._expects_continue = False
         self._arriving: Cycle | None = None
         self._unanswered: deque[Cycle] = deque()  # Several only if the client pipelines.
         self._arrival: asyncio.Future[None] | None = None
@@ -55,7 +59,7 @@ class Connection(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
-        self._scope = {
+        self.scope: Scope = {
             "type": "http",
             "asgi": _ASGI,
             "scheme": "https" if transport.get_extra_info("sslcontext") else "http",
@@ -63,6 +67,7 @@ class Connection(asyncio.Protocol):
             "client": (transport.get_extra_info("peername") or _GONE)[:2],
             "root_path": "",
         }
+        self._express = self.lanes.get(self.scope["server"][1])
         self.server.connections.add(self)  # type: ignore[arg-type]
         task = self.loop.create_task(self._answer_in_turn())
         self.server.tasks.add(task)
@@ -74,10 +79,12 @@ class Connection(asyncio.Protocol):
         self._next_look.cancel()
         self._parser = self._arriving = None
         for cycle in self._unanswered:
+            if cycle.trip:
+                cycle.trip.hand_over()
             cycle.is_over = True
             cycle.wake()
         self.has_room.set()
-        self._wake()
+        self.wake()
 
     def shutdown(self) -> None:
         """Close now, or after the reply that is under way."""
@@ -127,33 +134,24 @@ class Connection(asyncio.Protocol):
         self._url += url
 
     def on_header(self, name: bytes, value: bytes) -> None:
-        name = name.lower()
-        if name == b"expect":
-            self._expects_continue = value.lower().rstrip() == b"100-continue"
-        self._headers.append((name, value.rstrip(b" \t")))
+        self._headers.append((name.lower(), value.rstrip(b" \t")))
 
     def on_headers_complete(self) -> None:
         parser = self._parser
         if parser.should_upgrade():
             return
-        url, version = httptools.parse_url(self._url), parser.get_http_version()
-        path = url.path.decode("ascii")
-        scope = {
-            **self._scope,
-            "http_version": version,
-            "method": parser.get_method().decode(),
-            "path": unquote(path) if "%" in path else path,
-            "raw_path": url.path,
-            "query_string": url.query or b"",
-            "headers": self._headers,
-        }
-        self._arriving = cycle = Cycle(self, scope, version == "1.1" and parser.should_keep_alive())
-        cycle.expects_continue = self._expects_continue
-        self._headers, self._head_size = [], 0
+        method, version = parser.get_method(), parser.get_http_version()
+        keep_alive = version == "1.1" and parser.should_keep_alive()
+        cycle = Cycle(self, self._url, self._headers, keep_alive)
         if self._unanswered:
             self.stop_reading()
+        elif self._express and keep_alive and method == b"POST":
+            cycle.trip = self._express.admit(cycle, self._url)
+        if not cycle.trip:
+            cycle.prepare_for_app(method.decode(), version)
+            self.wake()
+        self._arriving, self._headers, self._head_size = cycle, [], 0
         self._unanswered.append(cycle)
-        self._wake()
 
     def on_body(self, body: bytes) -> None:
         self._head_size = 0
@@ -163,9 +161,8 @@ class Connection(asyncio.Protocol):
     def on_message_complete(self) -> None:
         if cycle := self._arriving:
             self._arriving, self._url, self._headers = None, b"", []
-            self._expects_continue = cycle.has_more_body = False
             self._is_idle = not self._unanswered
-            cycle.wake()
+            cycle.end_body()
 
     def _new_parser(self) -> httptools.HttpRequestParser:
         parser = httptools.HttpRequestParser(self)
@@ -181,27 +178,38 @@ class Connection(asyncio.Protocol):
         self._parser, self._url, self._headers = self._new_parser(), b"", []
         self._parser.feed_data(b"\r\n".join([*lines, b"", b""]))
 
-    def _wake(self) -> None:
+    def wake(self) -> None:
         if self._arrival and not self._arrival.done():
             self._arrival.set_result(None)
 
     async def _answer_in_turn(self) -> None:
-        while not self.transport.is_closing():
-            if not self._unanswered:
+        while True:
+            cycle = self._unanswered[0] if self._unanswered else None
+            # What the lane has begun must be ended: its job withdrawn, and the request counted.
+            if self.transport.is_closing() and not (cycle and (cycle.trip or cycle.was_in_lane)):
+                return
+            if cycle is None or cycle.trip:
+                del cycle  # It holds its body.
                 self._arrival = self.loop.create_future()
                 await self._arrival
                 continue
-            cycle = self._unanswered[0]
             try:
                 await self._app(cycle.scope, cycle.receive, cycle.send)
             except Exception:
                 log.exception("a request failed")
             if not (cycle.is_over and cycle.keep_alive):
                 self.transport.close()
-            self._unanswered.popleft()
-            self._stalled_s = 0
-            if not self._unanswered:
-                self._is_idle = not (self._arriving or self._url)
+            self.move_on()
+
+    def move_on(self) -> None:
+        """The oldest request has its reply."""
+        self._unanswered.popleft()
+        self._stalled_s = 0
+        if self._unanswered:
+            self.wake()
+        else:
+            self._is_idle = not (self._arriving or self._url)
+            if not self._is_reading:
                 self.read_on()
 
     def _refuse(self, message: str) -> None:

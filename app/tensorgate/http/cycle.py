@@ -3,11 +3,16 @@
 import asyncio
 from http import HTTPStatus
 from typing import TYPE_CHECKING
+from urllib.parse import unquote
 
+import httptools
 from starlette.types import Message, Scope
+
+from tensorgate.http.replies import Headers
 
 if TYPE_CHECKING:
     from tensorgate.http.connection import Connection
+    from tensorgate.http.express import Trip
 
 _MOST_UNREAD = 1 << 20
 _LONGEST_COPY = 64 << 10
@@ -18,28 +23,79 @@ _STATUS_LINES = {
 
 class Cycle:
     __slots__ = (
-        *("_chunks", "_connection", "_head", "_is_chunked", "_is_read", "_news", "_unread"),
-        *("expects_continue", "has_begun", "has_more_body", "is_over", "keep_alive", "scope"),
+        *("_chunks", "_connection", "_head", "_is_chunked", "_is_read", "_news", "_unread", "_url"),
+        *("expects_continue", "has_begun", "has_more_body", "headers", "is_over", "was_in_lane"),
+        *("keep_alive", "scope", "trip"),
     )
+    scope: Scope
 
-    def __init__(self, connection: "Connection", scope: Scope, keep_alive: bool) -> None:
-        self.scope = scope
+    def __init__(
+        self, connection: "Connection", url: bytes, headers: Headers, keep_alive: bool
+    ) -> None:
+        self.headers = headers
         self.keep_alive = keep_alive
         self.has_more_body = True
-        self.expects_continue = self.has_begun = self.is_over = False
+        self.has_begun = self.is_over = False
+        self.trip: Trip | None = None
+        """While it is set, the express lane has the request, and the app has not."""
         self._connection = connection
+        self._url = url
         self._chunks: list[bytes] = []
         self._unread = 0
-        self._head = b""
-        self._is_read = self._is_chunked = False
         self._news: asyncio.Future[None] | None = None
+
+    def prepare_for_app(self, method: str, http_version: str) -> None:
+        url = httptools.parse_url(self._url)
+        path = url.path.decode("ascii")
+        self.scope = {
+            **self._connection.scope,
+            "http_version": http_version,
+            "method": method,
+            "path": unquote(path) if "%" in path else path,
+            "raw_path": url.path,
+            "query_string": url.query or b"",
+            "headers": self.headers,
+        }
+        self.expects_continue = dict(self.headers).get(b"expect", b"").lower() == b"100-continue"
+        self.was_in_lane = self._is_read = self._is_chunked = False
+        self._head = b""
+
+    def leave_lane(self, progress: Scope) -> None:
+        self.trip = None
+        self.prepare_for_app("POST", "1.1")
+        self.scope.update(progress)
+        self.was_in_lane = True
+        self._connection.wake()
+
+    def reply_at_once(self, headers: bytes, body: bytes) -> bool:
+        """For the express lane: a whole reply of status 200. False if that is no simple matter."""
+        connection = self._connection
+        is_simple = self.keep_alive and len(body) <= _MOST_UNREAD and connection.has_room.is_set()
+        if not is_simple or connection.transport.is_closing():
+            return False
+        (date,) = connection.server.default_headers
+        connection.transport.write(
+            b"HTTP/1.1 200 OK\r\ndate: %b\r\n%b\r\n\r\n%b" % (date[1], headers, body)
+        )
+        self.trip = None
+        connection.move_on()
+        return True
 
     def add_body(self, chunk: bytes) -> None:
         if not self.is_over:  # The rest of a body that was refused is dropped.
             self._chunks.append(chunk)
             self._unread += len(chunk)
-            if self._unread > _MOST_UNREAD:
-                self._connection.stop_reading()
+            if not self.trip:
+                if self._unread > _MOST_UNREAD:
+                    self._connection.stop_reading()
+                self.wake()
+
+    def end_body(self) -> None:
+        self.has_more_body = False
+        if self.trip:
+            # Later in this turn of the loop: the caches stay warm if all parsing comes first.
+            self._connection.loop.call_soon(self.trip.submit, b"".join(self._chunks))
+        else:
             self.wake()
 
     def wake(self) -> None:

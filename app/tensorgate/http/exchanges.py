@@ -23,7 +23,6 @@ class Exchange:
         "allowed_s",
         "awaited",
         "deadline",
-        "ended_at",
         "held",
         "interruption",
         "listener",
@@ -34,12 +33,12 @@ class Exchange:
         "uploaded_at",
     )
 
-    def __init__(self, receive: Receive) -> None:
+    def __init__(self, receive: Receive, started_at: float) -> None:
         self.receive = receive
         self.loop = asyncio.get_running_loop()
         self.task = asyncio.current_task(self.loop)
-        self.started_at = self.deadline = monotonic()
-        self.uploaded_at = self.ended_at = 0.0
+        self.started_at = self.deadline = started_at
+        self.uploaded_at = 0.0
         self.awaited = ""
         """The name of the model, once the body is in."""
         self.held = 0
@@ -71,8 +70,8 @@ class Exchanges:
         self._open: dict[Exchange, None] = {}  # Oldest first.
         self._sweeping_on: asyncio.AbstractEventLoop | None = None
 
-    def open(self, receive: Receive) -> Exchange:
-        exchange = Exchange(receive)
+    def open(self, receive: Receive, started_at: float) -> Exchange:
+        exchange = Exchange(receive, started_at)
         exchange.deadline += self._first_patience_s
         self._open[exchange] = None
         if self._sweeping_on is not exchange.loop:

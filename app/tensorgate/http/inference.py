@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 from starlette.types import Receive, Scope, Send
 
 from tensorgate.errors import Fault, InvalidInput, ModelFailure
-from tensorgate.http.errors import InternalError, status_of
+from tensorgate.http.errors import HungUp, InternalError, status_of
 from tensorgate.http.exchanges import Exchange, Exchanges
 from tensorgate.http.recorder import Recorder
 from tensorgate.http.replies import EventStream, compressed, frame, frame_error, send_reply
@@ -37,6 +37,21 @@ log = logging.getLogger("tensorgate")
 _LARGE_BODY = 8 << 20
 _LARGE_REPLY_ELEMENTS = 1 << 20
 
+# Keys of the scope of a request that the express lane has handed over.
+STARTED_AT, SUBMITTED = "tensorgate.started_at", "tensorgate.submitted"
+
+
+@dataclass(slots=True)
+class Submitted:
+    """A request that is decoded and queued already."""
+
+    version: Version
+    call: Call
+    job: Job
+    uploaded_at: float
+    allowed_s: float
+    size: int
+
 
 @dataclass(frozen=True, slots=True)
 class Dialect:
@@ -58,7 +73,7 @@ class Inference:
         self.exchanges = Exchanges(service)
         self._service = service
         self._uploads = Uploads(service.settings, self.exchanges)
-        self._recorder = Recorder(service)
+        self.recorder = Recorder(service)
         # One thread, because parsing a large body takes several times its size in memory.
         self._codec_thread = ThreadPoolExecutor(1, "codec")
 
@@ -69,22 +84,26 @@ class Inference:
         headers = dict(scope["headers"])
         identity = request_id(scope, headers)
         name = "" if isinstance(address, Fault) else address.name
-        exchange = self.exchanges.open(receive)
+        exchange = self.exchanges.open(receive, scope.get(STARTED_AT) or monotonic())
         status, job, events = 200, None, None
         try:
             if isinstance(address, Fault):
                 raise address
-            version, call = await self._decode(dialect, address, exchange, headers)
+            if scope.get(SUBMITTED):
+                version, call, queued = await self._take_over(scope.pop(SUBMITTED), exchange)
+            else:
+                version, call = await self._decode(dialect, address, exchange, headers)
+                queued = None
             if dialect is V2_GENERATE_STREAM:
                 stream = await self._service.open_stream(address, version, call.request)
                 events = EventStream(send, identity)
                 status = await self._relay(stream, call, exchange, events, identity)
             else:
-                reply, job = await self._answer(dialect, address, version, call)
+                reply, job = await self._answer(dialect, address, version, call, queued)
                 reply_headers, parts = frame(reply)
                 if b"accept-encoding" in headers and dialect is V2_INFER:
                     parts = await compressed(parts, reply_headers, headers[b"accept-encoding"])
-            del call
+            del call, queued
         except (Exception, asyncio.CancelledError) as error:
             cause = error if isinstance(error, Exception) else exchange.take_interruption()
             if cause is None:
@@ -95,19 +114,30 @@ class Inference:
         finally:
             self.exchanges.close(exchange)
 
-        exchange.ended_at = monotonic()
-        recorder, after_the_reply = self._recorder, exchange.loop.call_soon
-        after_the_reply(
-            recorder.record, dialect.protocol, dialect.verb, name, status, exchange, job
-        )
+        times = exchange.started_at, exchange.uploaded_at, monotonic()
+        recorder, after_the_reply = self.recorder, exchange.loop.call_soon
+        after_the_reply(recorder.record, dialect.protocol, dialect.verb, name, status, times, job)
         if recorder.tracer:
-            facts = (dialect.verb, name, status, exchange, job, identity, headers)
+            facts = (dialect.verb, name, status, times, job, identity, headers)
             after_the_reply(recorder.trace, *facts)
         del job
         if events is None:
             await send_reply(status, reply_headers, parts, identity, send)
         else:
             await events.end(None if events.is_complete else message)
+
+    async def _take_over(
+        self, submitted: Submitted, exchange: Exchange
+    ) -> tuple[Version, Call, Job | None]:
+        if (await exchange.receive())["type"] == "http.disconnect":  # Or it is the body, once more.
+            submitted.job.future.cancel()
+            submitted.version.queue.withdraw(submitted.job)
+            raise HungUp("the caller left")
+        exchange.awaited, exchange.uploaded_at = submitted.version.load.name, submitted.uploaded_at
+        exchange.allow(submitted.allowed_s, submitted.uploaded_at)
+        exchange.held = submitted.size
+        self._service.held_bytes += submitted.size
+        return submitted.version, submitted.call, submitted.job
 
     async def _decode(
         self, dialect: Dialect, address: Address, exchange: Exchange, headers: dict[bytes, bytes]
@@ -121,21 +151,19 @@ class Inference:
             call = dialect.decode(body, version.description)
         else:
             call = await self._off_the_loop(dialect.decode, body, version.description)
-        request = call.request
-        if request.timeout_s and request.timeout_s < version.timeout_s:
-            exchange.allow(request.timeout_s, exchange.uploaded_at)
-        request.deadline = exchange.deadline
+        exchange.allow(version.allowed_s(call.request), exchange.uploaded_at)
+        call.request.deadline = exchange.deadline
         return version, call
 
     async def _answer(
-        self, dialect: Dialect, address: Address, version: Version, call: Call
+        self, dialect: Dialect, address: Address, version: Version, call: Call, job: Job | None
     ) -> tuple[Reply, Job | None]:
         if dialect is V2_GENERATE and version.description.streams:
             stream = await self._service.open_stream(address, version, call.request)
             return call.reply(await _only_response(stream), address.name, stream.version), None
-        version, job, outputs = await self._service.infer(address, version, call.request)
+        version, job, outputs = await self._service.infer(address, version, call.request, job)
         number = version.load.version
-        if _element_count(outputs) < _LARGE_REPLY_ELEMENTS:
+        if not is_large(outputs):
             return call.reply(outputs, address.name, number), job
         return await self._off_the_loop(call.reply, outputs, address.name, number), job
 
@@ -187,8 +215,8 @@ async def _only_response(stream: Stream) -> Tensors:
     return outcomes[0]
 
 
-def _element_count(outputs: Tensors) -> int:
+def is_large(outputs: Tensors) -> bool:
     count = 0
     for array in outputs.values():
         count += array.size
-    return count
+    return count >= _LARGE_REPLY_ELEMENTS

@@ -1,12 +1,15 @@
 """Notes each inference request, once, in the metrics and in the trace."""
 
 from collections.abc import Mapping
+from typing import TypeAlias
 
 from tensorgate.http import tracing
-from tensorgate.http.exchanges import Exchange
 from tensorgate.http.peer_metrics import record_tf_request
 from tensorgate.serving.job_queue import Job
 from tensorgate.serving.service import Service
+
+Times: TypeAlias = tuple[float, float, float]
+"""When a request's head came, when its body was in, and when its reply was ready."""
 
 
 class Recorder:
@@ -18,16 +21,16 @@ class Recorder:
         self._as_tfserving = bool(service.settings.tfserving_metrics_path)
 
     def record(
-        self, protocol: str, verb: str, name: str, status: int, exchange: Exchange, job: Job | None
+        self, protocol: str, verb: str, name: str, status: int, times: Times, job: Job | None
     ) -> None:
-        now = exchange.ended_at
+        started_at, uploaded_at, now = times
         metrics = self._service.metrics_for(name)
         metrics.requests[protocol, status] += 1
-        metrics.request_time.observe(now - exchange.started_at)
+        metrics.request_time.observe(now - started_at)
         if job:
-            metrics.codec_time.observe(job.queued_at - exchange.uploaded_at + now - job.ended_at)
+            metrics.codec_time.observe(job.queued_at - uploaded_at + now - job.ended_at)
         if self._as_tfserving and protocol == "tfserving":
-            seconds = now - exchange.started_at, job.ended_at - job.started_at if job else 0
+            seconds = now - started_at, job.ended_at - job.started_at if job else 0
             record_tf_request(self._service.more_samples, self._known(name), verb, status, *seconds)
 
     def trace(
@@ -35,22 +38,22 @@ class Recorder:
         verb: str,
         name: str,
         status: int,
-        exchange: Exchange,
+        times: Times,
         job: Job | None,
         request_id: bytes,
         headers: Mapping[bytes, bytes],
     ) -> None:
         assert self.tracer
-        now, name = exchange.ended_at, self._known(name)
+        (started_at, uploaded_at, now), name = times, self._known(name)
         stages = []
         if job:
             stages = [
-                tracing.Span("decode", exchange.uploaded_at, job.queued_at),
+                tracing.Span("decode", uploaded_at, job.queued_at),
                 tracing.Span("queue", job.queued_at, job.started_at),
                 tracing.Span("model", job.started_at, job.ended_at),
                 tracing.Span("encode", job.ended_at, now),
             ]
-        whole = tracing.Span(f"{verb} {name}".strip(), exchange.started_at, now)
+        whole = tracing.Span(f"{verb} {name}".strip(), started_at, now)
         attributes = {"tensorgate.model": name, "tensorgate.request_id": request_id.decode()}
         self.tracer.record(headers, whole, stages, status, attributes)
 

@@ -16,11 +16,15 @@ _serials = itertools.count(1)
 
 
 def request_id(scope: Scope, headers: Mapping[bytes, bytes]) -> bytes:
-    """The caller's X-Request-ID if it is plain text, and otherwise a new id."""
+    """The same one, whichever layer asks."""
     value: bytes | None = scope.get(_KEY)
     if value is None:
-        value = headers.get(HEADER)
-        if value is None or not _ACCEPTABLE.fullmatch(value):
-            value = b"%b-%x" % (_PREFIX, next(_serials))
-        scope[_KEY] = value
+        value = scope[_KEY] = choose_id(headers)
     return value
+
+
+def choose_id(headers: Mapping[bytes, bytes]) -> bytes:
+    """The caller's X-Request-ID if it is plain text, and otherwise a new id."""
+    if HEADER in headers and _ACCEPTABLE.fullmatch(headers[HEADER]):
+        return headers[HEADER]
+    return b"%b-%x" % (_PREFIX, next(_serials))

@@ -21,6 +21,7 @@ from tensorgate.http.allocator import reuse_large_buffers
 from tensorgate.http.app import Api
 from tensorgate.http.connection import Connection
 from tensorgate.http.errors import error_response
+from tensorgate.http.express import Express
 from tensorgate.inference import Description
 from tensorgate.serving.controller import Controller
 from tensorgate.serving.repository import Source
@@ -52,9 +53,11 @@ class Front:
         self._api = api = Api(self.service)
         self._app = api.with_gateway(api)
         self._metrics_ports: set[int] = set()
+        self._lanes: dict[int, Express] = {}
+        constants = {"patience_s": settings.client_timeout_s, "lanes": self._lanes}
         config = uvicorn.Config(
             self._by_port if settings.metrics_port is not None else self._app,
-            http=type("Connection", (Connection,), {"patience_s": settings.client_timeout_s}),
+            http=type("Connection", (Connection,), constants),
             interface="asgi3",
             ws="none",
             lifespan="off",
@@ -90,6 +93,8 @@ class Front:
         Any listener after the first is for the metrics alone.
         """
         self._metrics_ports = {listener.getsockname()[1] for listener in listeners[1:]}
+        if express := self._api.express():
+            self._lanes[listeners[0].getsockname()[1]] = express
         settings = self.service.settings
         running = asyncio.create_task(self._uvicorn.serve(listeners))
         try:

@@ -13,7 +13,7 @@ from tensorgate.http.inference import TF_PREDICT, V2_INFER, Dialect, Inference
 from tensorgate.http.paths import address_of, local_path, with_fixed_words_lowered
 from tensorgate.inference import Address
 
-_LONGEST_PATH = 300
+LONGEST_PATH = 300
 _ROUTES = (
     (V2_INFER, re.compile(r"/v2/models/([^/]+)(?:/versions/([0-9]{1,20}))?/infer")),
     (TF_PREDICT, re.compile(r"/v1/models/([^/]+)(?:/versions/([0-9]{1,20}))?:predict")),
@@ -21,7 +21,7 @@ _ROUTES = (
 
 
 @lru_cache(maxsize=4096)
-def _match(path: str) -> tuple[Dialect, Address] | None:
+def match_route(path: str) -> tuple[Dialect, Address] | None:
     for dialect, pattern in _ROUTES:
         if match := pattern.fullmatch(path):
             return dialect, address_of(*match.groups())
@@ -36,8 +36,8 @@ class Shortcut:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "http":
             path = local_path(scope) if scope.get("root_path") else scope["path"]
-            is_candidate = scope["method"] == "POST" and len(path) <= _LONGEST_PATH
-            if is_candidate and (route := _match(path)):
+            is_candidate = scope["method"] == "POST" and len(path) <= LONGEST_PATH
+            if is_candidate and (route := match_route(path)):
                 await self._inference.handle(*route, scope, receive, send)
                 return
             prefix = scope["path"].removesuffix(path)

@@ -51,12 +51,7 @@ class Uploads:
             inflater.finish()
         if json_length is None:
             return Body(b"".join(chunks))
-        if json_length > exchange.held:
-            raise InvalidInput(
-                f"Inference-Header-Content-Length is {json_length}, but the whole body has only "
-                f"{exchange.held} bytes; it must be the length of the JSON part"
-            )
-        return _split(chunks, json_length)
+        return split_body(chunks, headers[JSON_LENGTH_HEADER])
 
     def _admit(
         self, exchange: Exchange, chunk: bytes, limit: int, json_length: int | None
@@ -95,8 +90,14 @@ def _json_length(value: bytes) -> int:
     return int(value)
 
 
-def _split(chunks: list[bytes], json_length: int) -> Body:
+def split_body(chunks: list[bytes], header: bytes) -> Body:
     """The binary part gets a fresh buffer, so that arrays over it are writable and aligned."""
+    json_length, size = _json_length(header), sum(map(len, chunks))
+    if json_length > size:
+        raise InvalidInput(
+            f"Inference-Header-Content-Length is {json_length}, but the whole body has only "
+            f"{size} bytes; it must be the length of the JSON part"
+        )
     json_parts, binary_parts = [], []
     for chunk in chunks:
         json_parts.append(memoryview(chunk)[:json_length])

@@ -3,11 +3,14 @@
 Every label value is a served model's name, a status or a word of ours, never a caller's text.
 """
 
+import operator
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
+
+import numpy as np
 
 SECONDS = (
     *(0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05),
@@ -58,15 +61,23 @@ Samples: TypeAlias = dict[tuple[Series, tuple[str, ...]], list[float]]
 
 
 class Histogram:
-    __slots__ = ("_bounds", "values")
+    """A request only notes its value. They are sorted into buckets in bulk, which costs less."""
+
+    __slots__ = ("_bounds", "_noted", "_values", "observe")
 
     def __init__(self, bounds: Sequence[float]) -> None:
         self._bounds = bounds
-        self.values: list[float] = [0] * (len(bounds) + 2)
+        self._values: list[float] = [0] * (len(bounds) + 2)
+        self._noted: list[float] = []
+        self.observe = self._noted.append
 
-    def observe(self, value: float) -> None:
-        self.values[bisect_left(self._bounds, value)] += 1
-        self.values[-1] += value
+    def values(self) -> list[float]:
+        if noted := self._noted:
+            buckets = np.searchsorted(self._bounds, noted)
+            counts = np.bincount(buckets, minlength=len(self._bounds) + 1).tolist()
+            self._values = list(map(operator.add, self._values, [*counts, sum(noted)]))
+            noted.clear()
+        return self._values.copy()
 
 
 @dataclass(slots=True)
@@ -88,15 +99,18 @@ class ModelMetrics:
         }
         if model:
             samples[RESTARTS, ("model_process", model)] = [self.restarts]
-            for series, histogram in (
-                (REQUEST_TIME, self.request_time),
-                (QUEUE_TIME, self.queue_time),
-                (MODEL_TIME, self.model_time),
-                (CODEC_TIME, self.codec_time),
-                (BATCH_ROWS, self.batch_rows),
-            ):
-                samples[series, (model,)] = histogram.values.copy()
+            samples |= {(series, (model,)): values for series, values in self.fold().items()}
         return samples
+
+    def fold(self) -> dict[Series, list[float]]:
+        """Call this now and then even if nobody asks for the metrics, or the notes pile up."""
+        return {
+            REQUEST_TIME: self.request_time.values(),
+            QUEUE_TIME: self.queue_time.values(),
+            MODEL_TIME: self.model_time.values(),
+            CODEC_TIME: self.codec_time.values(),
+            BATCH_ROWS: self.batch_rows.values(),
+        }
 
 
 def record(

@@ -91,6 +91,8 @@ class Service:
             await asyncio.sleep(_HEALTH_CHECK_EVERY_S)
             for version in self._versions.values():
                 version.check_health()
+            for counts in self._metrics.values():
+                counts.fold()
 
     async def load(self, serial: int, load: Load) -> Description:
         self._metrics.setdefault(load.name, metrics.ModelMetrics())
@@ -132,21 +134,23 @@ class Service:
             await self._changed.wait()
 
     async def infer(
-        self, address: Address, version: Version, request: Request
+        self, address: Address, version: Version, request: Request, job: Job | None = None
     ) -> tuple[Version, Job, Tensors]:
         """Run a request that was checked against `version`, and say which version answered.
 
         The caller holds the timer for its deadline. Cancelling withdraws a job that has not begun.
+        `job` is for a request that the caller has queued already.
         """
         while True:
-            if version.is_closed:
-                version = self._successor(address, request)
-            if version.description.streams:
-                raise Unsupported(
-                    f"model {quote(address.name)} streams its responses; call it at "
-                    f"/v2/models/{address.name}/generate_stream, or in BLS with decoupled=True"
-                )
-            job = await _submit(version, request)
+            if job is None:
+                if version.is_closed:
+                    version = self._successor(address, request)
+                if version.description.streams:
+                    raise Unsupported(
+                        f"model {quote(address.name)} streams its responses; call it at "
+                        f"/v2/models/{address.name}/generate_stream, or in BLS with decoupled=True"
+                    )
+                job = await _submit(version, request)
             try:
                 outcome = await job.future
             except asyncio.CancelledError:
@@ -157,6 +161,7 @@ class Service:
             if outcome is not None:
                 # A copy: the job holds the original, and the traceback will hold the job.
                 raise copy.copy(outcome)
+            job = None
 
     async def open_stream(
         self, address: Address, version: Version, request: Request, is_bounded: bool = True
