@@ -55,6 +55,7 @@ def test_a_wake_up_passes_on_when_its_instance_leaves():
     first, second = (lambda: woken.append("first")), (lambda: woken.append("second"))
     assert [queue.take(first), queue.take(second)] == [math.inf, math.inf]
     queue.put(job())
+    queue.announce()
     queue.leave(second)
     assert woken == ["second", "first"]
 

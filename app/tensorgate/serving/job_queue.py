@@ -50,9 +50,13 @@ class JobQueue:
     def put(self, job: Job) -> None:
         with self._lock:
             self._jobs.append(job)
-            self._wake_one()
             while job.instance is not None and self._idle:  # Any of them may be the one.
                 self._wake_one()
+
+    def announce(self) -> None:
+        """Call this after `put`; once is enough for several, as each instance wakes the next."""
+        with self._lock:
+            self._wake_one()
 
     def put_back(self, jobs: list[Job]) -> None:
         with self._lock:

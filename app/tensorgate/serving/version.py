@@ -67,7 +67,7 @@ class Version:
         self._stream_ended = asyncio.Event()
         self._loop = asyncio.get_running_loop()
         self._finished: deque[tuple[list[Job], list[Outcome], float, float]] = deque()
-        self._delivery_is_due = False
+        self._announcement_is_due = self._delivery_is_due = False
         self._instances = list(map(self._make_instance, range(config.instances)))
 
     def _make_instance(self, index: int) -> Instance:
@@ -174,7 +174,15 @@ class Version:
             request.sequence = request.sequence._replace(slot=place.slot)
             job.instance = place.instance
         self.queue.put(job)
+        if not self._announcement_is_due:
+            # Woken now, the model's thread would fight for the GIL with the rest of this turn.
+            self._announcement_is_due = True
+            self._loop.call_soon(self._announce)
         return job
+
+    def _announce(self) -> None:
+        self._announcement_is_due = False
+        self.queue.announce()
 
     async def submit_in_sequence(self, request: Request, sequences: Sequences) -> Job:
         """Waits while every slot is taken."""
