@@ -16,8 +16,8 @@ import uvicorn
 import uvloop
 from starlette.types import Receive, Scope, Send
 
+from tensorgate.allocator import reuse_large_buffers
 from tensorgate.errors import ConfigError, Unavailable
-from tensorgate.http.allocator import reuse_large_buffers
 from tensorgate.http.app import Api
 from tensorgate.http.connection import Connection
 from tensorgate.http.errors import error_response

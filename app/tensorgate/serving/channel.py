@@ -1,66 +1,134 @@
-"""Blocking messages between an instance and its child: a small pickle, then arrays' raw buffers."""
+"""Blocking messages between an instance and its child: a small pickle, then arrays' raw buffers.
 
+The buffers go through shared memory where they fit, as a socket takes them a few pages at a time.
+The sides take turns: each has read all that was sent to it before it sends. So whatever one of
+them receives tells it that its own half of that memory is free again.
+"""
+
+import contextlib
+import math
+import mmap
+import os
 import pickle
 import socket
 import struct
+import sys
+from collections.abc import Callable, Iterator
 from time import monotonic
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 _COUNTS = struct.Struct("=QI")  # the pickle's size; the number of buffers
-_LONGEST_COPY = 16 << 10  # Smaller arrays travel inside the pickle, which saves system calls.
+_PLACE = struct.Struct("=Qq")  # a buffer's size; its offset in the shared memory
+_ON_THE_SOCKET = -1
+_LONGEST_COPY = 16 << 10  # Smaller arrays travel inside the pickle.
+_READ_AHEAD = 64 << 10
+_HALF = 8 << 20  # Only the pages that have been used take memory, but those stay.
+_LOOK_EVERY = struct.pack("ll", 0, 50_000)  # A timeval. Python's own timeouts cost system calls.
+
+Deadline: TypeAlias = Callable[[], float]
+
+
+@contextlib.contextmanager
+def shared_memory() -> Iterator[int | None]:
+    """A descriptor for both sides of a channel, on systems that have such files."""
+    if sys.platform != "linux":
+        yield None
+        return
+    with open(os.memfd_create("tensorgate"), "wb") as file:  # noqa: PTH123
+        file.truncate(2 * _HALF)
+        yield file.fileno()
 
 
 class Channel:
-    """Raises EOFError or OSError if the other side is gone, and TimeoutError past `deadline`."""
+    """Raises EOFError or OSError if the other side is gone, and TimeoutError past the deadline."""
 
-    def __init__(self, connection: socket.socket) -> None:
+    def __init__(self, connection: socket.socket, is_parent: bool) -> None:
+        self.deadline: Deadline = lambda: math.inf
         self._socket = connection
+        self._is_parent = is_parent
+        self._unread = b""
+        self._ours = self._theirs = memoryview(b"")
+        self._used = 0
+        if is_parent:
+            for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
+                connection.setsockopt(socket.SOL_SOCKET, option, _LOOK_EVERY)
 
-    def send(self, message: object, deadline: float | None = None) -> None:
-        buffers: list[memoryview] = []
+    def share(self, descriptor: int | None) -> None:
+        if descriptor is not None:
+            memory = memoryview(mmap.mmap(descriptor, 2 * _HALF))
+            halves = memory[:_HALF], memory[_HALF:]
+            self._ours, self._theirs = halves if self._is_parent else halves[::-1]
+
+    def send(self, message: object) -> None:
+        places: list[bytes] = []
+        streamed: list[memoryview] = []
 
         def keep_inside(buffer: pickle.PickleBuffer) -> bool:
-            if small := memoryview(buffer).nbytes <= _LONGEST_COPY:
-                return small
-            buffers.append(buffer.raw())
+            data = buffer.raw()
+            if (size := len(data)) <= _LONGEST_COPY:
+                return True
+            if self._used + size <= len(self._ours):
+                self._ours[self._used : self._used + size] = data
+                places.append(_PLACE.pack(size, self._used))
+                self._used += size
+            else:
+                places.append(_PLACE.pack(size, _ON_THE_SOCKET))
+                streamed.append(data)
             return False
 
-        head = pickle.dumps(message, protocol=5, buffer_callback=keep_inside)
-        sizes = struct.pack(f"={len(buffers)}Q", *map(len, buffers))
-        self._limit(deadline)
-        self._socket.sendall(b"".join((_COUNTS.pack(len(head), len(buffers)), sizes, head)))
-        for buffer in buffers:
-            self._socket.sendall(buffer)
+        head = pickle.dumps(message, 5, buffer_callback=keep_inside)
+        self._write(b"".join((_COUNTS.pack(len(head), len(places)), head, *places)))
+        for data in streamed:
+            self._write(data)
 
-    def receive(self, deadline: float | None = None) -> Any:
-        self._limit(deadline)
+    def receive(self) -> Any:
         head_size, count = _COUNTS.unpack(self._read(_COUNTS.size))
-        head = self._read(8 * count + head_size)
-        buffers = [self._read(size) for size in struct.unpack_from(f"={count}Q", head)]
-        return pickle.loads(head[8 * count :], buffers=buffers)
-
-    def has_news(self, deadline: float) -> bool:
-        """Wait for the start of a message, or for the other side's end."""
-        self._limit(deadline)
-        try:
-            self._socket.recv(1, socket.MSG_PEEK)
-        except TimeoutError:
-            return False
-        return True
+        head = self._read(head_size)
+        self._used = 0
+        if not count:
+            return pickle.loads(head)
+        buffers = [
+            self._read_into_new(size)
+            if offset == _ON_THE_SOCKET
+            # A copy, because whoever gets the array may keep it.
+            else np.array(self._theirs[offset : offset + size]).data
+            for size, offset in _PLACE.iter_unpack(self._read(count * _PLACE.size))
+        ]
+        return pickle.loads(head, buffers=buffers)
 
     def close(self) -> None:
         self._socket.close()
+        self._ours = self._theirs = memoryview(b"")
 
-    def _limit(self, deadline: float | None) -> None:
-        if deadline is not None:
-            self._socket.settimeout(max(deadline - monotonic(), 1e-3))
+    def _write(self, data: bytes | memoryview) -> None:
+        while (count := self._patiently(self._socket.send, data)) < len(data):
+            data = memoryview(data)[count:]
 
-    def _read(self, size: int) -> memoryview:
-        unfilled = view = np.empty(size, np.uint8).data
+    def _read(self, size: int) -> bytes | memoryview:
+        if not self._unread:
+            self._unread = self._patiently(self._socket.recv, _READ_AHEAD)
+        if len(self._unread) < size:
+            return self._read_into_new(size)
+        data, self._unread = self._unread[:size], self._unread[size:]
+        return data
+
+    def _read_into_new(self, size: int) -> memoryview:
+        view = np.empty(size, np.uint8).data
+        start, self._unread = self._unread[:size], self._unread[size:]
+        view[: len(start)] = start
+        unfilled = view[len(start) :]
         while unfilled:
-            if not (count := self._socket.recv_into(unfilled)):
+            if not (count := self._patiently(self._socket.recv_into, unfilled)):
                 raise EOFError
             unfilled = unfilled[count:]
         return view
+
+    def _patiently(self, operation: Callable[[Any], Any], argument: object) -> Any:
+        while True:
+            try:
+                return operation(argument)
+            except BlockingIOError:
+                if monotonic() >= self.deadline():
+                    raise TimeoutError from None

@@ -1,31 +1,41 @@
 """The child of a `process` instance. It holds one model and answers its parent's calls.
 
-The parent sends `Orders`, then lists of requests, then None. The child answers the first with a
-description or a failure, and each list with outcomes. What the model asks of the server goes over
-a second socket, so that any of its threads may ask at any time.
+The parent sends `Orders`, then lists of calls, then None. The child answers the first with a
+description or a failure, and each call with its outcomes and whether it goes on to the list's
+next. What the model asks of the server goes over a second socket, so that any of its threads may
+ask at any time.
 """
 
 import contextlib
 import faulthandler
+import gc
 import os
 import signal
 import socket
 import sys
 from dataclasses import dataclass
+from time import monotonic
+from typing import Any
 
 from tensorgate import logs
+from tensorgate.allocator import reuse_large_buffers
 from tensorgate.errors import LoadFailure
 from tensorgate.runtimes.backchannel import Backchannel
 from tensorgate.serving.channel import Channel
 from tensorgate.serving.children import adopt
 from tensorgate.serving.link import BlockingLink
 from tensorgate.serving.loaded_model import Driver, LoadedModel, Setup
+from tensorgate.serving.packing import pack_outcome, unpack_request
+
+# After this, the rest of a list goes back to the queue, where what has been given up is dropped.
+_LONGEST_LIST_S = 0.02
 
 
 @dataclass(frozen=True, slots=True)
 class Orders:
     setup: Setup
     backchannel_fd: int
+    memory_fd: int | None
     log_level: str
     log_format: str
 
@@ -34,9 +44,14 @@ def main(connection: socket.socket) -> None:
     # A service manager signals every process; this one leaves when its parent has drained.
     signal.signal(signal.SIGTERM, lambda *_: None)
     faulthandler.enable()
-    channel = Channel(connection)
+    reuse_large_buffers()
+    gc.freeze()
+    channel = Channel(connection, is_parent=False)
     with contextlib.suppress(EOFError, ConnectionError):
         orders: Orders = channel.receive()
+        channel.share(orders.memory_fd)
+        if orders.memory_fd:
+            os.close(orders.memory_fd)
         logs.configure(orders.log_level, orders.log_format)
         server = Backchannel(BlockingLink(adopt(orders.backchannel_fd)).submit, may_block=True)
         try:
@@ -51,9 +66,19 @@ def _serve(channel: Channel, model: LoadedModel) -> None:
     driver = Driver(model)
     try:
         channel.send(driver.run(model.start()))
-        while (requests := channel.receive()) is not None:
-            channel.send(driver.run(model.run(requests)))
-            del requests  # Not to be held while the next one is awaited.
+        while (calls := channel.receive()) is not None:
+            _answer(calls, channel, model, driver)
+            del calls  # Not to be held while the next one is awaited.
     finally:
         driver.run(model.close())
         driver.close()
+
+
+def _answer(calls: list[list[Any]], channel: Channel, model: LoadedModel, driver: Driver) -> None:
+    due = monotonic() + _LONGEST_LIST_S
+    for call in calls:
+        outcomes = driver.run(model.run(list(map(unpack_request, call))))
+        goes_on = call is not calls[-1] and monotonic() < due
+        channel.send((list(map(pack_outcome, outcomes)), goes_on))
+        if not goes_on:
+            return

@@ -3,65 +3,39 @@
 That thread alone uses the child, except that `abort` may kill it.
 """
 
-import contextlib
 import logging
 import socket
-import subprocess
+from collections import deque
 from concurrent.futures import Future
 from time import monotonic
-from typing import Any
 
-from tensorgate.errors import DeadlineExceeded, LoadFailure, ModelFailure
-from tensorgate.inference import Description, Outcome
+from tensorgate.errors import DeadlineExceeded, Fault, LoadFailure, ModelFailure
+from tensorgate.inference import Description
 from tensorgate.logs import fields
 from tensorgate.runtimes.faults import as_load_failure
-from tensorgate.serving import model_process
-from tensorgate.serving.channel import Channel
-from tensorgate.serving.children import STEADY_AFTER_S, backoff_s, how_it_ended, kill, spawn
-from tensorgate.serving.desk import Desk
+from tensorgate.serving.children import STEADY_AFTER_S, backoff_s
 from tensorgate.serving.fingerprint import fingerprint
 from tensorgate.serving.instance import Owner
 from tensorgate.serving.job_queue import Job
+from tensorgate.serving.model_child import ModelChild
 from tensorgate.serving.thread_instance import ThreadInstance
 from tensorgate.wording import quote
 
 log = logging.getLogger("tensorgate")
 
 _LOOK_EVERY_S = 0.25
-
-
-class _Child:
-    def __init__(self, backchannel: socket.socket) -> None:
-        self.process, connection = spawn(model_process.__name__, backchannel.fileno())
-        self.born_at = monotonic()
-        self._channel = Channel(connection)
-
-    def ask(self, message: object, patience_s: float, desk: Desk | None = None) -> Any:
-        """With `desk`, the time starts afresh after each response, and each call to a model."""
-        started_at = monotonic()
-        self._channel.send(message, started_at + patience_s)
-        while desk and not self._channel.has_news(started_at + patience_s):
-            if (started_at := desk.silent_since(started_at)) + patience_s <= monotonic():
-                raise TimeoutError
-        return self._channel.receive(started_at + patience_s)
-
-    def end(self, patience_s: float) -> str:
-        """Let the child unload and leave, kill it if it does not, and say how it ended."""
-        with contextlib.suppress(OSError, subprocess.TimeoutExpired):
-            self._channel.send(None, monotonic() + patience_s)
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self.process.wait(patience_s)
-        kill(self.process)
-        self._channel.close()
-        return how_it_ended(self.process.wait())
+# A quick model is sent this much waiting work at once, so that it does not idle between calls.
+_AHEAD_S, _AHEAD_CALLS, _AHEAD_BYTES = 0.004, 16, 1 << 20
 
 
 class ProcessInstance(ThreadInstance):
     def __init__(self, owner: Owner, index: int, log_level: str, log_format: str) -> None:
         super().__init__(owner, index)
         self._logging = log_level, log_format
-        self._child: _Child | None = None
+        self._child: ModelChild | None = None
         self._aborted = False
+        self._may_send_ahead = False
+        self._call_s = _AHEAD_S
         self._failures_in_a_row = 0
         self._reloads: dict[str, Future[None]] = {}
 
@@ -72,20 +46,25 @@ class ProcessInstance(ThreadInstance):
 
     def _serve(self) -> None:
         try:
-            self._started.set_result(self._start_child())
+            description = self._start_child()
+            # Nothing may wait behind a call here while another instance could run it.
+            self._may_send_ahead = self._owner.load.config.instances == 1 and not (
+                description.streams or description.sequences
+            )
+            self._started.set_result(description)
             while not self._aborted and self._step():
                 pass
         finally:
             self._end_child(self._owner.load_timeout_s)
 
     def _step(self) -> bool:
-        if self._child and self._child.process.poll() is not None:
+        if self._child and self._child.has_ended:
             self._lose_child()
         if self._child is None:
             return self._restart()
         jobs = self._next_jobs(_LOOK_EVERY_S)
         if jobs:
-            self._call(self._child, jobs)
+            self._call(self._child, self._with_those_waiting(jobs))
         return jobs is not None
 
     def _start_child(self) -> Description:
@@ -94,11 +73,10 @@ class ProcessInstance(ThreadInstance):
             ours, theirs = socket.socketpair()
             self.desk = owner.open_desk(ours)
             with theirs:
-                orders = model_process.Orders(self._setup, theirs.fileno(), *self._logging)
-                self._child = _Child(theirs)
+                self._child = ModelChild(self._setup, theirs, self._logging)
             if self._aborted:
                 self._child.process.kill()
-            answer = self._child.ask(orders, owner.load_timeout_s)
+            answer = self._child.load(owner.load_timeout_s)
         except (OSError, EOFError) as error:
             ending = self._end_child(1) or f"could not start ({error})"
             if isinstance(error, TimeoutError):
@@ -116,37 +94,67 @@ class ProcessInstance(ThreadInstance):
         self._child = None
         return ending
 
-    def _call(self, child: _Child, jobs: list[Job]) -> None:
-        owner, started_at = self._owner, monotonic()
-        name = quote(owner.load.name)
-        requests = [job.request for job in jobs]
-        outcomes: list[Outcome]
-        self.desk.begin(jobs)
+    def _with_those_waiting(self, jobs: list[Job]) -> deque[list[Job]]:
+        calls, queue, size = deque([jobs]), self._owner.queue, 0
+        if self._may_send_ahead and queue:
+            for _ in range(1, min(_AHEAD_CALLS, int(_AHEAD_S / self._call_s))):
+                size += sum(x.nbytes for job in calls[-1] for x in job.request.inputs.values())
+                taken = queue.take(self._wake) if queue and size < _AHEAD_BYTES else None
+                if not isinstance(taken, list):
+                    break
+                calls.append(taken)
+        return calls
+
+    def _call(self, child: ModelChild, calls: deque[list[Job]]) -> None:
+        """The first of `calls` is always the one that runs. The rest have not begun."""
+        owner, desk, count = self._owner, self.desk, len(calls)
+        started_at = began_at = monotonic()
+
+        def deadline() -> float:
+            """The model's own timeout: a caller's shorter one must not be able to kill it."""
+            return desk.silent_since(started_at) + owner.timeout_s
+
         try:
-            # The model's own timeout: a caller's shorter one must not be able to kill it.
-            outcomes = child.ask(requests, owner.timeout_s, self.desk)
-            self._failures_in_a_row = 0
-        except TimeoutError:
+            desk.begin(calls[0])
+            child.begin(calls, deadline)
+            goes_on = True
+            while goes_on:
+                outcomes, goes_on = child.next_outcomes()
+                jobs = calls.popleft()
+                desk.begin(calls[0] if goes_on else [])
+                owner.finish(jobs, outcomes, started_at)
+                self._failures_in_a_row, started_at = 0, monotonic()
+            self._call_s = max(started_at - began_at, 1e-6) / (count - len(calls))
+        except (OSError, EOFError, MemoryError) as error:
+            self._fail(child, calls, error, started_at)
+        if calls:
+            owner.queue.put_back([job for jobs in calls for job in jobs])
+
+    def _fail(
+        self, child: ModelChild, calls: deque[list[Job]], error: Exception, started_at: float
+    ) -> None:
+        """Leaves in `calls` what may run in another child."""
+        owner, name, jobs = self._owner, quote(self._owner.load.name), calls[0]
+        kind: type[Fault] = ModelFailure
+        if isinstance(error, TimeoutError):
             child.process.kill()
             self._lose_child(f"was killed after a call of {owner.timeout_s:g} s")
+            kind = DeadlineExceeded
             message = f"model {name} did not answer within {owner.timeout_s:g} s"
-            outcomes = [DeadlineExceeded(message) for _ in jobs]
-        except MemoryError:  # Half of a message may be left in the channel.
+        elif isinstance(error, MemoryError):  # Half of a message may be left in the channel.
             child.process.kill()
             self._lose_child("was killed, as the server had no memory for its call")
-            outcomes = [ModelFailure(f"no memory for a call to model {name}") for _ in jobs]
-        except (OSError, EOFError) as error:
-            ending = self._lose_child()
-            # A reset, unlike an end of file, means that the child died with the call unread.
-            may_run_again = all(not job.was_returned and job.instance is None for job in jobs)
-            if isinstance(error, ConnectionError) and may_run_again:
-                for job in jobs:
-                    job.was_returned, job.desk = True, None
-                owner.queue.put_back(jobs)
-                return
-            outcomes = [ModelFailure(f"the process of model {name} {ending}") for _ in jobs]
+            message = f"no memory for a call to model {name}"
+        else:
+            message = f"the process of model {name} {self._lose_child()}"
         self.desk.running = []
-        owner.finish(jobs, outcomes, started_at)
+        # A reset, unlike an end of file, means that the child died with the call unread.
+        may_run_again = all(not job.was_returned and job.instance is None for job in jobs)
+        if isinstance(error, ConnectionError) and may_run_again:
+            for job in jobs:
+                job.was_returned, job.desk = True, None
+        else:
+            owner.finish(calls.popleft(), [kind(message) for _ in jobs], started_at)
 
     def _lose_child(self, ending: str = "") -> str:
         self._owner.queue.leave(self._wake)

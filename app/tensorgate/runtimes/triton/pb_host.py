@@ -24,8 +24,9 @@ _hosts: "weakref.WeakSet[Host]" = weakref.WeakSet()
 
 
 def activate(host: Host) -> None:
-    _hosts.add(host)
-    _running.set(weakref.ref(host))
+    if _running.get(None) is not (reference := weakref.ref(host)):
+        _hosts.add(host)
+        _running.set(reference)
 
 
 def find_host() -> Host | None:

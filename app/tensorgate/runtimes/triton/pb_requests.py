@@ -1,7 +1,6 @@
 """The Python backend's requests: those that a model is given, and those that it makes (BLS)."""
 
 import json
-import threading
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -36,18 +35,21 @@ class ResponseSender:
 
     def __init__(self) -> None:
         self.responses: list[InferenceResponse] = []
-        self.closed = threading.Event()
+        self.is_closed = False
         self.was_taken = False
 
     def send(self, response: InferenceResponse | None = None, flags: int = 0) -> None:
         is_last = flags == TRITONSERVER_RESPONSE_COMPLETE_FINAL
-        if self.closed.is_set():
+        if self.is_closed:
             raise TritonModelException("the final response has been sent already")
         if response is None and not is_last:
             raise TritonModelException("send needs a response, or the COMPLETE_FINAL flag")
         self._deliver(response, is_last)
         if is_last:
-            self.closed.set()
+            self._close()
+
+    def _close(self) -> None:
+        self.is_closed = True
 
     def _deliver(self, response: InferenceResponse | None, is_last: bool) -> None:
         if response is not None:

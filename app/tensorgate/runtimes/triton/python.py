@@ -39,9 +39,17 @@ class _Sender(ResponseSender):
         self._ticket, self._wanted = request.ticket, request.outputs
         self._interface, self._server = interface, server
         self._forwards = streams and bool(request.ticket)  # A warm-up has no ticket.
+        self._while_open = threading.Lock()  # An Event takes ten times as long to make.
+        self._while_open.acquire()
 
-    def keep(self, response: object) -> None:
+    def _close(self) -> None:
+        if not self.is_closed:
+            super()._close()
+            self._while_open.release()
+
+    def end_with(self, response: object) -> None:
         self.outcomes.append(self._outcome(response))
+        self._close()
 
     def _outcome(self, response: object) -> Outcome:
         outcome = to_outcome(response, self._wanted)
@@ -52,15 +60,19 @@ class _Sender(ResponseSender):
             outcomes = [] if response is None else [self._outcome(response)]
             self._server.ask("respond", self._ticket, outcomes, is_last)
         elif response is not None:
-            self.keep(response)
+            self.outcomes.append(self._outcome(response))
 
     def is_cancelled(self) -> bool:
         return bool(self._ticket and self._server.ask("is_cancelled", self._ticket))
 
+    def _closes_by(self, deadline: float) -> bool:
+        left_s = max(0, min(deadline - monotonic(), threading.TIMEOUT_MAX))
+        return self._while_open.acquire(timeout=left_s)
+
     def result(self, deadline: float, streams: bool) -> Outcome:
         if self._forwards:
             return {}
-        if not self.closed.wait(min(deadline - monotonic(), threading.TIMEOUT_MAX)):
+        if not (self.is_closed or self._closes_by(deadline)):
             return DeadlineExceeded("the model returned no response, and sent no final one in time")
         if streams:
             return next((x for x in self.outcomes if isinstance(x, Fault)), {})
@@ -181,8 +193,7 @@ class TritonPythonRuntime(Runtime):
             )
         for sender, response in zip(senders, returned, strict=True):
             if response is not None or not sender.was_taken:
-                sender.keep(response)
-                sender.closed.set()
+                sender.end_with(response)
 
     def _on_own_loop(self, work: Coroutine[Any, Any, Any]) -> Future[Any]:
         """The loop keeps running between calls, for the tasks that the model leaves on it."""

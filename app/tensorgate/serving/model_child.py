@@ -1,0 +1,64 @@
+"""The parent's end of a `model_process`."""
+
+import contextlib
+import socket
+import subprocess
+from collections.abc import Iterable
+from time import monotonic
+
+from tensorgate.errors import LoadFailure
+from tensorgate.inference import Description, Outcome
+from tensorgate.serving import model_process
+from tensorgate.serving.channel import Channel, Deadline, shared_memory
+from tensorgate.serving.children import how_it_ended, kill, spawn
+from tensorgate.serving.job_queue import Job
+from tensorgate.serving.loaded_model import Setup
+from tensorgate.serving.packing import pack_request, unpack_outcome
+
+_TRUSTED_FOR_S = 0.005  # A child that answered this lately is taken to be alive, unasked.
+
+
+class ModelChild:
+    def __init__(self, setup: Setup, backchannel: socket.socket, logging: tuple[str, str]) -> None:
+        with shared_memory() as memory:
+            self._orders = model_process.Orders(setup, backchannel.fileno(), memory, *logging)
+            descriptors = [backchannel.fileno(), *filter(None, [memory])]
+            self.process, connection = spawn(model_process.__name__, *descriptors)
+            self._channel = Channel(connection, is_parent=True)
+            self._channel.share(memory)
+        self.born_at = self._heard_at = monotonic()
+
+    @property
+    def has_ended(self) -> bool:
+        return monotonic() - self._heard_at > _TRUSTED_FOR_S and self.process.poll() is not None
+
+    def load(self, patience_s: float) -> Description | LoadFailure:
+        self._wait_at_most(patience_s)
+        self._channel.send(self._orders)
+        answer: Description | LoadFailure = self._channel.receive()
+        return answer
+
+    def begin(self, calls: Iterable[list[Job]], deadline: Deadline) -> None:
+        self._channel.deadline = deadline
+        self._channel.send([[pack_request(job.request) for job in jobs] for jobs in calls])
+
+    def next_outcomes(self) -> tuple[list[Outcome], bool]:
+        """Those of one call, and whether the child has gone on to the next."""
+        packed, goes_on = self._channel.receive()
+        self._heard_at = monotonic()
+        return list(map(unpack_outcome, packed)), goes_on
+
+    def end(self, patience_s: float) -> str:
+        """Let the child unload and leave, kill it if it does not, and say how it ended."""
+        self._wait_at_most(patience_s)
+        with contextlib.suppress(OSError):
+            self._channel.send(None)
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self.process.wait(patience_s)
+        kill(self.process)
+        self._channel.close()
+        return how_it_ended(self.process.wait())
+
+    def _wait_at_most(self, seconds: float) -> None:
+        due = monotonic() + seconds
+        self._channel.deadline = lambda: due
