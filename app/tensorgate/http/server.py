@@ -18,6 +18,7 @@ from starlette.types import Receive, Scope, Send
 
 from tensorgate.allocator import reuse_large_buffers
 from tensorgate.errors import ConfigError, Unavailable
+from tensorgate.http.acceptor import Acceptor, Board
 from tensorgate.http.app import Api
 from tensorgate.http.connection import Connection
 from tensorgate.http.errors import error_response
@@ -55,9 +56,10 @@ class Front:
         self._metrics_ports: set[int] = set()
         self._lanes: dict[int, Express] = {}
         constants = {"patience_s": settings.client_timeout_s, "lanes": self._lanes}
+        self._connection_class = type("Connection", (Connection,), constants)
         config = uvicorn.Config(
             self._by_port if settings.metrics_port is not None else self._app,
-            http=type("Connection", (Connection,), constants),
+            http=self._connection_class,
             interface="asgi3",
             ws="none",
             lifespan="off",
@@ -86,23 +88,35 @@ class Front:
         app = error_response(404, "this port serves only /metrics") if is_stray else self._app
         await app(scope, receive, send)
 
+    async def _adopt(self, accepted: socket.socket) -> None:
+        config, state = self._uvicorn.config, self._uvicorn.server_state
+        await asyncio.get_running_loop().connect_accepted_socket(
+            lambda: self._connection_class(config, state), accepted, ssl=config.ssl
+        )
+
     @contextlib.asynccontextmanager
-    async def serving(self, listeners: list[socket.socket]) -> AsyncIterator[None]:
+    async def serving(
+        self, listeners: list[socket.socket], board: Board | None = None
+    ) -> AsyncIterator[None]:
         """On the way out: turn unready, stop accepting, and let requests in flight finish.
 
-        Any listener after the first is for the metrics alone.
+        Any listener after the first is for the metrics alone. Several workers share a `board`.
         """
         self._metrics_ports = {listener.getsockname()[1] for listener in listeners[1:]}
         if express := self._api.express():
             self._lanes[listeners[0].getsockname()[1]] = express
         settings = self.service.settings
-        running = asyncio.create_task(self._uvicorn.serve(listeners))
+        connections = self._uvicorn.server_state.connections
+        acceptor = board and Acceptor(listeners[0], board, connections, self._adopt)
+        running = asyncio.create_task(self._uvicorn.serve(listeners[1:] if board else listeners))
         try:
             yield
         finally:
             was_ready, self.service.is_draining = self.service.is_ready, True
             if was_ready and not self.service.is_stuck:
                 await asyncio.sleep(settings.drain_delay_s)
+            if acceptor:
+                acceptor.close()
             self._uvicorn.should_exit = True
             await asyncio.wait([running], timeout=settings.shutdown_timeout_s)
             self._api.inference.exchanges.interrupt_all(Unavailable("the server is shutting down"))

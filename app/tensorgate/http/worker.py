@@ -4,6 +4,7 @@ import asyncio
 import socket
 
 from tensorgate import logs
+from tensorgate.http.acceptor import Board
 from tensorgate.http.server import Front, run_to_the_end, stop_on_signals, unless_stopped
 from tensorgate.serving.children import adopt
 from tensorgate.serving.link import Link
@@ -17,8 +18,9 @@ def main(connection: socket.socket) -> None:
 async def _work(connection: socket.socket) -> None:
     stop = stop_on_signals()
     link = await Link.over(connection)
-    _, _, (settings, descriptors) = await link.receive()
+    _, _, (settings, place, board_descriptor, descriptors) = await link.receive()
     listeners = list(map(adopt, descriptors))
+    board = Board(board_descriptor, settings.workers, place)
     logs.configure(settings.log_level, settings.log_format)
 
     front = Front(settings)
@@ -27,7 +29,7 @@ async def _work(connection: socket.socket) -> None:
     obeying = asyncio.create_task(supervisor.run(stop.set))
     try:
         if await unless_stopped(supervisor.may_accept.wait(), stop):
-            async with front.serving(listeners):
+            async with front.serving(listeners, board):
                 await stop.wait()
     finally:
         supervisor.report()

@@ -5,15 +5,13 @@ The sides take turns: each has read all that was sent to it before it sends. So 
 them receives tells it that its own half of that memory is free again.
 """
 
-import contextlib
 import math
 import mmap
 import os
 import pickle
 import socket
 import struct
-import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from time import monotonic
 from typing import Any, TypeAlias
 
@@ -30,17 +28,6 @@ _LOOK_EVERY = struct.pack("ll", 0, 50_000)  # A timeval. Python's own timeouts c
 Deadline: TypeAlias = Callable[[], float]
 
 
-@contextlib.contextmanager
-def shared_memory() -> Iterator[int | None]:
-    """A descriptor for both sides of a channel, on systems that have such files."""
-    if sys.platform != "linux":
-        yield None
-        return
-    with open(os.memfd_create("tensorgate"), "wb") as file:  # noqa: PTH123
-        file.truncate(2 * _HALF)
-        yield file.fileno()
-
-
 class Channel:
     """Raises EOFError or OSError if the other side is gone, and TimeoutError past the deadline."""
 
@@ -55,11 +42,12 @@ class Channel:
             for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
                 connection.setsockopt(socket.SOL_SOCKET, option, _LOOK_EVERY)
 
-    def share(self, descriptor: int | None) -> None:
-        if descriptor is not None:
-            memory = memoryview(mmap.mmap(descriptor, 2 * _HALF))
-            halves = memory[:_HALF], memory[_HALF:]
-            self._ours, self._theirs = halves if self._is_parent else halves[::-1]
+    def share(self, descriptor: int) -> None:
+        """Both sides call this with the same `memory_file`."""
+        os.ftruncate(descriptor, 2 * _HALF)
+        memory = memoryview(mmap.mmap(descriptor, 2 * _HALF))
+        halves = memory[:_HALF], memory[_HALF:]
+        self._ours, self._theirs = halves if self._is_parent else halves[::-1]
 
     def send(self, message: object) -> None:
         places: list[bytes] = []

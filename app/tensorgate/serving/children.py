@@ -7,8 +7,10 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import threading
 import time
+from typing import BinaryIO
 
 STEADY_AFTER_S = 10.0
 """A child that lived this long did not end in a crash loop."""
@@ -40,6 +42,13 @@ def spawn(module: str, *shared_fds: int) -> tuple[subprocess.Popen[bytes], socke
             ours.close()
             raise
     return process, ours
+
+
+def memory_file() -> BinaryIO:
+    """A file with no name, for processes to map."""
+    if sys.platform == "linux":  # It needs no writable folder, and never reaches a disk.
+        return os.fdopen(os.memfd_create("tensorgate"), "r+b")
+    return tempfile.TemporaryFile()
 
 
 def attach(descriptor: int, parent: int) -> socket.socket:

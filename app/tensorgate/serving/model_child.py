@@ -9,8 +9,8 @@ from time import monotonic
 from tensorgate.errors import LoadFailure
 from tensorgate.inference import Description, Outcome
 from tensorgate.serving import model_process
-from tensorgate.serving.channel import Channel, Deadline, shared_memory
-from tensorgate.serving.children import how_it_ended, kill, spawn
+from tensorgate.serving.channel import Channel, Deadline
+from tensorgate.serving.children import how_it_ended, kill, memory_file, spawn
 from tensorgate.serving.job_queue import Job
 from tensorgate.serving.loaded_model import Setup
 from tensorgate.serving.packing import pack_request, unpack_outcome
@@ -20,12 +20,12 @@ _TRUSTED_FOR_S = 0.005  # A child that answered this lately is taken to be alive
 
 class ModelChild:
     def __init__(self, setup: Setup, backchannel: socket.socket, logging: tuple[str, str]) -> None:
-        with shared_memory() as memory:
-            self._orders = model_process.Orders(setup, backchannel.fileno(), memory, *logging)
-            descriptors = [backchannel.fileno(), *filter(None, [memory])]
+        with memory_file() as memory:
+            descriptors = backchannel.fileno(), memory.fileno()
+            self._orders = model_process.Orders(setup, *descriptors, *logging)
             self.process, connection = spawn(model_process.__name__, *descriptors)
             self._channel = Channel(connection, is_parent=True)
-            self._channel.share(memory)
+            self._channel.share(memory.fileno())
         self.born_at = self._heard_at = monotonic()
 
     @property

@@ -35,7 +35,7 @@ _LONGEST_LIST_S = 0.02
 class Orders:
     setup: Setup
     backchannel_fd: int
-    memory_fd: int | None
+    memory_fd: int
     log_level: str
     log_format: str
 
@@ -50,8 +50,7 @@ def main(connection: socket.socket) -> None:
     with contextlib.suppress(EOFError, ConnectionError):
         orders: Orders = channel.receive()
         channel.share(orders.memory_fd)
-        if orders.memory_fd:
-            os.close(orders.memory_fd)
+        os.close(orders.memory_fd)
         logs.configure(orders.log_level, orders.log_format)
         server = Backchannel(BlockingLink(adopt(orders.backchannel_fd)).submit, may_block=True)
         try:

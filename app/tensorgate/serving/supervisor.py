@@ -16,7 +16,14 @@ from tensorgate.errors import ConfigError, Fault, LoadFailure
 from tensorgate.inference import Description
 from tensorgate.runtimes.faults import as_load_failure
 from tensorgate.serving import metrics
-from tensorgate.serving.children import STEADY_AFTER_S, backoff_s, how_it_ended, kill, spawn
+from tensorgate.serving.children import (
+    STEADY_AFTER_S,
+    backoff_s,
+    how_it_ended,
+    kill,
+    memory_file,
+    spawn,
+)
 from tensorgate.serving.controller import Controller
 from tensorgate.serving.fingerprint import fingerprint
 from tensorgate.serving.link import Link, LinkClosed
@@ -64,6 +71,8 @@ class Supervisor:
         self.controller = Controller(settings, source, self)
         self._settings = settings
         self._listeners = listeners
+        self._board = memory_file()
+        """Where the workers tell each other how many connections they have."""
         self._worker_module = worker_module
         self._workers: set[_Worker] = set()
         self._members: set[_Worker] = set()
@@ -78,8 +87,8 @@ class Supervisor:
         self._tasks = Tasks()
 
     async def start(self) -> None:
-        for _ in range(self._settings.workers):
-            self._tasks.start(self._keep_a_worker())
+        for place in range(self._settings.workers):
+            self._tasks.start(self._keep_a_worker(place))
         while len(self._members) < self._settings.workers:
             if self._restarts > 2 * self._settings.workers:
                 raise ConfigError("the workers keep ending as they start; see the log above")
@@ -98,6 +107,7 @@ class Supervisor:
         while self._workers and monotonic() < deadline:  # noqa: ASYNC110
             await asyncio.sleep(_LOOK_EVERY_S)
         await self._tasks.cancel()
+        self._board.close()
 
     async def load(self, serial: int, load: Load) -> Description:
         self._loading.add(serial)
@@ -146,12 +156,12 @@ class Supervisor:
         total[metrics.WORKERS, ()] = [len(self._members)]
         return total
 
-    async def _keep_a_worker(self) -> None:
+    async def _keep_a_worker(self, place: int) -> None:
         failures_in_a_row = 0
         while not self._is_closing:
             born = monotonic()
             try:
-                ending = await self._run_a_worker()
+                ending = await self._run_a_worker(place)
             except OSError as error:
                 ending = f"could not be started: {error}"
             if self._is_closing:
@@ -161,12 +171,12 @@ class Supervisor:
             failures_in_a_row = 1 if monotonic() - born > STEADY_AFTER_S else failures_in_a_row + 1
             await asyncio.sleep(backoff_s(failures_in_a_row))
 
-    async def _run_a_worker(self) -> str:
+    async def _run_a_worker(self, place: int) -> str:
         """Return how it ended."""
         descriptors = [listener.fileno() for listener in self._listeners]
-        process, connection = spawn(self._worker_module, *descriptors)
+        process, connection = spawn(self._worker_module, self._board.fileno(), *descriptors)
         worker = _Worker(process, await Link.over(connection), monotonic() + _IMPORT_ALLOWANCE_S)
-        worker.link.notify("setup", self._settings, descriptors)
+        worker.link.notify("setup", self._settings, place, self._board.fileno(), descriptors)
         for name, view in self._views.items():
             worker.link.notify("publish", name, view)
         self._workers.add(worker)
