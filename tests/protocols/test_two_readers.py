@@ -146,6 +146,29 @@ def test_usual_bodies_never_reach_the_general_reader(name, indent):
         assert inputs["x"] == (array.dtype, array.shape, array.tobytes())
 
 
+STRING_PIECES = [
+    *(b'"', b'","', b'", "', b",", b" ", b"]", b'"]', b"[", b':["', b"}", b"a", b"NaN"),
+    *(b"\\", b'\\"', b"\\n", b"\n", b"\0", b"\x7f", "é".encode(), b"\xff", b"\xed\xa0\x80"),
+]
+
+
+@settings(max_examples=700)
+@given(st.lists(st.sampled_from(STRING_PIECES), max_size=7), st.sampled_from([b"", b'"]']))
+def test_the_readers_agree_on_lists_of_strings(pieces, end):
+    data = b'["' + b"".join(pieces) + end
+    for text in (b'{"instances":%b}', b'{"instances":[{"x":%b}]}', b'{"k":%b,"inputs":["a"]}'):
+        assert_readers_agree(tf_predict, text % data, model(("x", "BYTES", None)), 3)
+
+
+@pytest.mark.parametrize("separators", [(",", ":"), (", ", ": ")])
+def test_plain_strings_never_reach_the_general_reader(separators):
+    texts = [f"Köln [{index}], " for index in range(100)]
+    text = json.dumps({"instances": texts}, separators=separators, ensure_ascii=False)
+    with patch.object(json_reader, "flatten", side_effect=AssertionError("the general way")):
+        call = tf_predict.decode(body(text.encode()), model(("x", "BYTES", None)))
+    assert call.request.inputs["x"].tolist() == [text.encode() for text in texts]
+
+
 def test_a_later_request_leaves_an_earlier_array_alone():
     description = model(("x", "FP64", None))
     first = tf_predict.decode(body({"instances": [1.5] * 200}), description)

@@ -13,6 +13,7 @@ from tensorgate.tensors.datatypes import Array, object_array
 # lands on its neighbour that way, so it gets one more digit.
 _MISREAD_FP32, _SAFE_FP32 = b"7.038531e-26", b"7.0385307e-26"
 _N, _E = b"ne"  # Only null and exponents have these; as integers they are found fastest.
+_MISREAD_VALUE = np.float32(7.0385307e-26)
 _JOINT = b"\x7f"  # Rare in text, and not escaped in JSON.
 
 
@@ -35,7 +36,7 @@ def write_tensor(array: Array, always_b64: bool = False) -> bytes:
         return text
     if _N in text:
         text = _restore_non_finite(text, array)
-    if _E in text and array.itemsize == 4:
+    if _E in text and array.itemsize == 4 and (abs(array) == _MISREAD_VALUE).any():
         text = text.replace(_MISREAD_FP32, _SAFE_FP32)
     return text
 

@@ -1,4 +1,4 @@
-"""The tuned reader: long arrays of numbers go from JSON text to NumPy with no Python objects.
+"""The tuned reader: long arrays go from JSON text to NumPy with no Python-level step for an item.
 
 `lift` cuts such arrays out of a body, so that the general parser sees only the small envelope
 around them. This reader only ever accepts. Whatever it is not sure of raises `Unsure`, and the
@@ -12,8 +12,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tensorgate.tensors.datatypes import Array, Datatype
+from tensorgate.tensors.datatypes import Array, Datatype, object_array
 from tensorgate.tensors.limits import MAX_RANK
+from tensorgate.tensors.plain_text import split_plain
 
 try:
     import simdjson
@@ -27,7 +28,7 @@ PLACEHOLDER = b"NaN"  # the one kind of token for which the general parser calls
 
 _LONGEST_REUSED = 4 << 20  # A parser keeps its buffers, so larger texts get one of their own.
 _PATIENCE = 64  # short arrays for each long one, past which the search costs more than it saves
-_MEMBER_OF_NUMBERS = re.compile(rb":\s*+(\[)[\s\[]*+[-0-9]")
+_MEMBER = re.compile(rb':\s*+(\[)(?:(")|[\s\[]*+[-0-9])')
 _ALL_BUT_STRUCTURE = bytes(set(range(256)) - set(b"[],"))
 
 _per_thread = threading.local()  # A parser refuses a text while its last one is still in use.
@@ -38,15 +39,18 @@ class Unsure(Exception):
 
 
 class NumberBlock:
-    """The unparsed text of a member's value that starts like an array of numbers."""
+    """A member's value: unparsed text that starts like an array of numbers, or plain strings."""
 
-    __slots__ = ("_body", "_end", "_start", "was_read")
+    __slots__ = ("_body", "_end", "_start", "_strings", "was_read")
 
-    def __init__(self, body: bytes, start: int, end: int) -> None:
-        self._body, self._start, self._end = body, start, end
+    def __init__(self, body: bytes, start: int, end: int, strings: list[bytes]) -> None:
+        self._body, self._start, self._end, self._strings = body, start, end, strings
         self.was_read = False
 
     def read(self, datatype: Datatype) -> Array:
+        if self._strings and datatype.kind == "bytes":
+            self.was_read = True
+            return object_array(self._strings)
         try:
             values, shape = self._parse(datatype)
             array = _narrow(values, datatype)
@@ -110,7 +114,7 @@ def _narrow(values: Array, datatype: Datatype) -> Array:
 
 
 def lift(body: bytes) -> tuple[bytes, list[NumberBlock]]:
-    """Return the body with a placeholder for each long array of numbers, and those arrays.
+    """Return the body with a placeholder for each long array, and those arrays.
 
     A match may lie inside a string. The caller finds that out when the parser meets fewer
     placeholders than there are blocks, which is why the body may hold none of its own.
@@ -118,16 +122,23 @@ def lift(body: bytes) -> tuple[bytes, list[NumberBlock]]:
     pieces: list[bytes] = []
     blocks: list[NumberBlock] = []
     copied = position = next_key = too_short = 0
-    while match := _MEMBER_OF_NUMBERS.search(body, position):
+    while match := _MEMBER.search(body, position):
         start = match.start(1)
-        # Only the next key or the end of its object can follow a member's value.
-        if next_key < start:
-            next_key = _find(body, b'"', start, len(body))
-        position = _find(body, b"}", start, next_key)
-        end = body.rfind(b"]", start, position) + 1
+        if match[2]:
+            position = _end_of_strings(body, start)
+            is_long = position - start >= SHORTEST_BLOCK
+            strings = split_plain(body[start + 2 : position - 2]) if is_long else []
+            end = position if strings else start
+        else:
+            strings = []
+            # Only the next key or the end of its object can follow a member's value.
+            if next_key < start:
+                next_key = _find(body, b'"', start, len(body))
+            position = _find(body, b"}", start, next_key)
+            end = body.rfind(b"]", start, position) + 1
         if end - start >= SHORTEST_BLOCK:
             pieces.append(body[copied:start])
-            blocks.append(NumberBlock(body, start, end))
+            blocks.append(NumberBlock(body, start, end, strings))
             copied = end
         elif (too_short := too_short + 1) > _PATIENCE * (len(blocks) + 1):
             raise Unsure
@@ -135,6 +146,14 @@ def lift(body: bytes) -> tuple[bytes, list[NumberBlock]]:
     if not blocks or any(PLACEHOLDER in piece for piece in pieces):
         raise Unsure
     return PLACEHOLDER.join(pieces), blocks
+
+
+def _end_of_strings(body: bytes, start: int) -> int:
+    # One byte is found a hundred times faster than two, and it is nearly always the right one.
+    end = body.find(b'"]', _find(body, b"]", start + 3, len(body)) - 1)
+    if end < 0:
+        raise Unsure
+    return end + 2
 
 
 def _find(body: bytes, byte: bytes, start: int, end: int) -> int:
