@@ -19,7 +19,7 @@ from tensorgate.http.recorder import Recorder
 from tensorgate.http.request_id import choose_id
 from tensorgate.http.shortcut import LONGEST_PATH, match_route
 from tensorgate.http.upload import JSON_LENGTH_HEADER, split_body
-from tensorgate.inference import Address
+from tensorgate.inference import Address, Outcome
 from tensorgate.protocols.wire import Body, Reply
 from tensorgate.serving.service import Service
 
@@ -128,7 +128,7 @@ class Trip:
         request.deadline = uploaded_at + allowed_s
         return Submitted(version, call, version.submit(request), uploaded_at, allowed_s, len(data))
 
-    def _answer(self, future: "asyncio.Future[object]") -> None:
+    def _answer(self, future: "asyncio.Future[Outcome | None]") -> None:
         submitted, lane, (dialect, address) = self._submitted, self._lane, self._route
         if submitted is None:  # It was handed over.
             return

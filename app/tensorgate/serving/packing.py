@@ -37,7 +37,7 @@ def _pack(tensors: Tensors) -> Packed:
     for name, array in tensors.items():
         code, flat = array.dtype.char, array.ravel()
         packed.append(
-            (name, code, array.shape, flat.tolist() if code == "O" else PickleBuffer(flat))
+            (name, code, array.shape, flat.tolist() if code == "O" else PickleBuffer(flat.data))
         )
     return packed
 

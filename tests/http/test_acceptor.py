@@ -1,0 +1,48 @@
+import asyncio
+import contextlib
+import os
+import socket
+
+import pytest
+import uvloop
+
+from tensorgate.http import acceptor
+from tensorgate.serving.children import memory_file
+
+
+async def spread(held_before, callers, running=2):
+    """How many connections each of two workers holds after a burst of callers."""
+    with contextlib.ExitStack() as stack:
+        listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
+        memory = stack.enter_context(memory_file())
+        held = [[None] * count for count in held_before]
+        for place, connections in enumerate(held):
+
+            async def adopt(accepted, connections=connections):
+                connections.append(stack.enter_context(accepted))
+
+            board = acceptor.Board(os.dup(memory.fileno()), 2, place)
+            board.post(len(connections))
+            if place < running:
+                stack.callback(acceptor.Acceptor(listener.dup(), board, connections, adopt).close)
+        for _ in range(callers):
+            stack.enter_context(socket.create_connection(listener.getsockname()))
+        async with asyncio.timeout(20):
+            while sum(map(len, held)) < sum(held_before) + callers:  # noqa: ASYNC110
+                await asyncio.sleep(0.001)
+        return list(map(len, held))
+
+
+@pytest.fixture(autouse=True)
+def _posts_stay_fresh(monkeypatch):
+    monkeypatch.setattr(acceptor, "_FRESH_FOR_S", 60)
+
+
+@pytest.mark.parametrize(("before", "after"), [((0, 0), [4, 4]), ((6, 0), [7, 7])])
+def test_the_worker_with_fewer_connections_takes_the_next(monkeypatch, before, after):
+    monkeypatch.setattr(acceptor, "_GIVE_WAY_S", 60)
+    assert uvloop.run(spread(before, callers=8)) == after
+
+
+def test_a_worker_that_does_not_accept_holds_up_nobody():
+    assert uvloop.run(spread((0, 0), callers=8, running=1)) == [8, 0]
