@@ -113,9 +113,13 @@ class Cycle:
             await self._news
         if self.is_over:
             return {"type": "http.disconnect"}
-        body, self._chunks, self._unread = b"".join(self._chunks), [], 0
-        self._is_read = not self.has_more_body
-        return {"type": "http.request", "body": body, "more_body": self.has_more_body}
+        if self._chunks and len(self._chunks[0]) > _LONGEST_COPY:
+            body = self._chunks.pop(0)
+        else:
+            body, self._chunks = b"".join(self._chunks), []
+        self._unread -= len(body)
+        self._is_read = not (self.has_more_body or self._chunks)
+        return {"type": "http.request", "body": body, "more_body": not self._is_read}
 
     async def send(self, message: Message) -> None:
         connection = self._connection

@@ -18,7 +18,7 @@ from tensorgate.http.keys import Keys
 from tensorgate.http.recorder import Recorder
 from tensorgate.http.request_id import choose_id
 from tensorgate.http.shortcut import LONGEST_PATH, match_route
-from tensorgate.http.upload import JSON_LENGTH_HEADER, split_body
+from tensorgate.http.upload import JSON_LENGTH_HEADER, BodyParts, read_json_length
 from tensorgate.inference import Address, Outcome
 from tensorgate.protocols.wire import Body, Reply
 from tensorgate.serving.service import Service
@@ -120,7 +120,9 @@ class Trip:
             raise _NotForThisLane
         uploaded_at = monotonic()
         if JSON_LENGTH_HEADER in headers:
-            body = split_body([data], headers[JSON_LENGTH_HEADER])
+            parts = BodyParts(read_json_length(headers[JSON_LENGTH_HEADER]))
+            parts.add(data)
+            body = parts.body()
         else:
             body = Body(data)
         call = dialect.decode(body, version.description)

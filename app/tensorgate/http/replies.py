@@ -20,7 +20,7 @@ _EVENTS = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # Or nginx would hold the events back.
 ]
-_SLICE = 1 << 20
+_SLICE = 256 << 10
 
 
 def frame(reply: Reply) -> tuple[Headers, Parts]:

@@ -25,7 +25,7 @@ class Uploads:
         json_length = None
         limit = self._json_limit
         if JSON_LENGTH_HEADER in headers:
-            json_length = _json_length(headers[JSON_LENGTH_HEADER])
+            json_length = read_json_length(headers[JSON_LENGTH_HEADER])
             limit = self._body_limit
         inflater = None
         if b"content-encoding" in headers:
@@ -34,24 +34,22 @@ class Uploads:
         if promised.isdigit() and not inflater:
             self._check_size(int(promised), limit, json_length)
 
-        chunks = []
+        parts = BodyParts(json_length)
         while True:
             message = await exchange.receive()
             if message["type"] == "http.disconnect":
                 raise HungUp("the caller left during the upload")
             if inflater:
                 async for piece in inflater.feed(message.get("body", b"")):
-                    chunks.append(self._admit(exchange, piece, limit, json_length))
+                    parts.add(self._admit(exchange, piece, limit, json_length))
             else:
-                chunks.append(self._admit(exchange, message.get("body", b""), limit, json_length))
+                parts.add(self._admit(exchange, message.get("body", b""), limit, json_length))
             if not message.get("more_body"):
                 break
             self._exchanges.note_progress(exchange, monotonic())
         if inflater:
             inflater.finish()
-        if json_length is None:
-            return Body(b"".join(chunks))
-        return split_body(chunks, headers[JSON_LENGTH_HEADER])
+        return parts.body()
 
     def _admit(
         self, exchange: Exchange, chunk: bytes, limit: int, json_length: int | None
@@ -81,7 +79,7 @@ class Uploads:
         )
 
 
-def _json_length(value: bytes) -> int:
+def read_json_length(value: bytes) -> int:
     if not value.isdigit() or len(value) > 20:
         raise InvalidInput(
             "Inference-Header-Content-Length must be the JSON part's length in bytes, "
@@ -90,17 +88,29 @@ def _json_length(value: bytes) -> int:
     return int(value)
 
 
-def split_body(chunks: list[bytes], header: bytes) -> Body:
-    """The binary part gets a fresh buffer, so that arrays over it are writable and aligned."""
-    json_length, size = _json_length(header), sum(map(len, chunks))
-    if json_length > size:
-        raise InvalidInput(
-            f"Inference-Header-Content-Length is {json_length}, but the whole body has only "
-            f"{size} bytes; it must be the length of the JSON part"
-        )
-    json_parts, binary_parts = [], []
-    for chunk in chunks:
-        json_parts.append(memoryview(chunk)[:json_length])
-        binary_parts.append(memoryview(chunk)[json_length:])
-        json_length = max(0, json_length - len(chunk))
-    return Body(b"".join(json_parts), bytearray().join(binary_parts))
+class BodyParts:
+    """Sorts a body's chunks, as they come, into its JSON and what follows."""
+
+    __slots__ = ("_binary", "_json", "_json_length", "_size")
+
+    def __init__(self, json_length: int | None) -> None:
+        self._json_length, self._size = json_length, 0
+        self._json: list[bytes] = []
+        # A buffer of its own, so that arrays over it are writable and aligned.
+        self._binary = bytearray()
+
+    def add(self, chunk: bytes) -> None:
+        split = len(chunk) if self._json_length is None else max(0, self._json_length - self._size)
+        self._json.append(chunk[:split])
+        self._binary += memoryview(chunk)[split:]
+        self._size += len(chunk)
+
+    def body(self) -> Body:
+        if self._json_length is None:
+            return Body(b"".join(self._json))
+        if self._json_length > self._size:
+            raise InvalidInput(
+                f"Inference-Header-Content-Length is {self._json_length}, but the whole body has "
+                f"only {self._size} bytes; it must be the length of the JSON part"
+            )
+        return Body(b"".join(self._json), self._binary)
