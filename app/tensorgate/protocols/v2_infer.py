@@ -1,69 +1,39 @@
 """KServe v2 `infer`: JSON, binary, mixed and raw bodies."""
 
-import math
-from dataclasses import dataclass
 from typing import Any
 
-import orjson
-
 from tensorgate.errors import InvalidInput
-from tensorgate.inference import Description, Request, Signature, Tensors
-from tensorgate.protocols.v2_classification import check_classifiable, top_classes
+from tensorgate.inference import Description, Request, Signature
+from tensorgate.protocols import v2_prepared
+from tensorgate.protocols.v2_classification import check_classifiable
 from tensorgate.protocols.v2_envelope import member, start_request
+from tensorgate.protocols.v2_raw import IMAGE_STARTS, decode_image, decode_raw
+from tensorgate.protocols.v2_reply import InferCall
 from tensorgate.protocols.v2_tables import spec_as_sent, unwrap_cells
-from tensorgate.protocols.wire import Body, Reply
-from tensorgate.tensors.binary import read_binary, write_binary
-from tensorgate.tensors.datatypes import BY_DTYPE, DATATYPES, Array, object_array, unknown_datatype
+from tensorgate.protocols.wire import Body
+from tensorgate.tensors.binary import read_binary
+from tensorgate.tensors.datatypes import DATATYPES, Array, unknown_datatype
 from tensorgate.tensors.json_document import describe, read_document
 from tensorgate.tensors.json_reader import read_tensor
-from tensorgate.tensors.json_writer import write_tensor
 from tensorgate.tensors.limits import element_count
 from tensorgate.tensors.spec import TensorSpec
 from tensorgate.tensors.table import read_cells
 from tensorgate.wording import counted, listing, quote
 
 _ENTRY = '{"name", "datatype", "shape", "data"}'
-_IMAGE_STARTS = (b"\xff\xd8\xff", b"\x89PNG", b"RIFF")
-
-
-@dataclass(slots=True)
-class InferCall:
-    request: Request
-    description: Description
-    binary_outputs: tuple[str, ...]
-    classes: dict[str, int] | None = None
-    """How many of its best classes are wanted in place of each of these outputs."""
-
-    def reply(self, outputs: Tensors, model_name: str, version: int) -> Reply:
-        entries = []
-        parts = []
-        for name, array in outputs.items():
-            if self.classes and name in self.classes:
-                array = top_classes(name, array, self.classes[name], self.description)
-            entry: dict[str, Any] = {
-                "name": name,
-                "datatype": BY_DTYPE[array.dtype].name,
-                "shape": array.shape,
-            }
-            if name in self.binary_outputs:
-                part = write_binary(array)
-                entry["parameters"] = {"binary_data_size": len(part)}
-                if part:
-                    parts.append(part)
-            else:
-                entry["data"] = orjson.Fragment(write_tensor(array.ravel()))
-            entries.append(entry)
-        document = {"model_name": model_name, "model_version": str(version), "outputs": entries}
-        if self.request.id:
-            document = {"id": self.request.id, **document}
-        return Reply(orjson.dumps(document), parts)
 
 
 def decode(body: Body, description: Description) -> InferCall:
+    if 0 < len(body.json) <= v2_prepared.LONGEST_JSON:
+        return v2_prepared.decode(body, description, _decode_fully)
+    return _decode_fully(body, description)
+
+
+def _decode_fully(body: Body, description: Description) -> InferCall:
     if body.binary is not None and not body.json:
-        return _decode_raw(body.binary, description)
-    if body.json.startswith(_IMAGE_STARTS):
-        return _decode_image(body.json, description)
+        return decode_raw(body.binary, description)
+    if body.json.startswith(IMAGE_STARTS):
+        return decode_image(body.json, description)
     return read_document(body.json, lambda document: _interpret(document, body.binary, description))
 
 
@@ -240,51 +210,3 @@ def _with_outputs(
             classes.setdefault(spec.name, count)
     request.outputs = tuple(is_binary)
     return InferCall(request, description, tuple(filter(is_binary.get, is_binary)), classes)
-
-
-def _decode_image(data: bytes, description: Description) -> InferCall:
-    """A file sent as it is, with no header. Whoever does that wants JSON back."""
-    signature = description.signature()
-    if len(signature.inputs) != 1 or not signature.variants or signature.table:
-        raise InvalidInput(
-            "the body is a file, not JSON; that needs Inference-Header-Content-Length: 0, or a "
-            "model whose only input is under [images] in model.toml"
-        )
-    return InferCall(_decode_raw(bytearray(data), description).request, description, ())
-
-
-def _decode_raw(data: bytearray, description: Description) -> InferCall:
-    signature = description.signature()
-    if len(signature.inputs) != 1:
-        raise InvalidInput(
-            "a raw request (Inference-Header-Content-Length: 0) needs a model with one input; "
-            f"this one has {listing(signature.inputs)}"
-        )
-    spec = signature.variant(next(iter(signature.inputs.values())), "BYTES")
-    datatype = DATATYPES[spec.datatype]
-    declared = [-1] if spec.shape is None else list(spec.shape)
-    if description.batching.needs_rows:
-        declared[0] = 1
-    if datatype.kind == "bytes":
-        shape = [1] * len(declared)
-        signature.check_shape(spec, shape)
-        array = object_array([bytes(data)]).reshape(shape)
-    else:
-        shape = _raw_shape(spec, declared, len(data))
-        array = read_binary(memoryview(data), spec.name, datatype, shape)
-    request = Request({spec.name: array}, signature.default_outputs, signature.name)
-    if signature.table:
-        signature.check(request)
-    return InferCall(request, description, request.outputs)
-
-
-def _raw_shape(spec: TensorSpec, declared: list[int], size: int) -> list[int]:
-    if -1 not in declared:
-        return declared
-    where = f"input {quote(spec.name)} is {spec.datatype} of shape {declared}"
-    if declared.count(-1) > 1:
-        raise InvalidInput(f"{where}: a raw request can leave only one size open; send a JSON head")
-    step = -math.prod(declared) * DATATYPES[spec.datatype].dtype.itemsize
-    if not step or size % step:
-        raise InvalidInput(f"{where}: a raw body must be a multiple of {step} bytes, got {size}")
-    return [size // step if dim == -1 else dim for dim in declared]

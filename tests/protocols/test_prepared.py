@@ -1,0 +1,105 @@
+"""A request whose envelope is remembered gets what the full decoder would have given it."""
+
+import json
+from unittest.mock import patch
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tensorgate.errors import InvalidInput
+from tensorgate.protocols import v2_infer, v2_prepared
+from tensorgate.protocols.wire import Body
+from tests.protocols.calls import exactly, model
+from tests.protocols.test_two_readers import EDGES, NUMERIC
+
+# X and Z stand for the values of the two inputs, and ID for the request's id.
+X = '{"name":"x","datatype":"TYPE","shape":[1,2],"data":X}'
+Z = '{"data": Z,"name":"z","datatype":"TYPE","shape":[2]}'
+ESCAPED = Z.replace('"data": Z', '"dat\\u0061":[7,8]')
+ENVELOPES = [
+    f'{{"inputs":[{X},{Z}]}}',
+    f'{{"inputs":[{Z},{X}],"parameters":{{"timeout":5,"binary_data_output":true}}}}',
+    f'{{"id":"ID","inputs":[{X},{Z}]}}',
+    f'{{"inputs":[{X},{Z}],"id":"ID"}}',
+    f'{{"id":"ID","inputs":[{X},{Z}],"id":"last"}}',
+    f'{{"id":"ID","inputs":[{X},{Z}],"\\u0069d":"last"}}',
+    f'{{"inputs":[{X},{Z}],"parameters":{{"data":X}}}}',
+    f'{{"inputs":[{X},{Z}],"parameters":{{"sequence_id":1,"sequence_start":true}}}}',
+    f'{{"note":{{"data":Z}},"inputs":[{X},{Z.replace("Z", "[[7,8]]")}]}}',
+    f'{{"note":{{"data":Z}},"inputs":[{X},{ESCAPED}]}}',
+    f'{{"inputs":[{Z}],"inputs":[{X},{Z.replace("Z", "[7,8]")}]}}',
+]
+values = st.lists(st.sampled_from(["1", "2", "3", *EDGES]), max_size=3) | st.lists(
+    st.integers(0, 99).map(str), min_size=2, max_size=2
+)
+
+
+def decoded(decode, text, binary, description):
+    try:
+        call = decode(Body(text.encode(), binary and bytearray(binary)), description)
+    except InvalidInput as refusal:
+        return str(refusal)
+    assert all(array.flags.carray for array in call.request.inputs.values())
+    inputs = {name: exactly(array) for name, array in call.request.inputs.items()}
+    call.request.inputs = {}
+    return inputs, call
+
+
+def assert_as_in_full(text, description, binary=None):
+    full = decoded(v2_infer._decode_fully, text, binary, description)
+    assert decoded(v2_infer.decode, text, binary, description) == full
+
+
+def filled(envelope, datatype, request_id, x, z):
+    text = envelope.replace("TYPE", datatype).replace("ID", request_id)
+    return text.replace("X", f"[{','.join(x)}]").replace("Z", f"[{','.join(z)}]")
+
+
+@settings(max_examples=400)
+@given(st.sampled_from(ENVELOPES), st.sampled_from(NUMERIC), values, values)
+def test_other_values_in_a_known_envelope(envelope, datatype, x, z):
+    description = model(("x", datatype, [-1, 2]), ("z", datatype, None))
+    assert_as_in_full(filled(envelope, datatype, "first", "45", "67"), description)
+    assert_as_in_full(filled(envelope, datatype, "second", x, z), description)
+
+
+@pytest.mark.parametrize("datatype", NUMERIC)
+def test_every_edge_in_a_known_envelope(datatype):
+    description = model(("x", datatype, [-1, 2]), ("z", datatype, None))
+    for edge in ("0", *EDGES, "01", "1.", "+1", "1 1", ""):
+        assert_as_in_full(filled(ENVELOPES[0], datatype, "", ["1", edge], "67"), description)
+
+
+def binary_head():
+    def entry(name, datatype, size):
+        parameters = {"binary_data_size": size}
+        return {"name": name, "datatype": datatype, "shape": [2], "parameters": parameters}
+
+    return json.dumps({"inputs": [entry("z", "BOOL", 2), entry("x", "FP32", 8)]})
+
+
+def test_binary_data_of_any_length_after_a_known_envelope():
+    description = model(("x", "FP32", [2]), ("z", "BOOL", [2]))
+    for size in (10, 10, 9, 11, 1, 0):
+        assert_as_in_full(binary_head(), description, np.random.default_rng(size).bytes(size))
+
+
+def test_usual_requests_are_decoded_in_full_once_for_each_model():
+    first, second = (model(("x", "FP32", None), ("z", kind, None)) for kind in ("FP32", "BOOL"))
+    with patch.object(v2_infer, "_decode_fully", wraps=v2_infer._decode_fully) as fully:
+        for number in "123":
+            text = filled(ENVELOPES[2], "FP32", number, number * 2, "67")
+            assert decoded(v2_infer.decode, text, None, first)[1].request.id == number
+            assert decoded(v2_infer.decode, binary_head(), number.encode() * 10, second)[0]["z"]
+        assert fully.call_count == 2
+        assert "expected datatype BOOL" in decoded(v2_infer.decode, text, None, second)
+
+
+def test_only_so_many_envelopes_are_remembered():
+    description = model(("x", "FP32", None), ("z", "FP32", None))
+    for number in range(v2_prepared._MOST_ENVELOPES + 1):
+        text = filled(ENVELOPES[0], "FP32", "", "45", "67")
+        v2_infer.decode(Body(f'{text[:-1]},"n":{number}}}'.encode()), description)
+    assert 0 < len(v2_prepared._meanings) <= v2_prepared._MOST_ENVELOPES
