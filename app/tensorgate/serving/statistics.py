@@ -7,7 +7,9 @@ import os
 import time
 from collections import defaultdict
 
-from tensorgate.serving.metrics import Samples, Series
+from tensorgate.inference import Description, Outcome
+from tensorgate.serving.job_queue import Job
+from tensorgate.serving.metrics import ModelMetrics, Samples, Series
 from tensorgate.serving.routing import RoutingTable
 from tensorgate.status import VersionStatistics
 
@@ -17,16 +19,44 @@ _LAST = Series("last", "private", ("serial", "worker"), "")
 
 
 class Statistics:
-    __slots__ = (
-        *("batches", "failure_s", "failures", "last_at", "model_s", "queue_s", "rows"),
-        "successes",
-    )
-
-    def __init__(self) -> None:
+    def __init__(self, metrics: ModelMetrics) -> None:
+        self._metrics = metrics
         self.rows = self.successes = self.failures = 0
         self.queue_s = self.model_s = self.failure_s = self.last_at = 0.0
         self.batches: defaultdict[int, list[float]] = defaultdict(lambda: [0, 0.0])
         """Calls and their seconds, by batch size."""
+
+    def describe(self, description: Description) -> None:
+        self._counts_rows = description.is_batched
+        self._largest_batch = description.batching.max_rows or 1
+
+    def count(
+        self, jobs: list[Job], outcomes: list[Outcome], started_at: float, ended_at: float
+    ) -> None:
+        """Count one call, here and in the model's metrics."""
+        metrics, model_s = self._metrics, ended_at - started_at
+        rows = answered = 0
+        for index, job in enumerate(jobs):
+            queue_s = started_at - job.queued_at
+            rows += job.rows or 1
+            metrics.queue_time.observe(queue_s)
+            metrics.model_time.observe(model_s)
+            if isinstance(outcomes[index], dict):
+                answered += job.rows or 1 if self._counts_rows else 1
+                self.successes += 1
+                self.queue_s += queue_s
+                self.model_s += model_s
+            else:
+                self.failures += 1
+                self.failure_s += queue_s + model_s
+        metrics.batch_rows.observe(rows)
+        self.last_at = ended_at
+        if answered:
+            self.rows += answered
+            # Capped, so that callers cannot make a row for each size that they care to send.
+            batch = self.batches[min(answered, self._largest_batch)]
+            batch[0] += 1
+            batch[1] += model_s
 
     def samples(self, serial: int) -> Samples:
         key = str(serial)

@@ -50,7 +50,6 @@ class Version:
         self.queue = JobQueue()
         self.streams: dict[int, Stream] = {}
         self.sequences: Sequences | None = None
-        self.statistics = Statistics()
         self.threads = max(1, settings.threads_per_worker // config.instances)
         self.timeout_s = config.timeout_s or settings.timeout_s
         self.load_timeout_s = settings.load_timeout_s
@@ -62,6 +61,7 @@ class Version:
         self._max_queue_size = config.max_queue_size or settings.max_queue_size
         self._stuck_after_s = self.timeout_s + settings.stuck_timeout_s
         self._metrics = service.metrics_for(load.name)
+        self.statistics = Statistics(self._metrics)
         self._service = service
         self._desks = Tasks()
         self._stream_ended = asyncio.Event()
@@ -92,7 +92,7 @@ class Version:
     def _schedule_for(self, description: Description) -> None:
         self.queue.max_rows = description.batching.max_rows
         self.queue.delay_s = description.batching.delay_s
-        self._counts_rows = description.is_batched
+        self.statistics.describe(description)
         if description.sequences:
             if self._service.settings.workers > 1:
                 raise LoadFailure(
@@ -251,34 +251,7 @@ class Version:
                 job.started_at, job.ended_at = started_at, ended_at
                 _resolve(job, outcomes[index])
             # Behind the replies, which are scheduled by now.
-            self._loop.call_soon(self._count, jobs, outcomes, started_at, ended_at)
-
-    def _count(
-        self, jobs: list[Job], outcomes: list[Outcome], started_at: float, ended_at: float
-    ) -> None:
-        metrics, statistics, model_s = self._metrics, self.statistics, ended_at - started_at
-        rows = answered = 0
-        for index, job in enumerate(jobs):
-            queue_s = started_at - job.queued_at
-            rows += job.rows or 1
-            metrics.queue_time.observe(queue_s)
-            metrics.model_time.observe(model_s)
-            if isinstance(outcomes[index], dict):
-                answered += job.rows or 1 if self._counts_rows else 1
-                statistics.successes += 1
-                statistics.queue_s += queue_s
-                statistics.model_s += model_s
-            else:
-                statistics.failures += 1
-                statistics.failure_s += queue_s + model_s
-        metrics.batch_rows.observe(rows)
-        statistics.last_at = ended_at
-        if answered:
-            statistics.rows += answered
-            # Capped, so that callers cannot make a row for each size that they care to send.
-            batch = statistics.batches[min(answered, self.queue.max_rows or 1)]
-            batch[0] += 1
-            batch[1] += model_s
+            self._loop.call_soon(self.statistics.count, jobs, outcomes, started_at, ended_at)
 
     def open_desk(self, child: socket.socket | None = None) -> Desk:
         desk = Desk(self, self._service)
