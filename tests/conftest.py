@@ -38,3 +38,13 @@ def serve(tmp_path):
 def demo(tmp_path_factory):
     with Server(tmp_path_factory.mktemp("demo"), "--demo") as server:
         yield server
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    """Some tests log file names that are not UTF-8, which pytest-xdist cannot send."""
+    report = yield
+    report.sections = [
+        (title, text.encode(errors="backslashreplace").decode()) for title, text in report.sections
+    ]
+    return report
