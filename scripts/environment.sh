@@ -30,4 +30,6 @@ prepare() {
         )
         cp "$root/pyproject.toml" "$stamp"
     fi
+    # As a real install does. Python may have been told not to, and would compile at every start.
+    python -m compileall -q "$root/app"
 }

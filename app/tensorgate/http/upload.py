@@ -35,13 +35,14 @@ class Uploads:
             self._check_size(int(promised), limit, json_length)
 
         parts = BodyParts(json_length)
+        inflated = []  # Joined last, so that one which swells past the limit costs no more.
         while True:
             message = await exchange.receive()
             if message["type"] == "http.disconnect":
                 raise HungUp("the caller left during the upload")
             if inflater:
                 async for piece in inflater.feed(message.get("body", b"")):
-                    parts.add(self._admit(exchange, piece, limit, json_length))
+                    inflated.append(self._admit(exchange, piece, limit, json_length))
             else:
                 parts.add(self._admit(exchange, message.get("body", b""), limit, json_length))
             if not message.get("more_body"):
@@ -49,6 +50,8 @@ class Uploads:
             self._exchanges.note_progress(exchange, monotonic())
         if inflater:
             inflater.finish()
+        for piece in inflated:
+            parts.add(piece)
         return parts.body()
 
     def _admit(
