@@ -8,7 +8,7 @@ from unittest.mock import patch
 import pytest
 
 from tensorgate.protocols import tf_predict, v2_infer
-from tensorgate.tensors import number_blocks
+from tensorgate.tensors import list_blocks
 from tests.protocols.calls import body, model, outcome
 
 ROUNDS = 4000
@@ -65,9 +65,9 @@ def test_mutated_bodies(seed):
             sent = body(document, with_other_bytes(binary, rng))
         else:
             sent = body(with_other_bytes(body(document).json, rng), binary)
-        with patch.object(number_blocks, "AVAILABLE", False):
+        with patch.object(list_blocks, "AVAILABLE", False):
             general = outcome(dialect, sent, MODEL)
-        with patch.object(number_blocks, "SHORTEST_BLOCK", 8):
+        with patch.object(list_blocks, "SHORTEST_BLOCK", 8):
             tuned = outcome(dialect, sent, MODEL)
         if isinstance(general, str):
             for message in (general, tuned):

@@ -13,12 +13,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tensorgate.protocols import tf_predict, v2_infer
-from tensorgate.tensors import json_reader, number_blocks
+from tensorgate.tensors import json_reader, list_blocks
 from tensorgate.tensors.datatypes import DATATYPES
 from tests.protocols.calls import body, model, outcome
 from tests.support import ROOT
 
-pytestmark = pytest.mark.skipif(not number_blocks.AVAILABLE, reason="needs pysimdjson")
+pytestmark = pytest.mark.skipif(not list_blocks.AVAILABLE, reason="needs pysimdjson")
 
 NUMERIC = [name for name, datatype in DATATYPES.items() if datatype.kind in ("integer", "float")]
 EDGES = [
@@ -93,9 +93,9 @@ def requests(draw):
 
 
 def assert_readers_agree(dialect, text, description, shortest_block):
-    with patch.object(number_blocks, "AVAILABLE", False):
+    with patch.object(list_blocks, "AVAILABLE", False):
         general = outcome(dialect, body(text), description)
-    with patch.object(number_blocks, "SHORTEST_BLOCK", shortest_block):
+    with patch.object(list_blocks, "SHORTEST_BLOCK", shortest_block):
         assert outcome(dialect, body(text), description) == general
 
 

@@ -8,7 +8,7 @@ from tensorgate.inference import Tensors
 from tensorgate.tensors import b64
 from tensorgate.tensors.datatypes import DATATYPES
 from tensorgate.tensors.json_document import describe
-from tensorgate.tensors.number_blocks import NumberBlock, Unsure
+from tensorgate.tensors.list_blocks import ListBlock, Unsure
 from tensorgate.tensors.table import Table, read_plainly
 from tensorgate.wording import counted, listing, quote
 
@@ -25,7 +25,7 @@ def read_table(value: Any, key: str, table: Table) -> Tensors:
         columns = _columns_of_objects(value, key, table)
     elif len(table.specs) == 1:
         columns = dict.fromkeys(table.specs, value)
-    elif table.is_numeric and (type(value) is NumberBlock or _are_rows(value, table)):
+    elif table.is_numeric and (type(value) is ListBlock or _are_rows(value, table)):
         return table.arrange({key: read_plainly(value, key, DATATYPES["FP64"])})
     else:
         columns = _columns_of_lists(value, key, table)
@@ -59,7 +59,7 @@ def _columns_of_objects(rows: list[Any], key: str, table: Table) -> dict[str, An
     for index, row in enumerate(rows):
         if type(row) is not dict or row.keys() != names:
             raise InvalidInput(f"{key}[{index}]: {_unlike_first(row, list(names), table)}")
-    if NumberBlock in set(map(type, chain.from_iterable(map(dict.values, rows)))):
+    if ListBlock in set(map(type, chain.from_iterable(map(dict.values, rows)))):
         raise Unsure
     if not table.matrix and names and all(map(_is_several, rows[0].values())):
         blocks = [_block(row, f"{key}[{index}]") for index, row in enumerate(rows)]

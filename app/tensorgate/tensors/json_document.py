@@ -8,9 +8,9 @@ from typing import Any, TypeVar
 import numpy as np
 
 from tensorgate.errors import InvalidInput
-from tensorgate.tensors import number_blocks
+from tensorgate.tensors import list_blocks
 from tensorgate.tensors.limits import MAX_NESTING
-from tensorgate.tensors.number_blocks import NumberBlock, Unsure
+from tensorgate.tensors.list_blocks import ListBlock, Unsure
 from tensorgate.wording import counted, listing, quote, shorten
 
 T = TypeVar("T")
@@ -25,11 +25,11 @@ def read_document(body: bytes, interpret: Callable[[dict[str, Any]], T]) -> T:
     """Parse a JSON object and return what `interpret` makes of it.
 
     `interpret` may run twice, so it must have no side effects. In its first run long arrays are
-    `NumberBlock`s, which it passes to `read_tensor` or `describe` like any other value.
+    `ListBlock`s, which it passes to `read_tensor` or `describe` like any other value.
     """
     if len(body) >= _LARGE_BODY and gc.isenabled():
         return _read_with_gc_paused(body, interpret)
-    if number_blocks.AVAILABLE and len(body) >= number_blocks.SHORTEST_BLOCK:
+    if list_blocks.AVAILABLE and len(body) >= list_blocks.SHORTEST_BLOCK:
         try:
             return _read_tuned(body, interpret)
         except Unsure:
@@ -50,7 +50,7 @@ def _read_with_gc_paused(body: bytes, interpret: Callable[[dict[str, Any]], T]) 
 
 
 def _read_tuned(body: bytes, interpret: Callable[[dict[str, Any]], T]) -> T:
-    envelope, blocks = number_blocks.lift(body)
+    envelope, blocks = list_blocks.lift(body)
     unplaced = blocks[::-1]
 
     def constant(token: str) -> object:
@@ -79,10 +79,10 @@ def parse_object(body: bytes) -> dict[str, Any]:
 def _parse_if_plain(body: bytes) -> dict[str, Any] | None:
     """simdjson is faster, and either agrees or refuses: NaN, say, or an integer past 64 bits."""
     # It miscounts lists of millions, and the general reader must measure deep nesting.
-    if not number_blocks.AVAILABLE or len(body) >= _LARGE_BODY or _openers(body) > MAX_NESTING:
+    if not list_blocks.AVAILABLE or len(body) >= _LARGE_BODY or _openers(body) > MAX_NESTING:
         return None
     try:
-        document = number_blocks.parser_for(len(body)).parse(body, True)
+        document = list_blocks.parser_for(len(body)).parse(body, True)
     except (ValueError, RuntimeError):
         return None
     return document if type(document) is dict else None
@@ -141,12 +141,12 @@ def _syntax_error(error: json.JSONDecodeError) -> str:
 
 
 def is_list(value: object) -> bool:
-    return type(value) is list or type(value) is NumberBlock
+    return type(value) is list or type(value) is ListBlock
 
 
 def describe(value: object) -> str:
     """Name a JSON value in a few words, for the "got ..." of a message."""
-    if isinstance(value, NumberBlock):
+    if isinstance(value, ListBlock):
         raise Unsure
     if isinstance(value, list):
         return f"a list of {counted(len(value), 'item')}"

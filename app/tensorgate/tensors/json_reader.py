@@ -17,7 +17,7 @@ from tensorgate.tensors import b64
 from tensorgate.tensors.datatypes import Array, Datatype
 from tensorgate.tensors.json_document import describe
 from tensorgate.tensors.limits import MAX_RANK, check_rank
-from tensorgate.tensors.number_blocks import NumberBlock, Unsure
+from tensorgate.tensors.list_blocks import ListBlock, Unsure
 from tensorgate.wording import counted, quote
 
 _PYTHON_TYPES: dict[str, set[type]] = {"bool": {bool}, "integer": {int}, "float": {int, float}}
@@ -37,7 +37,7 @@ class BadElement(Exception):
 
 def read_tensor(value: Any, name: str, datatype: Datatype, null_is_nan: bool = False) -> Array:
     """Make an array whose shape is the nesting of `value`."""
-    if type(value) is NumberBlock:
+    if type(value) is ListBlock:
         return value.read(datatype)
     shape, items = flatten(value, name)
     return read_items(items, shape, name, datatype, null_is_nan)
@@ -63,7 +63,7 @@ def read_items(
 
 def read_rows(rows: list[Any], name: str, datatype: Datatype) -> Array:
     """Stack values gathered from separate objects along a new first axis."""
-    if NumberBlock not in set(map(type, rows)):
+    if ListBlock not in set(map(type, rows)):
         return read_tensor(rows, name, datatype)
     try:
         stacked = np.stack([read_tensor(row, name, datatype) for row in rows])

@@ -14,7 +14,7 @@ import numpy as np
 from tensorgate.errors import InvalidInput
 from tensorgate.tensors.datatypes import BY_DTYPE, DATATYPES, Array, Datatype
 from tensorgate.tensors.json_reader import flatten, read_items
-from tensorgate.tensors.number_blocks import NumberBlock, Unsure
+from tensorgate.tensors.list_blocks import ListBlock, Unsure
 from tensorgate.tensors.spec import TensorSpec, fits, shape_mismatch
 from tensorgate.wording import counted, listing, quote, unknown
 
@@ -35,7 +35,7 @@ def natural_datatype(items: list[Any]) -> Datatype:
 
 def read_cells(value: Any, name: str, datatype: Datatype) -> Array:
     """As `read_tensor`, but null is missing. Integers and booleans with a gap become FP64."""
-    if type(value) is NumberBlock:
+    if type(value) is ListBlock:
         return value.read(datatype)
     shape, items = flatten(value, name)
     return _read_cells(items, shape, name, datatype)
@@ -92,7 +92,7 @@ class Table:
         spec = self.spec(name)
         if spec.name not in self.untyped and spec.datatype in ("FP64", "BYTES"):
             return read_plainly(value, name, DATATYPES[spec.datatype])
-        if type(value) is NumberBlock:
+        if type(value) is ListBlock:
             raise Unsure  # It cannot tell 1 from 1.0.
         shape, items = flatten(value, name)
         datatype = natural_datatype(items)
@@ -167,7 +167,7 @@ class Table:
 
 def read_plainly(value: Any, name: str, datatype: Datatype) -> Array:
     """Read FP64 or BYTES. To a tabular model, true and false are the numbers 1 and 0."""
-    if type(value) is NumberBlock:
+    if type(value) is ListBlock:
         return value.read(datatype)
     shape, items = flatten(value, name)
     if datatype is _FP64 and bool in set(map(type, items)):

@@ -38,7 +38,7 @@ class Unsure(Exception):
     """The general reader has to decide."""
 
 
-class NumberBlock:
+class ListBlock:
     """A member's value: unparsed text that starts like an array of numbers, or plain strings."""
 
     __slots__ = ("_body", "_end", "_start", "_strings", "was_read")
@@ -113,14 +113,14 @@ def _narrow(values: Array, datatype: Datatype) -> Array:
         return values.astype(datatype.dtype)
 
 
-def lift(body: bytes) -> tuple[bytes, list[NumberBlock]]:
+def lift(body: bytes) -> tuple[bytes, list[ListBlock]]:
     """Return the body with a placeholder for each long array, and those arrays.
 
     A match may lie inside a string. The caller finds that out when the parser meets fewer
     placeholders than there are blocks, which is why the body may hold none of its own.
     """
     pieces: list[bytes] = []
-    blocks: list[NumberBlock] = []
+    blocks: list[ListBlock] = []
     copied = position = next_key = too_short = 0
     while match := _MEMBER.search(body, position):
         start = match.start(1)
@@ -138,7 +138,7 @@ def lift(body: bytes) -> tuple[bytes, list[NumberBlock]]:
             end = body.rfind(b"]", start, position) + 1
         if end - start >= SHORTEST_BLOCK:
             pieces.append(body[copied:start])
-            blocks.append(NumberBlock(body, start, end, strings))
+            blocks.append(ListBlock(body, start, end, strings))
             copied = end
         elif (too_short := too_short + 1) > _PATIENCE * (len(blocks) + 1):
             raise Unsure
