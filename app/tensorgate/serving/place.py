@@ -44,6 +44,6 @@ def open_place(location: Path | str, settings: Settings) -> Place:
     """A string is a URL. This asks nothing of the network, so the port can open first."""
     if isinstance(location, Path):
         return LocalPlace(location)
-    from tensorgate.serving.remote_place import RemotePlace
+    from tensorgate.serving.remote.place import RemotePlace
 
     return RemotePlace(location, settings)

@@ -14,7 +14,7 @@ from tensorgate.runtimes.triton.config import TritonModel
 from tensorgate.status import State
 
 if TYPE_CHECKING:
-    from tensorgate.serving.download import Download
+    from tensorgate.serving.remote.download import Download
 
 
 @dataclass(frozen=True, slots=True)

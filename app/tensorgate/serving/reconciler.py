@@ -18,7 +18,7 @@ from tensorgate.serving.tasks import Tasks
 from tensorgate.status import TRANSITIONS, State, VersionStatus
 
 if TYPE_CHECKING:
-    from tensorgate.serving.download import Download
+    from tensorgate.serving.remote.download import Download
 
 log = logging.getLogger("tensorgate")
 

@@ -11,12 +11,12 @@ from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
 from tensorgate.errors import ConfigError, LoadFailure
-from tensorgate.serving import hub_rules
-from tensorgate.serving.download import Download
 from tensorgate.serving.fingerprint import SNAPSHOT_SUFFIX, is_companion
 from tensorgate.serving.layout import is_number, model_folder
-from tensorgate.serving.outline import Outline
 from tensorgate.serving.plan import Load, Wanted
+from tensorgate.serving.remote import hub_rules
+from tensorgate.serving.remote.download import Download
+from tensorgate.serving.remote.outline import Outline
 from tensorgate.serving.repository import file_to_load
 from tensorgate.settings import Settings
 from tensorgate.storage.cache import Cache, digest
