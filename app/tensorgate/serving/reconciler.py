@@ -5,7 +5,6 @@ import itertools
 import logging
 import time
 from collections import Counter
-from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Protocol
 
@@ -13,9 +12,10 @@ from tensorgate.errors import LoadFailure
 from tensorgate.inference import Description
 from tensorgate.logs import fields
 from tensorgate.runtimes.faults import as_load_failure
-from tensorgate.serving.plan import Actual, Load, Wanted, absent_versions, plan
+from tensorgate.serving.plan import Actual, Load, Wanted, plan
 from tensorgate.serving.tasks import Tasks
-from tensorgate.status import TRANSITIONS, State, VersionStatus
+from tensorgate.serving.view import LoadStatus, ModelView, problems, statuses
+from tensorgate.status import TRANSITIONS, State
 
 if TYPE_CHECKING:
     from tensorgate.serving.remote.download import Download
@@ -24,18 +24,7 @@ log = logging.getLogger("tensorgate")
 
 _REMEMBERED_VERSIONS = 32
 _LONGEST_DOWNLOAD_PAUSE_S = 30
-_ENDED = (State.RETIRED, State.FAILED)
 _CHANGING = (State.LOADING, State.LOADED)
-_SHOWN_FIRST = [State.SERVING, *_CHANGING, State.FAILED, State.UNLOADING, State.RETIRED]
-
-
-@dataclass(frozen=True, slots=True)
-class ModelView:
-    """What every worker is told about one model. Loads are known by their serial numbers."""
-
-    serving: Mapping[int, int] = field(default_factory=dict)
-    labels: Mapping[str, int] = field(default_factory=dict)
-    statuses: tuple[VersionStatus, ...] = ()
 
 
 class Fleet(Protocol):
@@ -97,7 +86,7 @@ class Reconciler:
         model.wanted = wanted
         model.retried = Counter({load: model.retried[load] for load in wanted.loads})
         model.failed_downloads = Counter({x: model.failed_downloads[x] for x in wanted.loads})
-        for problem in _problems(wanted).values():
+        for problem in problems(wanted).values():
             log.error("model %r: %s", name, problem)
         for load, record in list(model.records.items()):
             if record.state is State.FAILED and (retry or load not in wanted.loads):
@@ -168,7 +157,8 @@ class Reconciler:
             del records[load]
         serving = {version: records[load].serial for version, load in step.serve.items()}
         has_arrived = bool(serving.items() - model.view.serving.items())
-        model.view = ModelView(serving, step.labels, _statuses(model))
+        loads = [LoadStatus(load.version, x.state, x.failure) for load, x in records.items()]
+        model.view = ModelView(serving, step.labels, statuses(model.wanted, loads))
         self._fleet.publish(name, model.view)
         self._changed.set()
         if has_arrived:  # An ensemble that failed for want of this version may load now.
@@ -274,40 +264,3 @@ class Reconciler:
         older = "the old copy of " if version in self._models[name].view.serving else ""
         log.info("unloaded %s%r version %d", older, name, version)
         self._advance(record.load.name)
-
-
-def _problems(wanted: Wanted) -> dict[int | None, str]:
-    """What is wrong with the model's files, by the version that it concerns."""
-    if wanted.problem:
-        return {None: wanted.problem}
-    return {
-        version: f"version {version} is named in the model's config, but has no folder"
-        for version in absent_versions(wanted)
-    }
-
-
-def _statuses(model: _Model) -> tuple[VersionStatus, ...]:
-    """One row for each version, though it may have several loads."""
-    states: dict[int, State] = {}
-    failures: dict[int, LoadFailure] = {}
-    for record in sorted(model.records.values(), key=lambda x: _SHOWN_FIRST.index(x.state)):
-        states.setdefault(record.load.version, record.state)
-        if record.failure:
-            failures[record.load.version] = record.failure
-    for version, problem in _problems(model.wanted).items():
-        live = [number for number, state in states.items() if state not in _ENDED]
-        for number in [version] if version is not None else live or [max(states, default=1)]:
-            failures[number] = LoadFailure(
-                problem, code="INVALID_ARGUMENT" if version is None else "NOT_FOUND"
-            )
-            if number not in live:
-                states[number] = State.FAILED
-    return tuple(_status(x, state, failures.get(x)) for x, state in sorted(states.items()))
-
-
-def _status(version: int, state: State, failure: LoadFailure | None) -> VersionStatus:
-    if failure is None:
-        return VersionStatus(version, state)
-    # File names and exceptions may hold lone surrogates, which JSON writers refuse.
-    reason = str(failure).encode(errors="replace").decode()
-    return VersionStatus(version, state, reason, failure.code)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from tensorgate.errors import InvalidInput, NotFound, Unavailable
 from tensorgate.inference import Address
-from tensorgate.serving.reconciler import ModelView
+from tensorgate.serving.view import ModelView
 from tensorgate.status import State, VersionStatus
 from tensorgate.wording import quote, shorten, unknown
 

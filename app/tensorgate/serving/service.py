@@ -13,11 +13,11 @@ from tensorgate.serving.controller import Control
 from tensorgate.serving.job_queue import Job
 from tensorgate.serving.nested_calls import NestedCalls
 from tensorgate.serving.plan import Load
-from tensorgate.serving.reconciler import ModelView
 from tensorgate.serving.routing import RoutingTable, StillLoading
 from tensorgate.serving.stream import Stream
 from tensorgate.serving.tasks import Tasks
 from tensorgate.serving.version import Version
+from tensorgate.serving.view import ModelView
 from tensorgate.settings import Settings
 from tensorgate.status import State
 from tensorgate.wording import quote

@@ -28,9 +28,9 @@ from tensorgate.serving.controller import Controller
 from tensorgate.serving.fingerprint import fingerprint
 from tensorgate.serving.link import Link, LinkClosed
 from tensorgate.serving.plan import Load
-from tensorgate.serving.reconciler import ModelView
 from tensorgate.serving.repository import Source
 from tensorgate.serving.tasks import Tasks
+from tensorgate.serving.view import ModelView
 from tensorgate.settings import Settings
 
 log = logging.getLogger("tensorgate")

@@ -11,8 +11,8 @@ from time import monotonic
 from typing import Any
 
 from tensorgate.serving import metrics
-from tensorgate.serving.reconciler import ModelView
 from tensorgate.serving.service import Service
+from tensorgate.serving.view import ModelView
 
 _SHOWN = {metrics.REQUESTS, metrics.REQUEST_TIME, metrics.BATCH_ROWS, metrics.QUEUE_DEPTH}
 _installed_version = cache(version)
