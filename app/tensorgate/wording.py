@@ -36,5 +36,9 @@ def suggestion(name: str, known: Iterable[str]) -> str:
     return f" (did you mean {quote(by_folded[close[0]])}?)" if close else ""
 
 
+def how_to_install(extra: str) -> str:
+    return f"in Tensorgate's source folder, run: pip install '.[{extra}]'"
+
+
 def unknown(noun: str, name: str, known: Collection[str], owner: str = "the model") -> str:
     return f"unknown {noun} {quote(name)}{suggestion(name, known)}; {owner} has {listing(known)}"

@@ -15,7 +15,7 @@ from tensorgate import errors
 from tensorgate.errors import Fault, LoadFailure, ModelFailure
 from tensorgate.inference import DEFAULT_SIGNATURE, Description, Request, Signature, Tensors
 from tensorgate.runtimes.base import ModelSource, Runtime
-from tensorgate.runtimes.saved_model_warmup import read_warmup_records
+from tensorgate.runtimes.saved_model_warmup import WARMUP_FILE, read_warmup_records
 from tensorgate.tensors.datatypes import BY_DTYPE
 from tensorgate.tensors.spec import TensorSpec, fits, shape_mismatch
 from tensorgate.wording import quote, shorten
@@ -32,7 +32,6 @@ from tensorflow.core.protobuf.config_pb2 import CallableOptions
 tf.get_logger().setLevel(logging.ERROR)  # It calls the loader that we need deprecated.
 log = logging.getLogger("tensorgate")
 
-_WARMUP_FILE = "assets.extra/tf_serving_warmup_requests"
 _VARIABLES_INDEX = "variables/variables.index"
 _NODE_MARKUP = re.compile(r"^\s*\[\[.*\]\]$", re.MULTILINE)
 _INTERNAL_PREFIX = "__saved_model_"
@@ -67,8 +66,8 @@ class SavedModelRuntime(Runtime):
                 raise
             raise LoadFailure(f"{folder} has no {_VARIABLES_INDEX}", code="NOT_FOUND") from error
         self.description = self._describe(meta_graph.signature_def)
-        if options.warmup_passes and (folder / _WARMUP_FILE).exists():
-            self.warmups = _warmups(str(folder / _WARMUP_FILE), options.warmup_passes)
+        if options.warmup_passes and (folder / WARMUP_FILE).exists():
+            self.warmups = _warmups(str(folder / WARMUP_FILE), options.warmup_passes)
 
     def _describe(self, definitions: Any) -> Description:
         signatures, unusable = {}, {}
@@ -189,7 +188,7 @@ def _warmups(file: str, passes: int) -> list[tuple[str, Request]]:
     except (ValueError, tf.errors.OpError) as error:
         raise LoadFailure(f"{file}: {_message(error)}") from None
     return [
-        (f"{_WARMUP_FILE}: record {number}", request)
+        (f"{WARMUP_FILE}: record {number}", request)
         for number, requests in enumerate(records, 1)
         for request in requests * passes
     ]

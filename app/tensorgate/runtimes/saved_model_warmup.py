@@ -7,6 +7,8 @@ from tensorgate.inference import DEFAULT_SIGNATURE, Request
 from tensorgate.protobuf_wire import fields, find
 from tensorgate.tensors.datatypes import Array, object_array
 
+WARMUP_FILE = "assets.extra/tf_serving_warmup_requests"
+
 _MOST_RECORDS = 1000  # TF-Serving's limit
 
 _CLASSIFY, _REGRESS, _MULTI_INFERENCE, _PREDICT, _PREDICT_STREAMED = 2, 3, 4, 6, 7

@@ -1,4 +1,4 @@
-"""Blocking work that may wait on a network for as long as it likes."""
+"""Blocking work that may never end, such as a download or a model's `load`."""
 
 import asyncio
 import threading

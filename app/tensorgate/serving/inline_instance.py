@@ -7,13 +7,12 @@ makes in `load` then has to belong to the loop that runs `predict`.
 import asyncio
 import contextlib
 import math
-import threading
-from collections.abc import Callable, Coroutine
-from concurrent.futures import Future
+from collections.abc import Coroutine
 from time import monotonic
 from typing import Any, TypeVar
 
 from tensorgate.runtimes.faults import as_load_failure
+from tensorgate.serving.background import in_background
 from tensorgate.serving.instance import Instance
 from tensorgate.serving.job_queue import Job
 from tensorgate.serving.loaded_model import Driver, LoadedModel
@@ -33,7 +32,7 @@ class InlineInstance(Instance):
         owner, failure = self._owner, None
         server = self.desk.backchannel(may_block=False)
         try:
-            model = await _on_a_thread(lambda: LoadedModel(self._setup, server))
+            model = await in_background(lambda: LoadedModel(self._setup, server))
             try:
                 self._is_async = model.is_async
                 self._started.set_result(await _where_it_belongs(model, model.start()))
@@ -85,19 +84,4 @@ def _cancel_with(task: asyncio.Task[None], job: Job) -> None:
 
 
 async def _where_it_belongs(model: LoadedModel, work: Coroutine[Any, Any, T]) -> T:
-    return await (work if model.is_async else _on_a_thread(lambda: Driver(model).run(work)))
-
-
-async def _on_a_thread(work: Callable[[], T]) -> T:
-    """Unlike an executor's, this thread is a daemon, so a hung load cannot block the exit."""
-    future: Future[T] = Future()
-    future.set_running_or_notify_cancel()
-
-    def run() -> None:
-        try:
-            future.set_result(work())
-        except BaseException as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return await asyncio.wrap_future(future)
+    return await (work if model.is_async else in_background(lambda: Driver(model).run(work)))
