@@ -5,7 +5,7 @@ from http.client import HTTPResponse
 
 import pytest
 
-from tests.gates import RAISE, Gate, metric, outputs, predict_later, wait_for_queue
+from tests.gates import RAISE, Gate, metric, outputs, predict_later, tensor, wait_for_queue
 from tests.http.fixtures import (
     ECHO,
     INFER,
@@ -19,6 +19,14 @@ from tests.http.fixtures import (
 )
 from tests.support import Server, eventually, write_model
 
+COUNT = """
+class Count(Model):
+    inputs = [TensorSpec("x", "INT64", [1])]
+    outputs = [TensorSpec("y", "INT64", [-1])]
+
+    def predict(self, inputs):
+        return {"y": np.arange(inputs["x"][0])}
+"""
 ONE = b"\0\0\x80?"
 BINARY = json.dumps(
     {
@@ -35,12 +43,13 @@ def gate(tmp_path_factory):
     gate = Gate(tmp_path_factory.mktemp("express") / "models")
     gate.write()
     write_model(gate.repository, "echo", ECHO)
+    write_model(gate.repository, "count", COUNT)
     return gate
 
 
 @pytest.fixture(scope="module")
 def server(gate):
-    with Server(gate.folder, gate.repository, "--max-json-size=1000") as server:
+    with Server(gate.folder, gate.repository, "--max-json-size=210000") as server:
         yield server
 
 
@@ -55,7 +64,7 @@ def server(gate):
         (400, INFER, ONE, {JSON_LENGTH: 5}),
         (400, PREDICT, "{", {}),
         (404, PREDICT.replace("echo", "other"), "{}", {}),
-        (413, PREDICT, json.dumps(ROWS) + " " * 1000, {}),
+        (413, PREDICT, json.dumps(ROWS) + " " * 210_000, {}),
         (500, "/v1/models/m:predict", json.dumps({"inputs": {"x": [RAISE]}}), {}),
     ],
     ids=lambda value: value if isinstance(value, int) else "",
@@ -80,20 +89,46 @@ def test_the_lane_and_the_app_give_the_same(server, status, path, body, headers)
     assert metric(server, "held_bytes") == 0
 
 
+def outlast_the_lane(server):
+    """While the model is held. By this request's end, those before it have left the lane."""
+    reply = server.infer("m", inputs=[tensor("x", [8])], parameters={"timeout": 400_000})
+    assert reply.status_code == 504
+
+
 def test_a_request_that_is_handed_over_runs_once(server, gate):
     gate.forget()
     with gate.held(server) as (held,):
         waiting = predict_later(server, "m", [7])
         wait_for_queue(server, "m", 1)
-        # This one is in the lane for longest, and by its end the others have left it.
-        hurried = {"name": "x", "datatype": "INT64", "shape": [1], "data": [8]}
-        assert (
-            server.infer("m", inputs=[hurried], parameters={"timeout": 400_000}).status_code == 504
-        )
+        outlast_the_lane(server)
         assert metric(server, "held_bytes") > 0
     assert outputs(held.reply())["y"] == [-1]
     assert outputs(waiting.reply())["y"] == [7]
     assert gate.calls() == [[-1], [7]]
+    assert metric(server, "held_bytes") == 0
+
+
+def test_a_hang_up_withdraws_a_request_whose_body_came_in_long_pieces(server, gate):
+    gate.forget()
+    body = json.dumps({"inputs": {"x": [7]}}).encode() + b" " * 200_000
+    with gate.held(server) as (held,):
+        with connect(server) as connection:
+            connection.sendall(head("/v1/models/m:predict", {"Content-Length": len(body)}))
+            connection.sendall(body[:100_000])
+            metric(server, "held_bytes")  # By this reply, the server has read the first piece.
+            connection.sendall(body[100_000:])
+            wait_for_queue(server, "m", 1)
+            outlast_the_lane(server)
+        wait_for_queue(server, "m", 0)
+    assert outputs(held.reply())["y"] == [-1]
+    assert gate.calls() == [[-1]]
+
+
+def test_a_reply_too_long_for_the_lane_arrives_whole(server):
+    reply = server.predict("count", inputs=[200_000])
+    assert len(reply.content) > 1 << 20
+    assert reply.json() == {"outputs": list(range(200_000))}
+    eventually(lambda: metric(server, "requests_total", model="count", status=200) == 1)
     assert metric(server, "held_bytes") == 0
 
 

@@ -89,7 +89,10 @@ class Connection(asyncio.Protocol):
     def shutdown(self) -> None:
         """Close now, or after the reply that is under way."""
         if self._unanswered:
-            self._unanswered[0].keep_alive = False
+            cycle = self._unanswered[0]
+            cycle.keep_alive = False
+            if cycle.trip:  # The lane can neither close a connection nor be interrupted.
+                cycle.trip.hand_over()
         else:
             self.transport.close()
 

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 _MOST_UNREAD = 1 << 20
 _LONGEST_COPY = 64 << 10
+_LONGEST_SINGLE_WRITE = 1 << 20
 _STATUS_LINES = {
     status.value: f"HTTP/1.1 {status.value} {status.phrase}\r\n".encode() for status in HTTPStatus
 }
@@ -60,8 +61,10 @@ class Cycle:
         self.was_in_lane = self._is_read = self._is_chunked = False
         self._head = b""
 
-    def leave_lane(self, progress: Scope) -> None:
+    def leave_lane(self, progress: Scope, is_body_used: bool) -> None:
         self.trip = None
+        if is_body_used:  # The app then gets it empty, in one message.
+            self._chunks, self._unread = [], 0
         self.prepare_for_app("POST", "1.1")
         self.scope.update(progress)
         self.was_in_lane = True
@@ -70,7 +73,7 @@ class Cycle:
     def reply_at_once(self, headers: bytes, body: bytes) -> bool:
         """For the express lane: a whole reply of status 200. False if that is no simple matter."""
         connection = self._connection
-        is_simple = self.keep_alive and len(body) <= _MOST_UNREAD and connection.has_room.is_set()
+        is_simple = len(body) <= _LONGEST_SINGLE_WRITE and connection.has_room.is_set()
         if not is_simple or connection.transport.is_closing():
             return False
         (date,) = connection.server.default_headers

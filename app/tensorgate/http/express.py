@@ -97,7 +97,7 @@ class Trip:
 
     def submit(self, data: bytes) -> None:
         """Nothing has happened yet if this fails, so the handler can find the same fault."""
-        if not self._cycle.trip:  # The caller has left.
+        if not self._cycle.trip:  # It was handed over meanwhile.
             return
         try:
             self._submitted = submitted = self._decode_and_queue(data)
@@ -134,6 +134,7 @@ class Trip:
         submitted, lane, (dialect, address) = self._submitted, self._lane, self._route
         if submitted is None:  # It was handed over.
             return
+        reply = None
         try:
             outputs = future.result()
             if type(outputs) is not dict or is_large(outputs):
@@ -142,6 +143,7 @@ class Trip:
             ended_at = monotonic()
             self._send(reply)
         except Exception:
+            submitted.reply = reply
             self.hand_over()
             return
         self._leave()
@@ -162,7 +164,8 @@ class Trip:
     def hand_over(self) -> None:
         submitted = self._submitted
         self._leave()
-        self._cycle.leave_lane({STARTED_AT: self.started_at, SUBMITTED: submitted})
+        progress = {STARTED_AT: self.started_at, SUBMITTED: submitted}
+        self._cycle.leave_lane(progress, is_body_used=submitted is not None)
 
     def _leave(self) -> None:
         self._lane.trips.remove(self)
@@ -172,4 +175,4 @@ class Trip:
 
 
 class _NotForThisLane(Exception):
-    pass
+    """Only the handler can go on from here."""

@@ -51,6 +51,8 @@ class Submitted:
     uploaded_at: float
     allowed_s: float
     size: int
+    reply: Reply | None = None
+    """Set if the lane has encoded it, and could not send it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,11 +91,10 @@ class Inference:
         try:
             if isinstance(address, Fault):
                 raise address
-            if scope.get(SUBMITTED):
-                version, call, queued = await self._take_over(scope.pop(SUBMITTED), exchange)
+            if queued := scope.pop(SUBMITTED, None):
+                version, call = await self._take_over(queued, exchange)
             else:
                 version, call = await self._decode(dialect, address, exchange, headers)
-                queued = None
             if dialect is V2_GENERATE_STREAM:
                 stream = await self._service.open_stream(address, version, call.request)
                 events = EventStream(send, identity)
@@ -126,10 +127,8 @@ class Inference:
         else:
             await events.end(None if events.is_complete else message)
 
-    async def _take_over(
-        self, submitted: Submitted, exchange: Exchange
-    ) -> tuple[Version, Call, Job | None]:
-        if (await exchange.receive())["type"] == "http.disconnect":  # Or it is the body, once more.
+    async def _take_over(self, submitted: Submitted, exchange: Exchange) -> tuple[Version, Call]:
+        if (await exchange.receive())["type"] == "http.disconnect":  # Or it is the body's end.
             submitted.job.future.cancel()
             submitted.version.queue.withdraw(submitted.job)
             raise HungUp("the caller left")
@@ -137,7 +136,7 @@ class Inference:
         exchange.allow(submitted.allowed_s, submitted.uploaded_at)
         exchange.held = submitted.size
         self._service.held_bytes += submitted.size
-        return submitted.version, submitted.call, submitted.job
+        return submitted.version, submitted.call
 
     async def _decode(
         self, dialect: Dialect, address: Address, exchange: Exchange, headers: dict[bytes, bytes]
@@ -156,11 +155,19 @@ class Inference:
         return version, call
 
     async def _answer(
-        self, dialect: Dialect, address: Address, version: Version, call: Call, job: Job | None
+        self,
+        dialect: Dialect,
+        address: Address,
+        version: Version,
+        call: Call,
+        queued: Submitted | None,
     ) -> tuple[Reply, Job | None]:
+        if queued and queued.reply:
+            return queued.reply, queued.job
         if dialect is V2_GENERATE and version.description.streams:
             stream = await self._service.open_stream(address, version, call.request)
             return call.reply(await _only_response(stream), address.name, stream.version), None
+        job = queued.job if queued else None
         version, job, outputs = await self._service.infer(address, version, call.request, job)
         number = version.load.version
         if not is_large(outputs):
