@@ -1,5 +1,6 @@
 """What crosses to a model's process and back arrives whole, and stays so."""
 
+import os
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,7 +11,7 @@ from hypothesis import strategies as st
 
 from tensorgate.inference import Request, SequenceStep
 from tensorgate.serving.channel import Channel
-from tensorgate.serving.children import memory_file
+from tensorgate.serving.children import blocking_pair, memory_file
 from tensorgate.serving.packing import pack_outcome, pack_request, unpack_outcome, unpack_request
 from tensorgate.tensors.datatypes import DATATYPES
 from tests.protocols.calls import exactly
@@ -19,7 +20,7 @@ from tests.tensors.test_round_trips import arrays
 
 @pytest.fixture(scope="module")
 def ends():
-    ours, theirs = socket.socketpair()
+    ours, theirs = blocking_pair()
     parent, child = Channel(ours, is_parent=True), Channel(theirs, is_parent=False)
     with ours, theirs, memory_file() as memory:
         parent.share(memory.fileno())
@@ -36,6 +37,17 @@ def test_a_request_keeps_every_field(ends, array):
     assert exactly(came.inputs["x"]) == exactly(array)
     assert came.inputs.pop("x").flags.carray
     assert came == Request({}, *rest)
+
+
+def test_a_default_timeout_that_a_model_sets_is_not_for_these_sockets():
+    socket.setdefaulttimeout(0.001)
+    try:
+        ours, theirs = blocking_pair()
+    finally:
+        socket.setdefaulttimeout(None)
+    with ours, theirs:
+        assert ours.gettimeout() is None
+        assert os.get_blocking(theirs.fileno())  # This is what a child inherits.
 
 
 def test_large_arrays_outlive_the_memory_that_carried_them(ends):

@@ -28,7 +28,7 @@ _BOOTSTRAP = (
 
 def spawn(module: str, *shared_fds: int) -> tuple[subprocess.Popen[bytes], socket.socket]:
     """Run `module.main(connection)` in a child, which dies when the calling thread ends."""
-    ours, theirs = socket.socketpair()
+    ours, theirs = blocking_pair()
     with theirs:
         arguments = [module, str(theirs.fileno()), str(os.getpid()), *map(str, sys.path)]
         try:
@@ -42,6 +42,14 @@ def spawn(module: str, *shared_fds: int) -> tuple[subprocess.Popen[bytes], socke
             ours.close()
             raise
     return process, ours
+
+
+def blocking_pair() -> tuple[socket.socket, socket.socket]:
+    """Even after a model in this process has called `socket.setdefaulttimeout`."""
+    pair = socket.socketpair()
+    for end in pair:
+        end.setblocking(True)
+    return pair
 
 
 def memory_file() -> BinaryIO:

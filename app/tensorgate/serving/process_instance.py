@@ -4,7 +4,6 @@ That thread alone uses the child, except that `abort` may kill it.
 """
 
 import logging
-import socket
 from collections import deque
 from concurrent.futures import Future
 from time import monotonic
@@ -13,7 +12,7 @@ from tensorgate.errors import DeadlineExceeded, Fault, LoadFailure, ModelFailure
 from tensorgate.inference import Description
 from tensorgate.logs import fields
 from tensorgate.runtimes.faults import as_load_failure
-from tensorgate.serving.children import STEADY_AFTER_S, backoff_s
+from tensorgate.serving.children import STEADY_AFTER_S, backoff_s, blocking_pair
 from tensorgate.serving.fingerprint import fingerprint
 from tensorgate.serving.instance import Owner
 from tensorgate.serving.job_queue import Job
@@ -70,7 +69,7 @@ class ProcessInstance(ThreadInstance):
     def _start_child(self) -> Description:
         owner = self._owner
         try:
-            ours, theirs = socket.socketpair()
+            ours, theirs = blocking_pair()
             self.desk = owner.open_desk(ours)
             with theirs:
                 self._child = ModelChild(self._setup, theirs, self._logging)
