@@ -1,5 +1,7 @@
 import asyncio
 import contextlib
+import errno
+import logging
 import os
 import socket
 
@@ -42,6 +44,20 @@ def _posts_stay_fresh(monkeypatch):
 def test_the_worker_with_fewer_connections_takes_the_next(monkeypatch, before, after):
     monkeypatch.setattr(acceptor, "_GIVE_WAY_S", 60)
     assert uvloop.run(spread(before, callers=8)) == after
+
+
+def test_callers_wait_while_descriptors_run_out_and_the_log_says_so_once(monkeypatch, caplog):
+    accept, failures = socket.socket.accept, [errno.EMFILE] * 3
+
+    def accept_in_the_end(listener):
+        if failures:
+            raise OSError(failures.pop(), "Too many open files")
+        return accept(listener)
+
+    monkeypatch.setattr(socket.socket, "accept", accept_in_the_end)
+    monkeypatch.setattr(acceptor, "log", logging.getLogger(__name__))
+    assert uvloop.run(spread((0, 0), callers=2, running=1)) == [2, 0]
+    assert caplog.text.count("Too many open files") == 1
 
 
 def test_a_worker_that_does_not_accept_holds_up_nobody():

@@ -8,6 +8,7 @@ that all of them share, and leaves a new one, for a moment, to a worker that has
 import asyncio
 import contextlib
 import logging
+import math
 import mmap
 import os
 import socket
@@ -21,6 +22,7 @@ log = logging.getLogger("tensorgate")
 _POST_EVERY_S = 0.1
 _FRESH_FOR_S = 0.25  # A worker that is stuck, draining or dead stops posting.
 _GIVE_WAY_S = 0.005
+_WARN_EVERY_S = 60.0
 
 
 class Board:
@@ -56,7 +58,9 @@ class Acceptor:
         self._loop = asyncio.get_running_loop()
         self._tasks = Tasks()
         self._opening = 0
+        self._warned_at = -math.inf
         self._awaited: list[float] = []
+        """The lower counts of other workers. While these change, those workers are accepting."""
         self._awaited_since = 0.0
         listener.setblocking(False)
         self._tick()
@@ -85,7 +89,9 @@ class Acceptor:
         except (BlockingIOError, ConnectionError):
             return
         except OSError as error:  # No descriptor is left, say. The next tick tries again.
-            log.warning("cannot accept a connection: %s", error)
+            if monotonic() - self._warned_at > _WARN_EVERY_S:
+                self._warned_at = monotonic()
+                log.warning("cannot accept a connection: %s", error)
             self._loop.remove_reader(self._listener.fileno())
             return
         self._opening += 1
