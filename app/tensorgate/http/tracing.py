@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 
 from tensorgate.errors import ConfigError
+from tensorgate.wording import how_to_install
 
 _ENDPOINT_VARIABLES = ("OTEL_EXPORTER_OTLP_ENDPOINT", "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT")
 
@@ -25,9 +26,7 @@ def is_wanted(setting: bool | None) -> bool:
     if setting is None:
         return any(map(os.environ.get, _ENDPOINT_VARIABLES)) and _is_installed()
     if setting and not _is_installed():
-        raise ConfigError(
-            "tracing needs OpenTelemetry; in Tensorgate's source folder, run: pip install '.[otel]'"
-        )
+        raise ConfigError(f"tracing needs OpenTelemetry; {how_to_install('otel')}")
     return setting
 
 

@@ -71,9 +71,8 @@ def decode(
 def _read_json(texts: list[bytes], known: _Meaning) -> Tensors:
     inputs = {}
     for index, (name, datatype, shape, count) in enumerate(known.inputs):
-        inputs[name] = read_items(orjson.loads(texts[index]), [count], name, datatype).reshape(
-            shape
-        )
+        flat = read_items(orjson.loads(texts[index]), [count], name, datatype)
+        inputs[name] = flat.reshape(shape)
     return inputs
 
 
@@ -83,18 +82,15 @@ def _read_binary(binary: bytearray, known: _Meaning) -> Tensors:
         size = count * datatype.dtype.itemsize
         inputs[name], left = read_binary(left[:size], name, datatype, shape), left[size:]
     if left:
-        raise ValueError
+        raise ValueError("bytes are left over")
     return inputs
 
 
 def _is_told_by_its_envelope(call: InferCall, text: bytes, list_count: int, body: Body) -> bool:
     """Whether the inputs are all binary, or all the lists that were cut out, and in that order."""
     request = call.request
-    if (
-        request.parameters
-        or request.sequence
-        or call.description.signature(request.signature).table
-    ):
+    table = call.description.signature(request.signature).table
+    if table or request.parameters or request.sequence:
         return False
     # With no escapes and one byte to a character, a key can be spelt in only one way.
     if (
