@@ -45,11 +45,6 @@ def site(tmp_path_factory):
 
 
 @pytest.fixture
-def server(site):
-    return site[0]
-
-
-@pytest.fixture
 def gate(site, tmp_path):
     gate = Gate(site[1], tmp_path.name)
     yield gate

@@ -74,11 +74,6 @@ def site(tmp_path_factory):
         yield server, gates
 
 
-@pytest.fixture
-def server(site):
-    return site[0]
-
-
 @pytest.fixture(params=[name_of(*kind) for kind in KINDS])
 def gate(site, request):
     return site[1][request.param]

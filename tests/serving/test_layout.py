@@ -1,5 +1,7 @@
 import pytest
+from fastapi.testclient import TestClient
 
+from tensorgate import create_app
 from tensorgate.runtimes.registry import FILE_NAMES, format_of
 from tensorgate.serving.layout import is_one_model, model_file, overlooked, why_no_model
 
@@ -103,7 +105,8 @@ def test_files_that_have_no_effect_are_named(tmp_path, files, notes):
     assert [x.removeprefix(f"{tmp_path}/") for x in overlooked(make(tmp_path, files))] == notes
 
 
-def test_the_server_logs_them(repository, serve):
-    server = serve(make(repository, "m/v1/model.py n/model.toml n/v3/model.py"))
-    assert "m, which holds no model: it holds 'v1'" in server.log
-    assert "v3 is ignored; name that version's folder 3" in server.log
+def test_the_server_logs_them(repository, caplog):
+    with TestClient(create_app(make(repository, "m/v1/model.py n/model.toml n/v3/model.py"))):
+        pass
+    assert "m, which holds no model: it holds 'v1'" in caplog.text
+    assert "v3 is ignored; name that version's folder 3" in caplog.text

@@ -1,4 +1,7 @@
-"""Each test holds the model in one call, lets requests gather, and reads the calls that follow."""
+"""What becomes of requests that wait: they are merged, or refused when there are too many.
+
+Each test holds the model in one call, lets requests gather, and reads the calls that follow.
+"""
 
 import pytest
 
@@ -9,6 +12,7 @@ from tests.gates import (
     REFUSE,
     Gate,
     Pending,
+    factor,
     infer_later,
     metric,
     outputs,
@@ -19,6 +23,7 @@ from tests.gates import (
 from tests.support import Server, eventually, write_model
 
 EXECUTIONS = ["thread", "process"]
+CRAMPED = {f"cramped-{execution}": execution for execution in EXECUTIONS}
 TOTAL = """
 class Total(Model):
     inputs = [TensorSpec("x", "INT64", [-1])]
@@ -33,9 +38,11 @@ class Total(Model):
 def site(tmp_path_factory):
     folder = tmp_path_factory.mktemp("batching")
     models = folder / "models"
-    gates = {name: Gate(models, name) for name in (*EXECUTIONS, "inline")}
+    gates = {name: Gate(models, name) for name in (*EXECUTIONS, "inline", *CRAMPED)}
     for name in EXECUTIONS:
         gates[name].write(2, f'max_batch_size = 4\nexecution = "{name}"')
+    for name, execution in CRAMPED.items():
+        gates[name].write(config=f'max_queue_size = 2\nexecution = "{execution}"')
     delayed = "max_batch_size = 3\nbatch_delay_ms = 60000\ntimeout_s = 600\n"
     gates["inline"].write(2, delayed + 'execution = "inline"')
     write_model(models, "total", TOTAL, config=delayed)
@@ -43,14 +50,18 @@ def site(tmp_path_factory):
         yield server, gates
 
 
-@pytest.fixture
-def server(site):
-    return site[0]
-
-
 @pytest.fixture(params=EXECUTIONS)
 def gate(site, request):
-    gate = site[1][request.param]
+    return afresh(site[1][request.param])
+
+
+@pytest.fixture(params=CRAMPED)
+def cramped(site, request):
+    """A model that does not batch, and whose queue holds two requests."""
+    return afresh(site[1][request.param])
+
+
+def afresh(gate):
     gate.forget()
     return gate
 
@@ -165,3 +176,38 @@ def test_a_delay_gathers_requests_until_the_batch_is_full(server, site):
 def test_outputs_without_a_row_for_each_row_are_not_split(server):
     pending = [predict_later(server, "total", [1, 2]), infer_later(server, "total", [10])]
     assert [outputs(request.reply())["y"] for request in pending] == [[3], [10]]
+
+
+def test_a_full_queue_refuses_with_retry_after_and_spares_other_models(server, cramped):
+    with cramped.held(server) as held:
+        queued = [predict_later(server, cramped.name, [value]) for value in (1, 2)]
+        wait_for_queue(server, cramped.name, 2)
+        for send in (predict_later, infer_later):
+            refused = send(server, cramped.name, [3]).reply()
+            assert (refused.status_code, refused.headers["retry-after"]) == (503, "1")
+            assert "max_queue_size" in refused.text
+        (other,) = set(CRAMPED) - {cramped.name}
+        assert factor(server, other) == 1
+    assert [outputs(request.reply())["y"] for request in held + queued] == [[HOLD], [1], [2]]
+
+
+def test_expired_and_abandoned_requests_free_their_room_and_never_run(server, cramped):
+    with cramped.held(server) as (held,):
+        expired = infer_later(server, cramped.name, [1], parameters={"timeout": 50_000})
+        assert expired.reply().status_code == 504
+        abandoned = predict_later(server, cramped.name, [2])
+        wait_for_queue(server, cramped.name, 1)
+        abandoned.hang_up()
+        wait_for_queue(server, cramped.name, 0)
+    assert held.reply().status_code == 200
+    assert factor(server, cramped.name) == 1
+    assert cramped.calls() == [[HOLD], [1]]
+    eventually(lambda: metric(server, "held_bytes") == 0)
+
+
+def test_a_caller_s_short_timeout_does_not_kill_the_model(server, cramped):
+    with cramped.marker("hold"):
+        hasty = infer_later(server, cramped.name, [HOLD], parameters={"timeout": 300_000})
+        assert hasty.reply().status_code == 504
+    assert factor(server, cramped.name) == 1
+    assert metric(server, "restarts_total", model=cramped.name) == 0
