@@ -15,7 +15,7 @@ from typing import BinaryIO
 STEADY_AFTER_S = 10.0
 """A child that lived this long did not end in a crash loop."""
 
-_PR_SET_PDEATHSIG = 1
+_PR_SET_PDEATHSIG = _MFD_CLOEXEC = 1
 _LONGEST_BACKOFF_S = 5.0
 
 # Unlike multiprocessing, this does not run the parent's main module again.
@@ -54,9 +54,13 @@ def blocking_pair() -> tuple[socket.socket, socket.socket]:
 
 def memory_file() -> BinaryIO:
     """A file with no name, for processes to map."""
-    if sys.platform == "linux":  # It needs no writable folder, and never reaches a disk.
-        return os.fdopen(os.memfd_create("tensorgate"), "r+b")
-    return tempfile.TemporaryFile()
+    if sys.platform != "linux":
+        return tempfile.TemporaryFile()
+    # This needs no writable folder. conda's Pythons lack os.memfd_create.
+    descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(b"tensorgate", _MFD_CLOEXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return os.fdopen(descriptor, "r+b")
 
 
 def attach(descriptor: int, parent: int) -> socket.socket:
