@@ -161,7 +161,7 @@ def test_a_half_copied_version_leaves_the_old_one_serving_until_it_is_whole(serv
     serving(server, gate, 1)
     with traffic(server, gate.name) as seen:
         (gate.repository / gate.name / "2").mkdir()
-        wait_for_reason(server, gate, 2, "has no model.py")
+        wait_for_reason(server, gate, 2, "has no model file; it")
         weights = write_model(gate.repository, gate.name, WEIGHTED, 2) / "weights.npy"
         wait_for_reason(server, gate, 2, "FileNotFoundError")
         np.save(whole := io.BytesIO(), np.full(100, 2))

@@ -17,14 +17,17 @@ from tensorgate.wording import listing, quote
 
 _LAYOUT = f"the layout is <model>/<version number>/<file>, with one of {', '.join(FILE_NAMES)}"
 _VERSION_LIKE = re.compile(r"(?:v|version)?[-_ ]?([0-9]+)(?:\.[0-9]+)*", re.IGNORECASE)
+_FOR_WEIGHTS = "load the weights from a model.py, or write a model.pt2 with torch.export.save()"
 _FIXES = {
     ".py": "name it model.py",
     **dict.fromkeys((".keras", ".h5"), "write a SavedModel with model.export()"),
     **dict.fromkeys((".pkl", ".pickle"), "if that is an estimator, name it model.joblib"),
     **dict.fromkeys(
-        (".pth", ".ckpt", ".safetensors"),
-        "load the weights from a model.py, or write a model.pt2 with torch.export.save()",
+        (".gz", ".z", ".bz2", ".xz", ".lzma"), "if joblib wrote that, name it model.joblib"
     ),
+    ".model": "if XGBoost wrote that, name it model.ubj",
+    ".pth": f"if that is TorchScript, name it model.pt; otherwise {_FOR_WEIGHTS}",
+    **dict.fromkeys((".ckpt", ".safetensors"), _FOR_WEIGHTS),
 }
 
 

@@ -171,12 +171,12 @@ def file_to_load(load: Load) -> Path:
         return folder
     if load.triton and load.triton.backend == "ensemble":
         return model_folder(folder) / triton_config.CONFIG_FILE
-    names = [load.triton.config["default_model_filename"]] if load.triton else FILE_NAMES
-    file = folder / names[0] if load.triton else model_file(folder)
+    name = load.triton.config["default_model_filename"] if load.triton else None
+    file = model_file(folder) if name is None else folder / name
     if file and file.is_dir():  # Triton's place for a graph whose weights are beside it.
         file /= "model.onnx"
     if not (file and file.exists()):
         found = f"it holds {listing([entry.name for entry in entries(folder)])}"
-        why = found if load.triton else why_no_model(folder)  # A config names its own file.
-        raise LoadFailure(f"{folder} has no {' or '.join(names)}; {why}", code="NOT_FOUND")
+        lack = f"model file; {why_no_model(folder)}" if name is None else f"{name}; {found}"
+        raise LoadFailure(f"{folder} has no {lack}", code="NOT_FOUND")
     return file
