@@ -271,7 +271,13 @@ def test_a_wrong_file_is_refused_before_anything_is_sent(stand_in, content, word
     assert words in result.output
 
 
-@pytest.mark.parametrize("url", ["ftp://127.0.0.1", "127.0.0.1:x", "http://me:hush@127.0.0.1", ""])
+@pytest.mark.parametrize(
+    "url",
+    [
+        *("ftp://127.0.0.1", "127.0.0.1:x", "http://me:hush@127.0.0.1", ""),
+        *(f"http://127.0.0.1{route}" for route in (INFER, PREDICT)),
+    ],
+)
 def test_a_wrong_url(stand_in, url):
     result = compare([stand_in.urls[0], url], [])
     assert result.exit_code == 2
@@ -290,6 +296,20 @@ def test_a_file_as_windows_saves_it_against_a_real_server(demo):
     report = report_of([demo.url] * 2, "\r\n".join(lines).encode("utf-8-sig"))
     assert (report["outcome"], report["requests"]["same"]) == ("same", 4)
     assert 0 < report["old"]["latency_ms"]["p50"] <= report["old"]["latency_ms"]["max"]
+
+
+@pytest.mark.parametrize(
+    ("path", "is_probe"),
+    [
+        ("/v2/health/live", True),
+        ("/v2/models/m/ready", True),
+        ("/v2/models/m/versions/1/ready", True),
+        ("/v2/models/ready", False),
+    ],
+)
+def test_a_probe_answers_by_its_status_alone(path, is_probe):
+    bare, worded = (Reply(200, x, content_type="application/json") for x in (b"", b'{"a": 1}'))
+    assert (read_answer(path, bare) == read_answer(path, worded)) == is_probe
 
 
 def test_health_alone_is_no_proof_when_both_refuse_every_inference(demo):

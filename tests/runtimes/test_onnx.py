@@ -138,6 +138,49 @@ def test_a_classifier_from_skl2onnx_gives_a_matrix_of_probabilities(repository, 
     assert labels == list(map(str, outputs["output_label"]))
 
 
+@pytest.mark.heavy
+def test_a_pipeline_from_skl2onnx_takes_the_rows_of_its_dataframe(repository):
+    import pandas as pd
+    from skl2onnx import to_onnx
+    from sklearn.compose import make_column_transformer
+    from sklearn.impute import SimpleImputer
+    from sklearn.linear_model import LogisticRegression
+    from sklearn.pipeline import make_pipeline
+    from sklearn.preprocessing import OneHotEncoder
+
+    ages = np.array([0.1, np.nan, 2.3, 4.5], np.float32)
+    frame = pd.DataFrame({"age": ages, "rooms": [1, 2, 2, 1], "city": ["Köln", "Bonn"] * 2})
+    columns = (SimpleImputer(), ["age"]), (OneHotEncoder(), ["rooms"]), (OneHotEncoder(), ["city"])
+    pipeline = make_pipeline(make_column_transformer(*columns), LogisticRegression())
+    pipeline.fit(frame, [0, 0, 1, 1])
+    onnx.save(to_onnx(pipeline, frame.astype({"city": object})), repository / "homes.onnx")
+    rows = [{"city": "Köln", "age": 0.1, "rooms": 1}, {"city": "Bonn", "age": None, "rooms": 2}]
+    as_the_graph_has_them = [
+        {"name": name, "datatype": datatype, "shape": [1, 1], "data": [rows[0][name]]}
+        for name, datatype in {"age": "FP32", "rooms": "INT64", "city": "BYTES"}.items()
+    ]
+    refusals = {
+        "an encoder has not seen": {"city": "Ulm"},
+        "'city' at [1]: the graph takes BYTES, which cannot hold a missing value": {"city": None},
+        "'rooms' at [1]: the graph takes INT64, which cannot hold a missing value": {"rooms": None},
+        "cannot hold 1.5": {"rooms": 1.5},
+        "cannot hold 1e+300": {"age": 1e300},
+    }
+    with serving(repository / "homes.onnx") as client:
+        path = "/v1/models/homes:predict"
+        predictions = client.post(path, json={"instances": rows}).json()["predictions"]
+        v2 = client.post("/v2/models/homes/infer", json={"inputs": as_the_graph_has_them}).json()
+        for text, change in refusals.items():
+            reply = client.post(path, json={"instances": [rows[0], rows[0] | change]})
+            assert reply.status_code == 400
+            assert text in reply.json()["error"]
+        reply = client.post(path, json={"instances": [0.1, 1, "Köln"]})
+        assert "put this one in a list of its own" in reply.json()["error"]
+    expected = pipeline.predict_proba(frame[:2])
+    assert [x["output_probability"] for x in predictions] == pytest.approx(expected, abs=1e-6)
+    assert v2["outputs"][1]["data"] == pytest.approx(expected[0], abs=1e-6)
+
+
 def test_load_errors(client):
     assert "tensor 'x' has the unsupported datatype BF16" in load_error(client, "bf16")
     assert "cut/model.onnx: InvalidProtobuf" in load_error(client, "cut")

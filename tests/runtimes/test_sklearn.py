@@ -291,6 +291,19 @@ def test_refuse_pickles_runs_no_code_from_a_file(sk, shelf, repository, tmp_path
     assert not (tmp_path / "ran").exists()
 
 
+def test_skops_loads_feature_selectors_unlisted(sk, repository):
+    import skops.io
+    from sklearn import feature_selection
+
+    scores = "chi2 f_classif f_regression r_regression mutual_info_classif mutual_info_regression"
+    selectors = [(x, sk.SelectKBest(getattr(feature_selection, x), k=1)) for x in scores.split()]
+    rows = np.random.default_rng(0).random((12, 2))
+    union = sk.FeatureUnion(selectors).fit(rows, [0, 1] * 6)
+    skops.io.dump(union, repository / "best.skops")
+    with serving(repository / "best.skops") as client:
+        assert predictions(client, "best", instances=[[1, 2]]) == union.transform([[1, 2]]).tolist()
+
+
 def test_skops_loads_other_types_once_they_are_listed(sk, shelf, repository):
     import skops.io
 

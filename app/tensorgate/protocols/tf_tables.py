@@ -43,6 +43,8 @@ def _are_rows(rows: Any, table: Table) -> bool:
 def _columns_of_lists(rows: Any, key: str, table: Table) -> dict[str, Any]:
     if type(rows) is not list or not rows:
         raise InvalidInput(f'"{key}" must hold rows or named columns, got {describe(rows)}')
+    if _is_row(rows, table) and not {list, dict, ListBlock} & set(map(type, rows)):
+        raise InvalidInput(f'"{key}" must be a list of rows; put this one in a list of its own')
     for index, row in enumerate(rows):
         if not _is_row(row, table):
             raise InvalidInput(

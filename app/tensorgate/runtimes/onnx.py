@@ -11,8 +11,9 @@ import onnxruntime
 from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
 
 from tensorgate.errors import InvalidInput, LoadFailure
-from tensorgate.inference import Description, Request, Tensors
+from tensorgate.inference import Description, Request, Signature, Tensors
 from tensorgate.runtimes.base import ModelSource, Runtime
+from tensorgate.runtimes.onnx_columns import as_graph_input, table_of
 from tensorgate.runtimes.onnx_graph import Graph
 from tensorgate.tensors.conform import conform
 from tensorgate.tensors.datatypes import DATATYPES, Array, object_array
@@ -29,8 +30,9 @@ _DATATYPES = {
 }
 _CUDA, _CPU = "CUDAExecutionProvider", "CPUExecutionProvider"
 _ONLY_FATAL_LOGS = 4
-# Operators report most shapes that they cannot take as general failures, told only by their text.
+# Operators report most inputs that they cannot take as general failures, told only by their text.
 _SHAPE_FAULT = re.compile(r"broadcast|cannot be reshaped|mismatch|kernel channels", re.IGNORECASE)
+_UNSEEN_CATEGORY = "Unknown Category"
 _PREAMBLE = re.compile(r"\A.*(Status Message: (\S+:\d+ \w+ )?| was false\. )", re.DOTALL)
 
 
@@ -55,22 +57,33 @@ class OnnxRuntime(Runtime):
             else _spec(node, ranked, source.file)
             for node in outputs
         ]
-        self.description = replace(
-            Description.of("onnxruntime_onnx", input_specs, output_specs),
+        table = None if source.triton else table_of(graph.producer(), input_specs)
+        self._columns = input_specs if table else []
+        signature = Signature.of(table.specs.values() if table else input_specs, output_specs)
+        self.description = Description(
+            "onnxruntime_onnx",
+            {signature.name: replace(signature, table=table)},
             class_labels={name: list(map(str, keys)) for name, keys in self._classes.items()},
             classes=next(iter(self._classes.values())) if len(self._classes) == 1 else (),
         )
 
     def run(self, request: Request) -> Tensors:
+        inputs = request.inputs
+        if self._columns:
+            inputs = {x.name: as_graph_input(inputs[x.name], x) for x in self._columns}
         feed = {
             name: _as_text(name, array) if array.dtype.kind == "O" else array
-            for name, array in request.inputs.items()
+            for name, array in inputs.items()
         }
         try:
             results = self._session.run(request.outputs, feed, self._run_options)
         except Exception as error:
             self._check_named_dimensions(request.inputs)
             cause = " ".join(_PREAMBLE.sub("", str(error)).split())
+            if _UNSEEN_CATEGORY in cause:
+                raise InvalidInput(
+                    "the graph refused the input: it has a category that an encoder has not seen"
+                ) from None
             if isinstance(error, InvalidArgument) or _SHAPE_FAULT.search(cause):
                 shapes = {name: list(array.shape) for name, array in request.inputs.items()}
                 raise InvalidInput(

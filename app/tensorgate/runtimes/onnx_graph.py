@@ -9,6 +9,7 @@ from tensorgate.protobuf_wire import find, integers
 _GRAPH, _NODE, _INPUT, _OUTPUT, _NAME = 7, 1, 11, 12, 1
 _NODE_OUTPUT, _OPERATOR, _ATTRIBUTE = 2, 4, 5
 _INTS, _STRINGS = 8, 9
+_PRODUCER = 2
 _TENSOR_SHAPE = (2, 1, 2)
 
 
@@ -16,6 +17,9 @@ class Graph:
     def __init__(self, file: Path) -> None:
         with file.open("rb") as stream:
             self._model = memoryview(mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ))
+
+    def producer(self) -> str:
+        return "".join(_texts(self._model, _PRODUCER))
 
     def names_with_a_rank(self) -> set[str]:
         """ONNX Runtime reports both a scalar and an unknown rank as []."""

@@ -13,6 +13,7 @@ from pathlib import Path
 from tensorgate.errors import LoadFailure
 from tensorgate.runtimes.base import ModelSource, Runtime
 from tensorgate.runtimes.import_turns import turn_to_import
+from tensorgate.wording import how_to_install
 
 _PLUG_IN_GROUP = "tensorgate.runtimes"
 _HEAD_BYTES = 4096
@@ -81,12 +82,13 @@ FORMATS = (
     Format("model.pt2", f"{_HERE}.pytorch:ExportedRuntime", "torch", "torch"),
     Format("model.pt", f"{_HERE}.pytorch:ScriptRuntime", "torch", "torch"),
 )
-# What KServe and MLServer also take. Both boosting libraries' files go by .bst there.
+# What KServe, MLServer and tutorials also use. Both boosting libraries' files go by .bst there.
 _OTHER_ENDINGS = (
     replace(_LIGHTGBM, file_name="model.bst"),
     replace(_XGBOOST, file_name="model.bst"),
     replace(_JOBLIB, file_name="model.pkl", head=_PICKLED_MODEL),
     replace(_JOBLIB, file_name="model.pickle", head=_PICKLED_MODEL),
+    replace(_JOBLIB, file_name="model.sav", head=_PICKLED_MODEL),
 )
 _TRITON_BACKENDS = {
     "python": Format("model.py", f"{_HERE}.triton.python:TritonPythonRuntime"),
@@ -159,11 +161,13 @@ def runtime_for(file: Path, triton_backend: str | None) -> Callable[[ModelSource
         return functools.partial(plug_in, class_name=format.runtime)
     if format.head != _PICKLED_MODEL and not format.has_head_of(file):
         file.open("rb").close()  # If it cannot be read, that is the cause.
-        raise LoadFailure(f"{file} is not a model as {format.library}'s save_model() writes it")
+        raise LoadFailure(
+            f"{file} is not a model as {format.library}'s save_model() writes it; "
+            "what dump_model() writes cannot be loaded"
+        )
     if format.library and find_spec(format.library) is None:
         raise LoadFailure(
-            f"{file} needs {format.library}, which is not installed; in Tensorgate's source "
-            f"folder, run: pip install '.[{format.extra}]'"
+            f"{file} needs {format.library}, which is not installed; {how_to_install(format.extra)}"
         )
     with turn_to_import() if format.library else contextlib.nullcontext():
         runtime: type[Runtime] = pkgutil.resolve_name(format.runtime)

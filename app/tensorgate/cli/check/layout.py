@@ -16,8 +16,8 @@ from tensorgate.wording import quote
 
 # Not .py, .json or .txt, which any folder of scripts or data has.
 _MODEL_SUFFIXES = (
-    *(".onnx", ".pb", ".pbtxt", ".joblib", ".skops", ".pkl", ".ubj"),
-    *(".pt", ".pt2", ".pth", ".keras", ".h5", ".safetensors"),
+    *(".onnx", ".pb", ".pbtxt", ".joblib", ".skops", ".pkl", ".pickle", ".sav"),
+    *(".ubj", ".bst", ".pt", ".pt2", ".pth", ".keras", ".h5", ".safetensors"),
 )
 _MOST_FOLDERS = 1000
 

@@ -19,6 +19,7 @@ from tensorgate.inference import DEFAULT_SIGNATURE, Address, Request, Signature
 from tensorgate.protocols import tf_predict, v2_generate, v2_infer
 from tensorgate.protocols.examples import Example, examples
 from tensorgate.protocols.wire import Body, Decoder
+from tensorgate.runtimes.saved_model_warmup import WARMUP_FILE
 from tensorgate.serving.plan import Load, Wanted
 from tensorgate.settings import Settings
 from tensorgate.wording import counted
@@ -32,7 +33,6 @@ _DECODERS: dict[str, Decoder] = {
 _OWN_SETTINGS = {"log_level": "warning", "shutdown_timeout_s": 3}
 _MOST_AT_ONCE = 4
 _LONGEST_COMMAND = 20_000
-_SAVED_MODEL_WARMUPS = "assets.extra/tf_serving_warmup_requests"
 _ADVICE = "give it a [[warmup]] request in model.toml"
 
 
@@ -104,7 +104,7 @@ class _VersionCheck:
             message = f"it answered {counted(len(warmups), 'warm-up request')} as it loaded"
             report.findings.append(Finding("ok", "warmup", message))
         if self._has_unread_warmups:
-            message = f"it answered those in {_SAVED_MODEL_WARMUPS} as it loaded"
+            message = f"it answered those in {WARMUP_FILE} as it loaded"
             report.findings.append(Finding("ok", "warmup", message))
         for name, signature in description.signatures.items():
             if signature.table and name != DEFAULT_SIGNATURE:
@@ -203,4 +203,4 @@ def _on_the_wire(example: Example) -> tuple[Decoder, Body]:
 
 def _has_saved_model_warmups(load: Load) -> bool:
     are_run = load.config.saved_model.warmup_passes > 0
-    return are_run and (load.location / _SAVED_MODEL_WARMUPS).is_file()
+    return are_run and (load.location / WARMUP_FILE).is_file()

@@ -3,6 +3,7 @@
 import json
 import math
 import operator
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +18,8 @@ from tensorgate.wording import shorten
 
 # These say who answered, which is what a migration or a rollout changes.
 _ENVELOPE = ("id", "model_name", "model_version")
+# A probe answers by its status. Triton adds no body, and other servers each their own.
+_PROBE = re.compile(r".*/v2/(health/(live|ready)|models/[^/]+(/versions/[^/]+)?/ready)")
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,7 +52,10 @@ def flatten(value: list[Any]) -> Tensor:
 
 def read_answer(path: str, reply: Reply) -> Any:
     """JSON values, with a `Tensor` by name for v2's outputs and bytes for any text."""
-    verb = path.partition("?")[0].rpartition("/")[2]
+    route = path.partition("?")[0]
+    verb = route.rpartition("/")[2]
+    if _PROBE.fullmatch(route):
+        return None
     try:
         if verb == "infer":
             return _outputs(reply)

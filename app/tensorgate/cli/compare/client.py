@@ -3,6 +3,7 @@
 import contextlib
 import http.client
 import os
+import re
 import select
 import zlib
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ _SCHEMES: dict[str, type[http.client.HTTPConnection]] = {
 _MOST_REPLY_BYTES = 1 << 30
 _GZIP_OR_DEFLATE = 32 + zlib.MAX_WBITS
 _JSON_LENGTH = "inference-header-content-length"
+_MODEL_ROUTE = re.compile(r"/v[12]/models/.+(:(predict|classify|regress)|/infer)/?$")
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,6 +63,11 @@ class Client:
                 f"{side.upper()}_URL must be like http://HOST:PORT or https://HOST/PREFIX, "
                 f"got {url!r}"
             ) from None
+        if _MODEL_ROUTE.search(parts.path):
+            raise ConfigError(
+                f"{side.upper()}_URL must be the server's, without a model's route, as each "
+                f"request has its own path; got {url!r}"
+            )
         self._prefix = quote(parts.path.rstrip("/"), safe="%/:")
         self.url = f"{parts.scheme}://{parts.netloc}{self._prefix}"
 

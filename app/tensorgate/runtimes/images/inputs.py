@@ -8,15 +8,15 @@ from tensorgate.inference import Description, Request
 from tensorgate.runtimes.base import ModelSource
 from tensorgate.runtimes.images.recipe import Recipe, recipe_for
 from tensorgate.tensors.spec import fits, shape_mismatch
-from tensorgate.wording import quote, unknown
+from tensorgate.wording import how_to_install, quote, unknown
 
 
 class ImageInputs:
     def __init__(self, source: ModelSource, description: Description) -> None:
         if find_spec("PIL") is None:
             raise LoadFailure(
-                f"{source.file}: [images] needs Pillow, which is not installed; in Tensorgate's "
-                "source folder, run: pip install '.[image]'"
+                f"{source.file}: [images] needs Pillow, which is not installed; "
+                f"{how_to_install('image')}"
             )
         from tensorgate.runtimes.images.decoding import decode_images
 

@@ -148,7 +148,10 @@ def _check_servable(estimator: Any, steps: list[Any], source: ModelSource) -> No
     if type(estimator).__name__ == "Booster":
         problem = "a pickled Booster; save it with its save_model(), as model.ubj or model.txt"
     elif not steps or not any(hasattr(estimator, method) for method in _METHODS):
-        problem = f"a {type(estimator).__name__}, which has none of the methods {listing(_METHODS)}"
+        problem = (
+            f"a {type(estimator).__name__}, which has none of the methods {listing(_METHODS)}; "
+            "save one estimator or Pipeline by itself, or load the file from a model.py"
+        )
     elif class_names(steps[0]) & {"DictVectorizer", "FeatureHasher"}:
         problem = f"a {type(steps[0]).__name__}, whose input is no table; load it from a model.py"
     else:
