@@ -8,6 +8,7 @@ import pytest
 import tritonclient.http as triton
 
 from tensorgate.protobuf_wire import delimited
+from tests.gates import metric
 from tests.support import Server
 
 pytestmark = [pytest.mark.heavy, pytest.mark.filterwarnings("ignore")]
@@ -42,9 +43,7 @@ def either(request, exported, tmp_path_factory):
     flags = ["--enable_batching", f"--batching_parameters_file={folder}/batching"]
     with start(folder, exported[0], *flags) as server:
         yield server
-        assert 'tensorgate_batch_rows_bucket{le="1.0",model="photos"} 9' not in (
-            server.http.get("/metrics").text
-        )
+        assert metric(server, "batch_rows_sum") > metric(server, "batch_rows_count")
 
 
 def b64(data):
