@@ -7,7 +7,7 @@ from tensorgate.inference import Description, Request, Signature
 from tensorgate.protocols import v2_prepared
 from tensorgate.protocols.v2_classification import check_classifiable
 from tensorgate.protocols.v2_envelope import member, start_request
-from tensorgate.protocols.v2_raw import IMAGE_STARTS, decode_image, decode_raw
+from tensorgate.protocols.v2_raw import IMAGE_START, decode_image, decode_raw
 from tensorgate.protocols.v2_reply import InferCall
 from tensorgate.protocols.v2_tables import spec_as_sent, unwrap_cells
 from tensorgate.protocols.wire import Body
@@ -32,7 +32,7 @@ def decode(body: Body, description: Description) -> InferCall:
 def _decode_fully(body: Body, description: Description) -> InferCall:
     if body.binary is not None and not body.json:
         return decode_raw(body.binary, description)
-    if body.json.startswith(IMAGE_STARTS):
+    if IMAGE_START.match(body.json):
         return decode_image(body.json, description)
     return read_document(body.json, lambda document: _interpret(document, body.binary, description))
 

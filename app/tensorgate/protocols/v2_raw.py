@@ -1,6 +1,7 @@
 """v2 requests with no JSON: one tensor's bytes, or an image file."""
 
 import math
+import re
 
 from tensorgate.errors import InvalidInput
 from tensorgate.inference import Description, Request
@@ -10,7 +11,8 @@ from tensorgate.tensors.datatypes import DATATYPES, object_array
 from tensorgate.tensors.spec import TensorSpec
 from tensorgate.wording import listing, quote
 
-IMAGE_STARTS = (b"\xff\xd8\xff", b"\x89PNG", b"RIFF")
+# Also of formats that are not read, so that the refusal can name them.
+IMAGE_START = re.compile(rb"\xff\xd8\xff|\x89PNG|RIFF|GIF8|BM|II\*\0|MM\0\*|\0\0\0.ftyp", re.S)
 
 
 def decode_image(data: bytes, description: Description) -> InferCall:

@@ -94,6 +94,11 @@ def _openers(body: bytes) -> int:
 
 def _parse_generally(body: bytes, decoder: json.JSONDecoder = _DECODER) -> dict[str, Any]:
     """The general parser: `json.loads`, within the nesting limit and with teaching errors."""
+    if body.startswith(b"--"):
+        raise InvalidInput(
+            "the body is a multipart form, which is not read; with curl, use --data-binary @FILE "
+            "in place of -F"
+        )
     try:
         text = body.decode(json.detect_encoding(body))
         if len(text) > MAX_NESTING and text.count("[") + text.count("{") > MAX_NESTING:
