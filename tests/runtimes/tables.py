@@ -1,7 +1,5 @@
 """Training data, a repository of fitted models, and the check that one equals its library."""
 
-import contextlib
-import gc
 import json
 import warnings
 
@@ -64,14 +62,8 @@ class Shelf:
             expected["transform"] = expected["transform"].astype(float)
         self.cases[name] = rows, expected
 
-    @contextlib.contextmanager
     def served(self):
-        gc.freeze()  # Each unload collects, and would search all these libraries' objects.
-        try:
-            with serving(self.folder) as client:
-                yield client
-        finally:
-            gc.unfreeze()
+        return serving(self.folder)
 
     def expect_as(self, name, rows, estimator):
         names = ("predict", "predict_proba", "decision_function", "transform")

@@ -1,7 +1,6 @@
 """What every runtime promises. Each saves a model that maps rows of two numbers to a number."""
 
 import asyncio
-import gc
 import warnings
 
 import httpx
@@ -189,10 +188,8 @@ def served(request, tmp_path_factory):
     file = (LIGHT | HEAVY)[save]
     (repository / "cut").mkdir()
     (repository / "cut" / file).write_bytes((folder / file).read_bytes()[:40])
-    gc.freeze()  # Each unload collects, and would search all these libraries' objects.
     with serving(repository) as client:
         yield Served(client, expected)
-    gc.unfreeze()
 
 
 def test_the_metadata_is_true_of_a_v2_reply(served):

@@ -1,6 +1,5 @@
 """Both PyTorch formats, against the modules called directly."""
 
-import gc
 import io
 import shutil
 import warnings
@@ -122,9 +121,7 @@ def folder(torch, modules, tmp_path_factory):
     shutil.copy(program, path("upper_case", "MODEL.PT2"))
     shutil.copy(traced, path("gpu", "model.pt", 'device = "cuda:99"'))
     path("cut", "model.pt2").write_bytes(program.read_bytes()[:999])
-    gc.freeze()  # Each unload collects garbage, which would walk all of PyTorch's objects.
-    yield folder
-    gc.unfreeze()
+    return folder
 
 
 @pytest.fixture(scope="module")
