@@ -38,6 +38,7 @@ def test_forms(text, expected):
     ("text", "words"),
     [
         ("ftp://host/m", "only from s3://, gs://, az://"),
+        ("https://huggingface.co/o/n.1/tree/main", r"write hf://o/n\.1$"),
         ("s3://", "expected s3://BUCKET/PATH"),
         ("s3://minio:9000", "s3://HOST:PORT/BUCKET"),
         ("hf://gpt2", "hf://OWNER/NAME"),

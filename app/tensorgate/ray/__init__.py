@@ -8,7 +8,7 @@ from typing import Any
 
 from tensorgate.errors import ConfigError
 from tensorgate.settings import Settings, read_settings
-from tensorgate.wording import quote, suggestion
+from tensorgate.wording import how_to_install, quote, suggestion
 
 __all__ = ["build"]
 
@@ -35,9 +35,7 @@ def build(args: Mapping[str, Any]) -> Any:
     it need not be visible from here.
     """
     if find_spec("ray") is None:
-        raise ConfigError(
-            "this needs Ray; in Tensorgate's source folder, run: pip install '.[ray]'"
-        )
+        raise ConfigError(f"this needs Ray; {how_to_install('ray')}")
     from ray import serve
     from ray.serve.config import AutoscalingConfig
 

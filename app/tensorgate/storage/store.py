@@ -8,6 +8,7 @@ from typing import Protocol
 
 from tensorgate.errors import ConfigError
 from tensorgate.storage.url import Url
+from tensorgate.wording import how_to_install
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,8 +45,7 @@ def open_store(url: Url) -> Store:
     )
     if find_spec(library) is None:
         raise ConfigError(
-            f"{url} needs {library}, which is not installed; in Tensorgate's source folder, run: "
-            "pip install '.[storage]'"
+            f"{url} needs {library}, which is not installed; {how_to_install('storage')}"
         )
     store: Store = pkgutil.resolve_name(f"tensorgate.storage.{name}")(url)
     return store

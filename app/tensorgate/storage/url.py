@@ -57,7 +57,11 @@ def parse_url(text: str) -> Url:
     scheme, _, rest = text.partition("://")
     if (scheme := scheme.lower()) not in _FORMS:
         known = ", ".join(f"{name}://" for name in _FORMS)
-        raise ConfigError(f"models cannot be read from {scheme}://, only from {known} and folders")
+        page = re.match(r"(?:huggingface|hf)\.co/([\w.-]+/[\w.-]+)", rest)
+        hint = f"; for this one, write hf://{page[1]}" if page else ""
+        raise ConfigError(
+            f"models cannot be read from {scheme}://, only from {known} and folders{hint}"
+        )
     pattern, form = _FORMS[scheme]
     match = re.fullmatch(rf"(?P<origin>{pattern})(?:/(?P<path>.*))?", rest)
     if match is None and scheme != "hf" and "@" in rest:  # It may hold a secret.
