@@ -3,18 +3,16 @@
 import json
 import os
 import signal
-import subprocess
-import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from types import SimpleNamespace
 
 import httpx
 import pytest
 import ray
 from ray import serve
+from ray.serve.scripts import cli as serve_command
 
 from tensorgate.ray import build
 from tests.conformance import run
@@ -56,8 +54,8 @@ class TritonPythonModel:
 def cluster():
     assert has_only_loopback(), "run these through tests/deploy/test_ray.py"
     assert os.environ["RAY_USAGE_STATS_ENABLED"] == "0"
-    context = ray.init("local", num_cpus=6, include_dashboard=False, object_store_memory=100 << 20)
-    return context.address_info["gcs_address"]  # It ends with the namespace.
+    # It ends with the namespace.
+    ray.init("local", num_cpus=6, include_dashboard=False, object_store_memory=100 << 20)
 
 
 @pytest.fixture(scope="module")
@@ -95,6 +93,7 @@ def answering_pids(server, without=None):
     pids = set()
 
     def both_answer():
+        time.sleep(0.1)  # Leaves the CPU to a replica that is starting.
         reply = predict_later(server, "m", [1]).reply()
         pids.update(outputs(reply)["pid"] if reply.is_success else ())
         return len(pids - {without}) == 2
@@ -155,7 +154,7 @@ def test_service_goes_on_while_a_killed_replica_returns(server):
     replies, done = [], threading.Event()
 
     def keep_calling():
-        while not done.wait(0.02):
+        while not done.wait(0.1):  # More would take the CPU that the new replica needs.
             replies.append(predict_later(server, "m", [1]).reply())
 
     def the_next(count):
@@ -202,8 +201,7 @@ def from_the_config_file(cluster, tmp_path_factory):
     text = (ROOT / "deploy/ray-serve.yaml").read_text().replace("/srv/models", str(repository))
     text = text.replace("num_cpus: 2", "num_cpus: 3")  # Unlikely to be the machine's count.
     (config := repository.with_name("serve.yaml")).write_text(text)
-    command = [Path(sys.executable).with_name("serve"), "run", config, "--non-blocking"]
-    subprocess.run([*command, f"--address={cluster}"], check=True, timeout=START_S)
+    serve_command(["run", str(config), "--non-blocking"], standalone_mode=False)
     eventually(lambda: running_replicas("models"), "the replica", START_S)
     with httpx.Client(base_url=f"{URL}/models", timeout=PATIENCE_S, trust_env=False) as http:
         eventually(lambda: http.get("/v2/health/ready").is_success, "the route")

@@ -22,16 +22,25 @@ FOR_A_BUSY_MACHINE = {
     "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "120",
     "RAY_SERVE_PROXY_HEALTH_CHECK_TIMEOUT_S": "120",
 }
+# Work that no test looks at, in each of a dozen processes.
+LESS_WORK = {
+    "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
+    "RAY_enable_metrics_collection": "0",
+    "RAY_enable_worker_prestart": "0",
+    "RAY_prestart_worker_first_driver": "0",
+    "RAY_task_events_report_interval_ms": "0",
+}
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs a network namespace")
 @pytest.mark.timeout(900)
 def test_on_a_real_cluster():
     inside = [sys.executable, "-m", "pytest", "tests/deploy/on_ray.py", "-p", "no:cacheprovider"]
+    inside += ["-p", "pytest_timeout", "--noconftest"]
     # Ray leaves files and processes open in its driver, and warns of its own future.
     inside += ["--timeout=400", "--tb=short", "--exitfirst", "-W", "default", "--disable-warnings"]
     env = {k: v for k, v in os.environ.items() if not k.startswith(("TENSORGATE_", "RAY_"))}
-    env |= {"RAY_USAGE_STATS_ENABLED": "0", **FOR_A_BUSY_MACHINE}
+    env |= {"RAY_USAGE_STATS_ENABLED": "0", **FOR_A_BUSY_MACHINE, **LESS_WORK}
     # Not tmp_path, which is too long for the paths of Ray's sockets.
     with tempfile.TemporaryDirectory(prefix="ray", dir="/tmp") as folder:
         done = subprocess.run(

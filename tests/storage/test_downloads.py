@@ -11,6 +11,7 @@ import pytest
 from fastapi.testclient import TestClient
 
 import tensorgate
+from tensorgate.serving import reconciler
 from tensorgate.serving.repository import Repository
 from tensorgate.settings import read_settings
 from tensorgate.storage import progress
@@ -107,7 +108,8 @@ def test_a_download_that_is_overtaken_is_given_up(store, start, cache):
     assert cached(cache) == [1, 3]
 
 
-def test_a_failed_download_is_tried_again_and_reported_once(store, start, caplog):
+def test_a_failed_download_is_tried_again_and_reported_once(store, start, caplog, monkeypatch):
+    monkeypatch.setattr(reconciler, "_LONGEST_DOWNLOAD_PAUSE_S", 0.1)
     store.put(version("m/1", 1))
     client = start()
     store.refused_keys = {"m/2/weights"}

@@ -60,40 +60,6 @@ def loaded_answer(url, name="m"):
         return models.infer(name, {"x": [0]})["y"][0]
 
 
-def test_under_load_a_version_goes_live_and_the_store_stops_with_no_failure(tmp_path, serve):
-    (tmp_path / "weed").mkdir()
-    answers, done = [[], [], [], []], threading.Event()
-
-    def ask(seen):
-        with httpx.Client(base_url=server.url, timeout=PATIENCE_S, trust_env=False) as client:
-            while not done.wait(0.01):
-                seen.append(answer(client))
-
-    with S3Server(tmp_path / "weed") as s3, ThreadPoolExecutor(len(answers)) as pool:
-        remote = s3.new_folder()
-        remote.put(version("m/1", 1))
-        endpoint = {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{s3.port}"}
-        server = serve(remote.url, "--poll-interval-s=0.1", "--workers=2", env=endpoint)
-        callers = [pool.submit(ask, seen) for seen in answers]
-        try:
-            eventually(lambda: all(answers))
-            remote.put({"m/2/large": bytes(20 << 20)} | version("m/2", 2))
-            server.wait_for_log("unloaded 'm' version 1")
-            s3.stop()
-            server.wait_for_log(f"cannot read {remote.url}")
-            so_far = sum(map(len, answers))
-            eventually(lambda: sum(map(len, answers)) > so_far + 200)
-        finally:
-            done.set()
-    for caller, seen in zip(callers, answers, strict=True):
-        caller.result()
-        assert [value for value, _ in itertools.groupby(seen)] == [1, 2]
-    assert server.http.get("/v2/health/ready").status_code == 200
-    assert f"downloaded {remote.url}/m/2: 20.0 MiB" in server.log
-    assert server.log.count("cannot read") == 1
-    assert server.stop() == 0
-
-
 @pytest.mark.parametrize("path", ["", "/", "/m", "/m/3/", "/m/3/model.py"])
 def test_a_repository_a_model_a_version_or_a_file(remote, path):
     remote.put(version("m/3", 3))
@@ -200,3 +166,35 @@ def test_tritons_url_form_beside_a_local_repository(s3, serve, repository):
     remote.put({"py/shared/numbers.py": "OFFSET = 9"})
     wait_for_answer(server.http, 9, "py")
     assert server.log.count("loaded 'chain' version 2") == 1
+
+
+def test_under_load_a_version_goes_live_and_the_store_stops_with_no_failure(s3, remote, serve):
+    """It stops the shared server, so it comes last: a new one would hold its uploads for 15 s."""
+    answers, done = [[], [], [], []], threading.Event()
+
+    def ask(seen):
+        with httpx.Client(base_url=server.url, timeout=PATIENCE_S, trust_env=False) as client:
+            while not done.wait(0.01):
+                seen.append(answer(client))
+
+    with ThreadPoolExecutor(len(answers)) as pool:
+        remote.put(version("m/1", 1))
+        server = serve(remote.url, "--poll-interval-s=0.1", "--workers=2")
+        callers = [pool.submit(ask, seen) for seen in answers]
+        try:
+            eventually(lambda: all(answers))
+            remote.put({"m/2/large": bytes(20 << 20)} | version("m/2", 2))
+            server.wait_for_log("unloaded 'm' version 1")
+            s3.stop()
+            server.wait_for_log(f"cannot read {remote.url}")
+            so_far = sum(map(len, answers))
+            eventually(lambda: sum(map(len, answers)) > so_far + 200)
+        finally:
+            done.set()
+    for caller, seen in zip(callers, answers, strict=True):
+        caller.result()
+        assert [value for value, _ in itertools.groupby(seen)] == [1, 2]
+    assert server.http.get("/v2/health/ready").status_code == 200
+    assert f"downloaded {remote.url}/m/2: 20.0 MiB" in server.log
+    assert server.log.count("cannot read") == 1
+    assert server.stop() == 0
