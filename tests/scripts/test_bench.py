@@ -176,7 +176,13 @@ def test_a_slower_form_costs_more():
 
 
 def test_batching_is_held_to_the_best_loop():
-    rates = {"unbatched": 300, "batched-8": 400, "batched-16": 450}
+    rates = {
+        "unbatched": 300,
+        "unbatched-x2": 1,
+        "batched-8-x2": 1,
+        "batched-8": 400,
+        "batched-16": 450,
+    }
     rates |= {"loop-1": 390, "loop-8": 550, "loop-16": 600, "loop-32": 580}
     summary = minilm.summary({name: turns_at(rate) for name, rate in rates.items()})
     assert "`batched-16` against `unbatched`: 1.50x (≥ 1.25x: met)" in summary

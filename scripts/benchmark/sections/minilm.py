@@ -17,8 +17,10 @@ from scripts.benchmark.servers.tensorgate import Tensorgate
 from scripts.benchmark.workloads import Workload
 
 _OVER_UNBATCHED, _OF_THE_LOOP = 1.25, 0.8
-_BATCHED = {f"batched-{size}": size for size in (8, 16)}
-_SERVED = {"unbatched": 0, **_BATCHED}
+# A model's max_batch_size and instances.
+_UNBATCHED = {"unbatched": (0, 1), "unbatched-x2": (0, 2)}
+_BATCHED = {"batched-8": (8, 1), "batched-16": (16, 1), "batched-8-x2": (8, 2)}
+_SERVED = _UNBATCHED | _BATCHED
 _LOOPS = {f"loop-{size}": size for size in (8, 16, 32, 1)}
 _IDS = np.array([[101, *range(2000, 2014), 102]], np.int64)
 _TOKENS = {
@@ -36,10 +38,11 @@ class _Serving(Tensorgate):
         self._file = file
 
     def prepare(self, repository: Path, port: int, spare_port: int) -> list[str]:
-        for model, size in _SERVED.items():
+        for model, (size, instances) in _SERVED.items():
             (repository / model).mkdir(parents=True)
             shutil.copyfile(self._file, repository / model / "model.onnx")
-            (repository / model / "model.toml").write_text(f"max_batch_size = {size}")
+            config = f"max_batch_size = {size}\ninstances = {instances}"
+            (repository / model / "model.toml").write_text(config)
         return self.command(port, "serve", str(repository))
 
 
@@ -85,12 +88,12 @@ def summary(turns: Turns) -> str:
     def fastest(names: Iterable[str]) -> str:
         return max(names, key=lambda name: typical(turns[name]))
 
-    batched, loop = fastest(_BATCHED), fastest(_LOOPS)
-    gain = report.at_least(ratio(turns[batched], turns["unbatched"]), _OVER_UNBATCHED)
+    batched, unbatched, loop = map(fastest, (_BATCHED, _UNBATCHED, _LOOPS))
+    gain = report.at_least(ratio(turns[batched], turns[unbatched]), _OVER_UNBATCHED)
     share = report.at_least(ratio(turns[batched], turns[loop]), _OF_THE_LOOP)
     return report.table(
         "Batching MiniLM",
-        f"- `{batched}` against `unbatched`: {gain}\n- `{batched}` against `{loop}`: {share}",
+        f"- `{batched}` against `{unbatched}`: {gain}\n- `{batched}` against `{loop}`: {share}",
         ["setup", *report.TURN_COLUMNS],
         [[name, *report.turn_cells(each)] for name, each in turns.items()],
     )
