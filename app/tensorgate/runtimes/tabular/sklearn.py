@@ -9,7 +9,7 @@ import joblib
 import numpy as np
 import scipy.sparse
 import sklearn
-import threadpoolctl  # type: ignore[import-untyped]
+import threadpoolctl
 from sklearn.exceptions import NotFittedError
 
 from tensorgate.errors import InvalidInput, LoadFailure
