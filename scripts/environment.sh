@@ -1,6 +1,8 @@
 # Sourced by the other scripts. `prepare NAME PIP_ARGUMENTS...` makes .venv if it is missing,
 # installs into it once for each state of pyproject.toml, and puts it on PATH.
 root=$(cd "$(dirname "$0")/.." && pwd)
+# Modules are compiled when they are first imported, as most of the frameworks' never are.
+unset PYTHONDONTWRITEBYTECODE
 
 find_python() {
     for candidate in ${PYTHON:-python3 python3.14 python3.13 python3.12 python3.11}; do
@@ -26,10 +28,8 @@ prepare() {
         (
             cd "$root"
             python -m pip install --quiet 'pip>=25.1' # for dependency groups
-            python -m pip install --quiet "$@"
+            python -m pip install --quiet --no-compile "$@"
         )
         cp "$root/pyproject.toml" "$stamp"
     fi
-    # As a real install does. Python may have been told not to, and would compile at every start.
-    python -m compileall -q "$root/app"
 }
