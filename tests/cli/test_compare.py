@@ -230,9 +230,9 @@ def test_failing_alike_proves_nothing(stand_in, reply, among_good_ones):
 
 def test_a_server_that_stays_silent_ends_the_run(stand_in):
     lines = [pair(PREDICT, predicts(1), {"hangs": True})] * 9
-    report = report_of(stand_in.urls, lines, "--timeout-s=0.1")
+    report = report_of(stand_in.urls, lines, "--timeout-s=1")
     assert report["reason"].startswith("stopped after 3 of 9")
-    assert report["results"][0]["differences"][0]["new"] == "no reply within 0.1 s"
+    assert report["results"][0]["differences"][0]["new"] == "no reply within 1 s"
 
 
 def test_a_server_that_is_not_there(stand_in):

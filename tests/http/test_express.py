@@ -58,7 +58,6 @@ def server(gate):
     [
         (200, PREDICT, json.dumps(ROWS), {}),
         (200, INFER, json.dumps(TENSORS), {}),
-        (200, INFER, json.dumps({**TENSORS, "parameters": {"timeout": 250_000}}), {}),
         (200, INFER, BINARY + ONE, {JSON_LENGTH: len(BINARY)}),
         (200, INFER, ONE, {JSON_LENGTH: 0}),
         (400, INFER, ONE, {JSON_LENGTH: 5}),

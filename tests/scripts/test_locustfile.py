@@ -1,4 +1,4 @@
-import csv
+import re
 import subprocess
 import sys
 
@@ -29,6 +29,18 @@ DRIFTING = """
             self.calls += 1
             return {"x": inputs["x"] + self.calls}
 """
+# By count, as a busy machine may send nothing in a short run.
+STOP_AFTER_40 = """
+import gevent
+from locust import events
+
+@events.init.add_listener
+def watch(environment, **_):
+    @events.request.add_listener
+    def count(**_):
+        if environment.stats.total.num_requests == 40:
+            gevent.spawn(environment.runner.quit)
+"""
 
 
 @pytest.fixture(scope="module")
@@ -45,8 +57,9 @@ def locust(server, tmp_path):
     """Run headless, and return the exit status, the count of requests and the failures."""
 
     def run(*options):
-        command = [sys.executable, "-m", "locust", "-f", ROOT / "scripts/locustfile.py"]
-        command += ["--headless", "--users=4", "--spawn-rate=4", "--run-time=2s", "--csv=run"]
+        (tmp_path / "stop.py").write_text(STOP_AFTER_40)
+        command = [sys.executable, "-m", "locust", "-f", f"{ROOT}/scripts/locustfile.py,stop.py"]
+        command += ["--headless", "--users=4", "--spawn-rate=4", "--only-summary"]
         done = subprocess.run(
             [*command, "--host", server.url, *options],
             cwd=tmp_path,
@@ -55,8 +68,7 @@ def locust(server, tmp_path):
             timeout=PATIENCE_S,
         )
         assert "Traceback" not in done.stderr, done.stderr
-        with (tmp_path / "run_stats.csv").open() as stats:
-            requests = int(list(csv.DictReader(stats))[-1]["Request Count"])
+        requests = int(re.search(r"Aggregated +(\d+)", done.stderr)[1])
         return done.returncode, requests, done.stderr.partition("Error report")[2]
 
     return run
@@ -66,7 +78,7 @@ def locust(server, tmp_path):
 def test_a_sound_model_has_no_failures(locust, form):
     status, requests, failures = locust("--model=every_kind", "--form", form, "--batch-size=3")
     assert (status, failures) == (0, "")
-    assert requests > 0
+    assert requests >= 40
 
 
 def test_a_200_with_other_values_is_a_failure(locust):
@@ -78,10 +90,10 @@ def test_a_200_with_other_values_is_a_failure(locust):
 def test_values_may_be_declared_to_vary(locust):
     status, requests, failures = locust("--model=drifting", "--form=tf-rows", "--values-vary")
     assert (status, failures) == (0, "")
-    assert requests > 0
+    assert requests >= 40
 
 
 def test_an_unknown_model_ends_the_run_with_the_reason(locust):
-    status, _, failures = locust("--model=absent", "--run-time=1h")
+    status, _, failures = locust("--model=absent")
     assert status == 1
     assert "status 404" in failures

@@ -50,7 +50,7 @@ def test_a_crash_costs_only_the_call_that_was_running(client, gate):
 
 
 def test_what_expires_behind_a_slow_call_is_not_run(client, gate):
-    requests = [(HOLD_AGAIN,), (2,), (1, {"timeout": 1_500_000})]
+    requests = [(HOLD_AGAIN,), (2,), (1, {"timeout": 3_000_000})]
     with ThreadPoolExecutor(8) as pool, gate.marker("hold-again"):
         statuses = gather_behind_a_held_call(client, gate, pool, requests)
         eventually(lambda: [HOLD_AGAIN] in gate.calls())

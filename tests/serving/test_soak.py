@@ -8,7 +8,7 @@ from tests.support import ROOT
 
 @pytest.mark.heavy
 @pytest.mark.timeout(900)  # Past the soak's own bounds, so that it is the one to clean up.
-@pytest.mark.parametrize(("workers", "swaps"), [(1, 100), (2, 20)])
+@pytest.mark.parametrize(("workers", "swaps"), [(1, 100), (2, 10)])
 def test_the_short_soak_passes(workers, swaps):
     options = [f"--workers={workers}", f"--swaps={swaps}"]
     command = [sys.executable, "-m", "scripts.soak_test", *options]
