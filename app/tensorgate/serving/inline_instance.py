@@ -42,6 +42,7 @@ class InlineInstance(Instance):
                 await _where_it_belongs(model, model.close())
         except Exception as error:
             failure = as_load_failure(error, owner.load.location)
+            await asyncio.sleep(0)  # The task holds the error, and so the model, until it yields.
         finally:
             self._end(failure)
 
