@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tensorgate.tensors.datatypes import Array
+from tensorgate.tensors.spec import subscripts
 
 
 class Gap(NamedTuple):
@@ -43,4 +44,4 @@ class Tolerance:
 
 
 def element_name(name: str, shape: tuple[int, ...], position: int) -> str:
-    return name + "".join(f"[{index}]" for index in np.unravel_index(position, shape))
+    return name + subscripts(position, shape)

@@ -22,6 +22,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tensorgate.errors import ConfigError
 from tensorgate.http.paths import local_path
+from tensorgate.http.upload import JSON_LENGTH_HEADER
 from tensorgate.settings import Settings
 
 log = logging.getLogger("tensorgate")
@@ -30,7 +31,7 @@ _INFERENCE_PATH = re.compile(
     r"/v2/models/.+/(infer|generate|generate_stream)|(?i:/v1/models/.+:(predict|classify|regress))"
 )
 # Only what a body cannot be read without. Any other header, or a query, may hold a secret.
-_KEPT_HEADERS = (b"content-encoding", b"inference-header-content-length")
+_KEPT_HEADERS = (b"content-encoding", JSON_LENGTH_HEADER)
 _MOST_WAITING_BYTES = 64 << 20
 _MOST_WAITING_REQUESTS = 1024
 _PRIVATE = 0o600

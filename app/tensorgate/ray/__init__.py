@@ -46,6 +46,10 @@ def build(args: Mapping[str, Any]) -> Any:
     _check_autoscaling(args.get("autoscaling_config"), AutoscalingConfig.model_fields)
     given = _given_settings(args)
     settings = read_settings(**given)
+    if settings.demo == bool(given["path"]):
+        raise ConfigError(
+            "give either repository (a repository, a model's folder or a model file) or demo"
+        )
     defaults = {
         "name": "tensorgate",
         # Requests past this wait in Ray, where the batcher cannot see them.
@@ -89,9 +93,4 @@ def _given_settings(args: Mapping[str, Any]) -> dict[str, Any]:
         raise ConfigError(f"repository: expected a path or a URL, got {repository!r:.80}")
     given = {name: value for name, value in args.items() if name in Settings.model_fields}
     # These three are always stated, as TENSORGATE_ variables may be meant for the command.
-    given = {"demo": False, **given, "path": os.fspath(repository or "") or None, "workers": 1}
-    if read_settings(**given).demo == bool(given["path"]):
-        raise ConfigError(
-            "give either repository (a repository, a model's folder or a model file) or demo"
-        )
-    return given
+    return {"demo": False, **given, "path": os.fspath(repository or "") or None, "workers": 1}

@@ -26,7 +26,7 @@ class ModelSource:
     threads: int
     """How many native threads this instance should use."""
 
-    refuses_pickles: bool = False
+    refuses_pickles: bool
 
 
 class Runtime(ABC):

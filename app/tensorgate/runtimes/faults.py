@@ -4,6 +4,7 @@ import traceback
 from pathlib import Path
 
 from tensorgate.errors import Fault, InvalidInput, LoadFailure, ModelFailure
+from tensorgate.inference import Tensors
 from tensorgate.wording import quote, shorten
 
 _LONGEST_CAUSE = 1000
@@ -59,3 +60,9 @@ def _is_beside(code: Path, file: Path) -> bool:
     """A virtual environment inside the model's folder is not the model's own code."""
     folder = file.parent
     return code.is_relative_to(folder) and "site-packages" not in code.relative_to(folder).parts
+
+
+def shapes_sent(inputs: Tensors) -> str:
+    """For a framework's refusal, which seldom says which tensor it means."""
+    shapes = {name: list(array.shape) for name, array in inputs.items()}
+    return f"the shapes sent were {shorten(str(shapes), 200)}"

@@ -13,6 +13,7 @@ from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
 from tensorgate.errors import InvalidInput, LoadFailure
 from tensorgate.inference import Description, Request, Signature, Tensors
 from tensorgate.runtimes.base import ModelSource, Runtime
+from tensorgate.runtimes.faults import shapes_sent
 from tensorgate.runtimes.onnx_columns import as_graph_input, table_of
 from tensorgate.runtimes.onnx_graph import Graph
 from tensorgate.tensors.conform import conform
@@ -85,10 +86,9 @@ class OnnxRuntime(Runtime):
                     "the graph refused the input: it has a category that an encoder has not seen"
                 ) from None
             if isinstance(error, InvalidArgument) or _SHAPE_FAULT.search(cause):
-                shapes = {name: list(array.shape) for name, array in request.inputs.items()}
                 raise InvalidInput(
                     f"the graph refused the input: {shorten(cause, 300)}; "
-                    f"the shapes sent were {shorten(str(shapes), 200)}"
+                    f"{shapes_sent(request.inputs)}"
                 ) from None
             raise
         outputs = {}

@@ -16,7 +16,7 @@ from tensorgate.runtimes.import_turns import turn_to_import
 from tensorgate.wording import how_to_install
 
 _PLUG_IN_GROUP = "tensorgate.runtimes"
-_HEAD_BYTES = 4096
+HEAD_BYTES = 4096
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,7 +45,7 @@ class Format:
             return False
         try:
             with file.open("rb") as stream:
-                return bool(re.search(self.head, stream.read(_HEAD_BYTES)))
+                return bool(re.search(self.head, stream.read(HEAD_BYTES)))
         except OSError:
             return False
 

@@ -15,7 +15,8 @@ from typing import BinaryIO
 STEADY_AFTER_S = 10.0
 """A child that lived this long did not end in a crash loop."""
 
-_PR_SET_PDEATHSIG = _MFD_CLOEXEC = 1
+_PR_SET_PDEATHSIG = 1
+_MFD_CLOEXEC = 1
 _LONGEST_BACKOFF_S = 5.0
 
 # Unlike multiprocessing, this does not run the parent's main module again.

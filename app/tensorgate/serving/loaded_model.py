@@ -12,8 +12,6 @@ from dataclasses import dataclass, replace
 from time import monotonic
 from typing import Any, TypeVar
 
-import numpy as np
-
 from tensorgate.errors import Fault, InvalidInput, LoadFailure, ModelFailure
 from tensorgate.inference import Batching, Description, Outcome, Request
 from tensorgate.logs import fields
@@ -28,7 +26,7 @@ from tensorgate.serving.batching import alike, run_merged
 from tensorgate.serving.layout import model_folder
 from tensorgate.serving.plan import Load
 from tensorgate.serving.repository import file_to_load
-from tensorgate.tensors.datatypes import DATATYPES
+from tensorgate.tensors.datatypes import DATATYPES, blank
 from tensorgate.tensors.json_reader import read_tensor
 from tensorgate.tensors.limits import element_count
 
@@ -112,8 +110,6 @@ class LoadedModel:
 
     async def run(self, requests: Sequence[Request]) -> list[Outcome]:
         if not (self._images or self._classes):
-            if len(requests) == 1:
-                return [await self._run_one(requests[0])]
             return await self._run_together(requests)
 
         # Each is decoded apart, so that a bad image fails one request, under its own index.
@@ -218,5 +214,5 @@ def warmup_request(warmup: Warmup, description: Description) -> Request:
     for name, shape in warmup.zeros.items():
         datatype = DATATYPES[signature.input(name).datatype]
         element_count(name, shape)
-        inputs[name] = np.full(shape, b"" if datatype.kind == "bytes" else 0, datatype.dtype)
+        inputs[name] = blank(shape, datatype.dtype)
     return Request(inputs, signature.default_outputs, signature.name, "", warmup.parameters)

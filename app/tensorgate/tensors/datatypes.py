@@ -1,5 +1,6 @@
 """The thirteen datatypes, under their KServe v2 names."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
@@ -76,3 +77,8 @@ def unknown_datatype(name: str) -> str:
 def object_array(items: list[Any]) -> Array:
     # np.array would inspect each item for nesting, which takes twice as long.
     return np.fromiter(items, object, len(items))
+
+
+def blank(shape: Sequence[int], dtype: np.dtype[Any]) -> Array:
+    """Zeros, or empty strings."""
+    return np.full(shape, b"" if dtype.kind == "O" else 0, dtype)

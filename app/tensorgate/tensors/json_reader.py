@@ -6,7 +6,6 @@ are checked before it sees them: all at once, and one by one only to find the cu
 
 import json
 import math
-from collections.abc import Sequence
 from itertools import chain
 from typing import Any
 
@@ -18,6 +17,7 @@ from tensorgate.tensors.datatypes import Array, Datatype
 from tensorgate.tensors.json_document import describe
 from tensorgate.tensors.limits import MAX_RANK, check_rank
 from tensorgate.tensors.list_blocks import ListBlock, Unsure
+from tensorgate.tensors.spec import subscripts
 from tensorgate.wording import counted, quote
 
 _PYTHON_TYPES: dict[str, set[type]] = {"bool": {bool}, "integer": {int}, "float": {int, float}}
@@ -54,7 +54,7 @@ def read_items(
             for item in items:
                 converted.append(read_element(item, datatype, null_is_nan))
         except BadElement as problem:
-            where = _position(len(converted), shape)
+            where = subscripts(len(converted), shape)
             raise InvalidInput(f"input {quote(name)}{where and ' at '}{where}: {problem}") from None
         with np.errstate(under="ignore"):
             array = np.array(converted, datatype.dtype)
@@ -83,18 +83,14 @@ def flatten(value: Any, name: str) -> tuple[list[int], list[Any]]:
         if set(map(type, items)) != {list} or set(map(len, items)) != {size}:
             index = next(i for i, x in enumerate(items) if type(x) is not list or len(x) != size)
             raise InvalidInput(
-                f"input {quote(name)} has rows of unequal length: {_position(0, shape)} has "
-                f"{counted(size, 'item')}, but {_position(index, shape)} is "
+                f"input {quote(name)} has rows of unequal length: {subscripts(0, shape)} has "
+                f"{counted(size, 'item')}, but {subscripts(index, shape)} is "
                 f"{describe(items[index])}; pad the rows or send them in separate requests"
             )
         shape.append(size)
         items = list(chain.from_iterable(items))
     check_rank(name, len(shape))
     return shape, items
-
-
-def _position(index: int, shape: Sequence[int]) -> str:
-    return "".join(f"[{place}]" for place in np.unravel_index(index, shape))
 
 
 def _convert_at_once(items: list[Any], datatype: Datatype) -> Array | None:

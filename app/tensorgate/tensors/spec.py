@@ -4,6 +4,8 @@ import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from tensorgate.tensors.datatypes import DATATYPES, unknown_datatype
 from tensorgate.tensors.limits import MAX_RANK
 
@@ -70,3 +72,8 @@ def shape_mismatch(shape: Sequence[int], declared: Sequence[int] | None) -> str:
     if len(came) == 4 and fits([came[0], came[2], came[3], came[1]], wanted):
         return f"{message}; the model takes channels last"
     return message
+
+
+def subscripts(position: int, shape: Sequence[int]) -> str:
+    """Where an element of the flattened tensor stands, as in [2][0]."""
+    return "".join(f"[{place}]" for place in np.unravel_index(position, shape))

@@ -15,7 +15,7 @@ from tensorgate.runtimes.triton.interface import Interface
 from tensorgate.serving.layout import model_folder
 from tensorgate.serving.loaded_model import warmup_request
 from tensorgate.serving.plan import Load
-from tensorgate.tensors.datatypes import Array, object_array
+from tensorgate.tensors.datatypes import Array, blank, object_array
 
 MOST_ELEMENTS = 1 << 22
 
@@ -73,7 +73,7 @@ def _made_up(signature: Signature) -> Iterator[Tensors]:
         return
     yield ones
     if ones:
-        yield {name: np.full_like(x, b"" if x.dtype == object else 0) for name, x in ones.items()}
+        yield {name: blank(x.shape, x.dtype) for name, x in ones.items()}
     roomy = {
         name: [*array.shape[:1], *(_ROOMY_SIZE if size == -1 else size for size in declared[1:])]
         for name, array in ones.items()

@@ -9,7 +9,7 @@ import torch
 
 from tensorgate.errors import Fault, InvalidInput, LoadFailure, ModelFailure, ResourceExhausted
 from tensorgate.inference import Tensors
-from tensorgate.runtimes.faults import trace_of
+from tensorgate.runtimes.faults import shapes_sent, trace_of
 from tensorgate.tensors.datatypes import DATATYPES
 from tensorgate.wording import quote, shorten
 
@@ -81,9 +81,7 @@ def as_fault(error: Exception, inputs: Tensors, advice: str = "") -> Fault:
     if _OUT_OF_MEMORY.search(cause):
         return ResourceExhausted(f"PyTorch ran out of memory: {cause}")
     if isinstance(error, IndexError) or _REFUSAL.search(cause):
-        shapes = {name: list(array.shape) for name, array in inputs.items()}
         return InvalidInput(
-            f"the model refused the input: {cause.removeprefix('builtins.')}; "
-            f"the shapes sent were {shorten(str(shapes), 200)}"
+            f"the model refused the input: {cause.removeprefix('builtins.')}; {shapes_sent(inputs)}"
         )
     return ModelFailure(cause + advice, trace_of(error))

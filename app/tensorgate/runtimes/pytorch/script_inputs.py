@@ -10,13 +10,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
-import numpy as np
 import torch
 
 from tensorgate.errors import InvalidInput, LoadFailure
 from tensorgate.runtimes.base import ModelSource
 from tensorgate.runtimes.pytorch.calls import datatype_of
-from tensorgate.tensors.datatypes import DATATYPES, Array
+from tensorgate.tensors.datatypes import DATATYPES, Array, blank
 from tensorgate.tensors.spec import TensorSpec, fits, shape_mismatch
 from tensorgate.wording import quote, unknown
 
@@ -45,7 +44,7 @@ class Argument:
         datatype = DATATYPES[self.spec.datatype]
         sizes = zip(self.trial_shape or (), self.spec.shape or (), strict=True)
         shape = [size * growth if declared == -1 else size for size, declared in sizes]
-        return np.full(shape, b"" if datatype.kind == "bytes" else 0, datatype.dtype)
+        return blank(shape, datatype.dtype)
 
     def value(self, array: Array, device: Any) -> Any:
         name, shape = self.spec.name, self.spec.shape

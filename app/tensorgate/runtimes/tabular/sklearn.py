@@ -21,7 +21,7 @@ from tensorgate.runtimes.python_imports import ModelPackage
 from tensorgate.runtimes.tabular import sklearn_files
 from tensorgate.runtimes.tabular.base import NotATensor, TabularRuntime
 from tensorgate.runtimes.tabular.columns import ANY, TEXT, Column, read_declared, with_declared
-from tensorgate.runtimes.tabular.inputs import MATRIX, Inputs
+from tensorgate.runtimes.tabular.inputs import Inputs
 from tensorgate.runtimes.tabular.sklearn_columns import (
     class_names,
     columns_of,
@@ -67,6 +67,7 @@ class _SklearnRuntime(TabularRuntime):
         self._learn_inputs(steps[0], read_declared(source.config.parameters))
         self._methods = {x: partial(self._call, x) for x in _METHODS if hasattr(estimator, x)}
         self._classes = _classes(estimator)
+        self._is_regressor = "RegressorMixin" in class_names(steps[-1])
         # KMeans takes only the width that it was fitted on.
         centres = getattr(steps[-1], "cluster_centers_", None)
         self._is_narrow = getattr(centres, "dtype", None) == np.float32
@@ -92,14 +93,14 @@ class _SklearnRuntime(TabularRuntime):
         elif any(column.kind == "text" for column in found):
             self._build, names = _objects, _numbered(width)
         elif width > 0:
-            self._build, found = _matrix, []
+            self._build, found = Inputs.matrix, []
         elif declared:
             self._build, names, found = Inputs.frame, list(declared), [ANY] * len(declared)
         elif takes_text(estimator):
             self._build, names, found = _texts, [_TEXT_INPUT], [TEXT]
         else:
             _check_needs_no_frame(estimator, first, self._source)
-            self._build = _matrix
+            self._build = Inputs.matrix
         columns = with_declared(dict(zip(names, found, strict=True)), declared)
         self._inputs = Inputs(columns, width, is_lightgbm)
 
@@ -121,7 +122,7 @@ class _SklearnRuntime(TabularRuntime):
         with joblib.parallel_config("sequential"):
             result = _dense(getattr(self._estimator, method)(features), method)
         # Whether other results are whole numbers may depend on the request.
-        keeps_type = method == "predict" and not _is_regressor(self._estimator)
+        keeps_type = method == "predict" and not self._is_regressor
         return result if keeps_type or result.dtype.kind not in "biu" else result.astype(float)
 
     def run(self, request: Request) -> Tensors:
@@ -172,11 +173,6 @@ def _fitted(estimator: Any, first: Any, attribute: str, default: Any) -> Any:
     return getattr(estimator, attribute, getattr(first, attribute, default))
 
 
-def _is_regressor(estimator: Any) -> bool:
-    *_, last = steps_of(estimator)
-    return "RegressorMixin" in class_names(last)
-
-
 def _classes(estimator: Any) -> list[Any]:
     classes = getattr(estimator, "classes_", ())
     return [np.array(np.asarray(x).tolist()).tolist() for x in classes]
@@ -184,10 +180,6 @@ def _classes(estimator: Any) -> list[Any]:
 
 def _numbered(width: int) -> list[str]:
     return [f"x{index}" for index in range(width)]
-
-
-def _matrix(inputs: Inputs, tensors: Tensors) -> Any:
-    return tensors[MATRIX]
 
 
 def _objects(inputs: Inputs, tensors: Tensors) -> Any:

@@ -20,7 +20,7 @@ from tensorgate.inference import (
 )
 from tensorgate.runtimes.triton.config import Config
 from tensorgate.tensors.binary import read_binary
-from tensorgate.tensors.datatypes import DATATYPES, Array, Datatype
+from tensorgate.tensors.datatypes import DATATYPES, Array, Datatype, blank
 from tensorgate.tensors.spec import TensorSpec, fits
 from tensorgate.wording import quote
 
@@ -154,7 +154,7 @@ class Interface:
             return read_binary(memoryview(bytearray(data)), name, datatype, shape)
         if given["random_data"] and datatype.kind != "bytes":
             return _random(datatype, shape)
-        return np.full(shape, b"" if datatype.kind == "bytes" else 0, datatype.dtype)
+        return blank(shape, datatype.dtype)
 
 
 def _random(datatype: Datatype, shape: Sequence[int]) -> Array:

@@ -11,8 +11,6 @@ from dataclasses import replace
 from time import monotonic
 from typing import Any
 
-import numpy as np
-
 from tensorgate.errors import DeadlineExceeded, Fault, LoadFailure, ModelFailure
 from tensorgate.inference import Outcome, Request, Tensors
 from tensorgate.runtimes.backchannel import Backchannel
@@ -24,6 +22,7 @@ from tensorgate.runtimes.triton.interface import Interface
 from tensorgate.runtimes.triton.pb_config import ModelConfig
 from tensorgate.runtimes.triton.pb_messages import InferenceResponse, Tensor, to_outcome
 from tensorgate.runtimes.triton.pb_requests import InferenceRequest, ResponseSender
+from tensorgate.tensors.datatypes import blank
 
 _LOOP_STOP_WAIT_S = 2.0
 
@@ -228,8 +227,5 @@ def _run_and_close(loop: asyncio.AbstractEventLoop) -> None:
 
 def _placeholder(request: Request) -> Request:
     """Stands in an idle slot, so that a sequence keeps its place in the list that execute gets."""
-    blank = {
-        name: np.full_like(array, b"" if array.dtype.kind == "O" else 0)
-        for name, array in request.inputs.items()
-    }
-    return replace(request, inputs=blank, id="", sequence=None, ticket=0)
+    inputs = {name: blank(array.shape, array.dtype) for name, array in request.inputs.items()}
+    return replace(request, inputs=inputs, id="", sequence=None, ticket=0)

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
-from tensorgate.runtimes.registry import FORMATS, format_of
+from tensorgate.runtimes.registry import FORMATS, HEAD_BYTES, format_of
 from tensorgate.runtimes.triton import config as triton_config
 from tensorgate.serving.fingerprint import CONFIG_FILE, is_stray
 from tensorgate.serving.layout import is_number
@@ -18,7 +18,6 @@ from tensorgate.storage.url import is_plain_key
 
 _READ_WHOLE = (CONFIG_FILE, triton_config.CONFIG_FILE, "model.py")
 _PLAINLY_MODELS = {format.file_name for format in FORMATS if not format.head}
-_HEAD_BYTES = 4096
 _DEPTH = 4  # <model>/<version>/model.onnx/model.onnx
 
 
@@ -81,4 +80,4 @@ class Outline:
 
 
 def _head_of(file: RemoteFile) -> RemoteFile:
-    return replace(file, size=_HEAD_BYTES, is_cut=True) if file.size > _HEAD_BYTES else file
+    return replace(file, size=HEAD_BYTES, is_cut=True) if file.size > HEAD_BYTES else file
