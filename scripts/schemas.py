@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from tensorgate import create_app
-from tensorgate.model_config import ModelConfig
+from tensorgate.config.model_toml import ModelConfig
 
 FOLDER = Path(__file__).parents[1] / "schemas"
 

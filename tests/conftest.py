@@ -49,6 +49,12 @@ def serve(tmp_path):
         server.stop()
 
 
+@pytest.fixture
+def server(site):
+    """A module's `site` fixture starts one server, and yields it with its gates or repository."""
+    return site[0]
+
+
 @pytest.fixture(scope="session")
 def demo(tmp_path_factory):
     with Server(tmp_path_factory.mktemp("demo"), "--demo") as server:

@@ -6,8 +6,8 @@ import sys
 
 import pytest
 
-from tensorgate.model_config import ModelConfig
-from tensorgate.settings import Settings
+from tensorgate.config.model_toml import ModelConfig
+from tensorgate.config.settings import Settings
 from tests.support import ROOT
 
 PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("examples/*/README.md")]

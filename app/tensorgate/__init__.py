@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from tensorgate.errors import InvalidInput
     from tensorgate.http.app import create_app
     from tensorgate.model import Context, Model
-    from tensorgate.serving.local import load
+    from tensorgate.server.in_process import load
     from tensorgate.tensors.spec import TensorSpec
 
 __all__ = ["Context", "InvalidInput", "Model", "TensorSpec", "create_app", "load"]
@@ -23,7 +23,7 @@ _HOMES = {
     "Model": "tensorgate.model",
     "TensorSpec": "tensorgate.tensors.spec",
     "create_app": "tensorgate.http.app",
-    "load": "tensorgate.serving.local",
+    "load": "tensorgate.server.in_process",
 }
 
 if not TYPE_CHECKING:

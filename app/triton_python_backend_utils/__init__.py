@@ -3,8 +3,8 @@
 It imports in plain Python, so such a model runs under pytest and a debugger with no server.
 """
 
-from tensorgate.runtimes.triton.pb_config import ModelConfig
-from tensorgate.runtimes.triton.pb_helpers import (
+from tensorgate.runtimes.triton.pb_utils.config import ModelConfig
+from tensorgate.runtimes.triton.pb_utils.helpers import (
     TRITON_STRING_TO_NUMPY,
     Logger,
     deserialize_bytes_tensor,
@@ -21,15 +21,15 @@ from tensorgate.runtimes.triton.pb_helpers import (
     unload_model,
     using_decoupled_model_transaction_policy,
 )
-from tensorgate.runtimes.triton.pb_messages import (
+from tensorgate.runtimes.triton.pb_utils.messages import (
     InferenceResponse,
     Tensor,
     TritonError,
     TritonModelException,
     numpy_to_triton_type,
 )
-from tensorgate.runtimes.triton.pb_metrics import MetricFamily
-from tensorgate.runtimes.triton.pb_requests import (
+from tensorgate.runtimes.triton.pb_utils.metrics import MetricFamily
+from tensorgate.runtimes.triton.pb_utils.requests import (
     TRITONSERVER_MEMORY_CPU,
     TRITONSERVER_MEMORY_GPU,
     TRITONSERVER_REQUEST_FLAG_SEQUENCE_END,

@@ -7,9 +7,9 @@ import sys
 import pytest
 
 from tests.cli.checking import Checked, run_curl, tensorgate
+from tests.runtimes.triton import composed
+from tests.runtimes.triton.folders import X_TO_Y, write_python
 from tests.support import Server, write_model
-from tests.triton import composed
-from tests.triton.folders import X_TO_Y, write_python
 
 BATCHED = "max_batch_size = 8"
 DYNAMIC = "max_batch_size: 4 dynamic_batching {}" + X_TO_Y

@@ -7,8 +7,8 @@ import pytest
 from click.testing import CliRunner
 
 from tensorgate.cli.main import main
+from tests.runtimes.triton.folders import COMMAND, write_python
 from tests.support import PATIENCE_S, eventually
-from tests.triton.folders import COMMAND, write_python
 
 
 @pytest.fixture

@@ -7,10 +7,10 @@ import httpx
 import pytest
 import yaml
 
-from tensorgate.settings import Settings
+from tensorgate.config.settings import Settings
 from tests.gates import Gate, outputs
+from tests.runtimes.triton.composed import write_onnx_double
 from tests.support import ROOT, Server, eventually
-from tests.triton.composed import write_onnx_double
 
 
 def read(name):

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from tests.examples.readme import Readme, serve_arguments, shell
-from tests.images.pictures import send
+from tests.runtimes.transforms.pictures import send
 from tests.support import ROOT, Server, eventually
 
 pytestmark = [pytest.mark.heavy, pytest.mark.timeout(600)]

@@ -6,7 +6,7 @@ import zlib
 import pytest
 
 from tensorgate import InvalidInput
-from tensorgate.http.compression import compress, inflater_for, reply_coding
+from tensorgate.http.inference.compression import compress, inflater_for, reply_coding
 
 DATA = random.Random(0).randbytes(100_000) + bytes(9 << 20)
 SMALL = gzip.compress(b"hello")

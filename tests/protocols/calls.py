@@ -3,8 +3,8 @@
 import json
 
 from tensorgate import InvalidInput, TensorSpec
-from tensorgate.inference import Description
-from tensorgate.protocols.wire import Body
+from tensorgate.contract import Description
+from tensorgate.protocols.base import Body
 
 
 def model(*inputs, outputs=(("y", "FP32", None),)):

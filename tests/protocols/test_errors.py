@@ -2,7 +2,8 @@
 
 import pytest
 
-from tensorgate.protocols import tf_predict, v2_infer
+from tensorgate.protocols.kserve import infer
+from tensorgate.protocols.tfserving import predict
 from tests.protocols.calls import body, model, outcome
 
 MODEL = model(("pixels", "FP32", [-1, 2]), ("ids", "INT8", None, True), ("s", "BYTES", None, True))
@@ -56,7 +57,7 @@ def assert_refused(dialect, sent, words):
     ids=lambda value: value[-1] if isinstance(value, list) else "",
 )
 def test_v2(document, words):
-    assert_refused(v2_infer, body(document), words)
+    assert_refused(infer, body(document), words)
 
 
 @pytest.mark.parametrize(
@@ -69,7 +70,7 @@ def test_v2(document, words):
     ],
 )
 def test_v2_binary(document, data, words):
-    assert_refused(v2_infer, body(document, data), words)
+    assert_refused(infer, body(document, data), words)
 
 
 @pytest.mark.parametrize(
@@ -92,12 +93,12 @@ def test_v2_binary(document, data, words):
     ids=lambda value: value[-1] if isinstance(value, list) else "",
 )
 def test_tf_serving(document, words):
-    assert_refused(tf_predict, body(document), words)
+    assert_refused(predict, body(document), words)
 
 
 def test_nesting_is_counted_outside_strings_only():
     def with_note(note):
-        return outcome(tf_predict, body(b'{"note":%b,"instances":[[1,2]]}' % note), MODEL)
+        return outcome(predict, body(b'{"note":%b,"instances":[[1,2]]}' % note), MODEL)
 
     assert with_note(b"[" * 63 + b"]" * 63) == with_note(b"0")
     assert with_note(b'["\\\\","\\"' + b"[" * 500 + b'"]') == with_note(b"0")

@@ -7,8 +7,9 @@ from unittest.mock import patch
 
 import pytest
 
-from tensorgate.protocols import tf_predict, v2_infer
-from tensorgate.tensors import list_blocks
+from tensorgate.protocols.kserve import infer
+from tensorgate.protocols.tfserving import predict
+from tensorgate.tensors.json import fast
 from tests.protocols.calls import body, model, outcome
 
 ROUNDS = 4000
@@ -18,11 +19,11 @@ N = {"name": "n", "datatype": "UINT8", "shape": [2], "parameters": {"binary_data
 S = {"name": "s", "datatype": "BYTES", "shape": [1], "parameters": {"binary_data_size": 6}}
 WANTED = [{"name": "y", "parameters": {"binary_data": True}}]
 SEEDS = [
-    (v2_infer, {"id": "a", "inputs": [X], "outputs": WANTED, "parameters": {"timeout": 5}}, None),
-    (v2_infer, {"inputs": [X, N, S]}, b"\1\2" + struct.pack("<I", 2) + b"hi"),
-    (tf_predict, {"signature_name": "", "instances": [[1, 2.5], [3, 4]]}, None),
-    (tf_predict, {"instances": [{"x": [1, 2], "s": "a"}, {"x": [3, 4], "s": {"b64": "AA"}}]}, None),
-    (tf_predict, {"inputs": {"x": [[1, 2]], "n": 7, "s": [["a", {"b64": "aGk="}]]}}, None),
+    (infer, {"id": "a", "inputs": [X], "outputs": WANTED, "parameters": {"timeout": 5}}, None),
+    (infer, {"inputs": [X, N, S]}, b"\1\2" + struct.pack("<I", 2) + b"hi"),
+    (predict, {"signature_name": "", "instances": [[1, 2.5], [3, 4]]}, None),
+    (predict, {"instances": [{"x": [1, 2], "s": "a"}, {"x": [3, 4], "s": {"b64": "AA"}}]}, None),
+    (predict, {"inputs": {"x": [[1, 2]], "n": 7, "s": [["a", {"b64": "aGk="}]]}}, None),
 ]
 SPLICES = [
     *(bytes([byte]) for byte in b'[]{}",:\\-.e09 \0\n\x1b\xff'),
@@ -65,9 +66,9 @@ def test_mutated_bodies(seed):
             sent = body(document, with_other_bytes(binary, rng))
         else:
             sent = body(with_other_bytes(body(document).json, rng), binary)
-        with patch.object(list_blocks, "AVAILABLE", False):
+        with patch.object(fast, "AVAILABLE", False):
             general = outcome(dialect, sent, MODEL)
-        with patch.object(list_blocks, "SHORTEST_BLOCK", 8):
+        with patch.object(fast, "SHORTEST_BLOCK", 8):
             tuned = outcome(dialect, sent, MODEL)
         if isinstance(general, str):
             for message in (general, tuned):

@@ -9,8 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tensorgate.errors import InvalidInput
-from tensorgate.protocols import v2_infer, v2_prepared
-from tensorgate.protocols.wire import Body
+from tensorgate.protocols.base import Body
+from tensorgate.protocols.kserve import infer, prepared
 from tests.protocols.calls import exactly, model
 from tests.protocols.test_two_readers import EDGES, NUMERIC
 
@@ -48,8 +48,8 @@ def decoded(decode, text, binary, description):
 
 
 def assert_as_in_full(text, description, binary=None):
-    full = decoded(v2_infer._decode_fully, text, binary, description)
-    assert decoded(v2_infer.decode, text, binary, description) == full
+    full = decoded(infer._decode_fully, text, binary, description)
+    assert decoded(infer.decode, text, binary, description) == full
 
 
 def filled(envelope, datatype, request_id, x, z):
@@ -88,18 +88,18 @@ def test_binary_data_of_any_length_after_a_known_envelope():
 
 def test_usual_requests_are_decoded_in_full_once_for_each_model():
     first, second = (model(("x", "FP32", None), ("z", kind, None)) for kind in ("FP32", "BOOL"))
-    with patch.object(v2_infer, "_decode_fully", wraps=v2_infer._decode_fully) as fully:
+    with patch.object(infer, "_decode_fully", wraps=infer._decode_fully) as fully:
         for number in "123":
             text = filled(ENVELOPES[2], "FP32", number, number * 2, "67")
-            assert decoded(v2_infer.decode, text, None, first)[1].request.id == number
-            assert decoded(v2_infer.decode, binary_head(), number.encode() * 10, second)[0]["z"]
+            assert decoded(infer.decode, text, None, first)[1].request.id == number
+            assert decoded(infer.decode, binary_head(), number.encode() * 10, second)[0]["z"]
         assert fully.call_count == 2
-        assert "expected datatype BOOL" in decoded(v2_infer.decode, text, None, second)
+        assert "expected datatype BOOL" in decoded(infer.decode, text, None, second)
 
 
 def test_only_so_many_envelopes_are_remembered():
     description = model(("x", "FP32", None), ("z", "FP32", None))
-    for number in range(v2_prepared._MOST_ENVELOPES + 1):
+    for number in range(prepared._MOST_ENVELOPES + 1):
         text = filled(ENVELOPES[0], "FP32", "", "45", "67")
-        v2_infer.decode(Body(f'{text[:-1]},"n":{number}}}'.encode()), description)
-    assert 0 < len(v2_prepared._meanings) <= v2_prepared._MOST_ENVELOPES
+        infer.decode(Body(f'{text[:-1]},"n":{number}}}'.encode()), description)
+    assert 0 < len(prepared._meanings) <= prepared._MOST_ENVELOPES

@@ -10,8 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tensorgate import InvalidInput, TensorSpec
-from tensorgate.inference import DEFAULT_SIGNATURE, Description, Signature
-from tensorgate.protocols import tf_predict, v2_generate, v2_infer
+from tensorgate.contract import DEFAULT_SIGNATURE, Description, Signature
+from tensorgate.protocols.kserve import generate, infer
+from tensorgate.protocols.tfserving import predict
 from tensorgate.tensors.table import Table
 from tests.protocols.calls import body, exactly, model, outcome
 
@@ -39,15 +40,15 @@ def tensor(name, datatype, data, **parameters):
 
 
 def v2(*inputs):
-    return v2_infer, {"inputs": inputs}
+    return infer, {"inputs": inputs}
 
 
 def rows(*instances):
-    return tf_predict, {"instances": instances}
+    return predict, {"instances": instances}
 
 
 def columns(inputs):
-    return tf_predict, {"inputs": inputs}
+    return predict, {"inputs": inputs}
 
 
 def decoded(call, description):
@@ -126,9 +127,9 @@ def test_binary_raw_and_generate_requests():
     data = np.array([1, 2], "<f4").tobytes()
     entry = tensor("x", "FP32", [[1, 2]], binary_data_size=8) | {"data": None}
     for dialect, sent in [
-        (v2_infer, body({"inputs": [entry]}, data)),
-        (v2_infer, body(b"", np.array([1, 2], "<f8").tobytes())),
-        (v2_generate, body({"features": [1, 2]})),
+        (infer, body({"inputs": [entry]}, data)),
+        (infer, body(b"", np.array([1, 2], "<f8").tobytes())),
+        (generate, body({"features": [1, 2]})),
     ]:
         assert outcome(dialect, sent, MATRIX)[:2] == ({"features": floats([[1, 2]])}, ("predict",))
 
@@ -137,7 +138,7 @@ def test_generate_takes_an_inputs_variant():
     plain = model(("photo", "FP32", [-1, 3, 8, 8])).signature()
     signature = replace(plain, variants={"photo": [TensorSpec("photo", "BYTES", [-1])]})
     description = Description("test", {DEFAULT_SIGNATURE: signature})
-    inputs = outcome(v2_generate, body({"photo": {"b64": "/w=="}}), description)[0]
+    inputs = outcome(generate, body({"photo": {"b64": "/w=="}}), description)[0]
     assert inputs == {"photo": exactly(np.array([b"\xff"], object))}
 
 

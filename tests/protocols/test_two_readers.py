@@ -12,13 +12,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tensorgate.protocols import tf_predict, v2_infer
-from tensorgate.tensors import json_reader, list_blocks
+from tensorgate.protocols.kserve import infer
+from tensorgate.protocols.tfserving import predict
 from tensorgate.tensors.datatypes import DATATYPES
+from tensorgate.tensors.json import fast, reader
 from tests.protocols.calls import body, model, outcome
 from tests.support import ROOT
 
-pytestmark = pytest.mark.skipif(not list_blocks.AVAILABLE, reason="needs pysimdjson")
+pytestmark = pytest.mark.skipif(not fast.AVAILABLE, reason="needs pysimdjson")
 
 NUMERIC = [name for name, datatype in DATATYPES.items() if datatype.kind in ("integer", "float")]
 EDGES = [
@@ -74,13 +75,13 @@ def requests(draw):
     dialect, member = draw(
         st.sampled_from(
             [
-                (v2_infer, f'"inputs":[{entry}]'),
-                (v2_infer, f'"inputs":[{entry[:-1]},"parameters":{{"content_type":"np"}}}}]'),
-                (tf_predict, f'"instances":{data}'),
-                (tf_predict, f'"inputs":{data}'),
-                (tf_predict, f'"inputs":{{"x":{data},"ignored":{other}}}'),
-                (tf_predict, f'"instances":[{{"x":{data}}},{{"x":{data}}}]'),
-                (tf_predict, f'"instances":[{{"x":{data}}},{{"x":{other}}}]'),
+                (infer, f'"inputs":[{entry}]'),
+                (infer, f'"inputs":[{entry[:-1]},"parameters":{{"content_type":"np"}}}}]'),
+                (predict, f'"instances":{data}'),
+                (predict, f'"inputs":{data}'),
+                (predict, f'"inputs":{{"x":{data},"ignored":{other}}}'),
+                (predict, f'"instances":[{{"x":{data}}},{{"x":{data}}}]'),
+                (predict, f'"instances":[{{"x":{data}}},{{"x":{other}}}]'),
             ]
         )
     )
@@ -93,9 +94,9 @@ def requests(draw):
 
 
 def assert_readers_agree(dialect, text, description, shortest_block):
-    with patch.object(list_blocks, "AVAILABLE", False):
+    with patch.object(fast, "AVAILABLE", False):
         general = outcome(dialect, body(text), description)
-    with patch.object(list_blocks, "SHORTEST_BLOCK", shortest_block):
+    with patch.object(fast, "SHORTEST_BLOCK", shortest_block):
         assert outcome(dialect, body(text), description) == general
 
 
@@ -112,7 +113,7 @@ def test_the_readers_agree_on_every_edge(name):
     for edge in EDGES:
         for data in (f"[1,{edge}]", f"[[1,2],[{edge},3]]"):
             text = f'{{"instances":{data}}}'.encode()
-            assert_readers_agree(tf_predict, text, model(("x", name, None)), 3)
+            assert_readers_agree(predict, text, model(("x", name, None)), 3)
 
 
 @pytest.mark.parametrize(
@@ -125,7 +126,7 @@ def test_the_readers_agree_on_every_edge(name):
 )
 def test_the_readers_agree_on_ragged_malformed_and_deep_lists(data):
     for text in (f'{{"instances":{data}}}', f'{{"instances":[{{"x":{data}}}]}}'):
-        assert_readers_agree(tf_predict, text.encode(), model(("x", "FP32", None)), 3)
+        assert_readers_agree(predict, text.encode(), model(("x", "FP32", None)), 3)
 
 
 @pytest.mark.parametrize("name", NUMERIC)
@@ -134,14 +135,14 @@ def test_usual_bodies_never_reach_the_general_reader(name, indent):
     array = (np.arange(600) % 100).astype(DATATYPES[name].dtype).reshape(2, 3, 100)
     entry = {"name": "x", "datatype": name, "shape": array.shape}
     for dialect, document in [
-        (v2_infer, {"id": "a", "inputs": [{**entry, "data": array.ravel().tolist()}]}),
-        (v2_infer, {"inputs": [{"data": array.tolist(), **entry}], "parameters": {"k": [1]}}),
-        (tf_predict, {"instances": array.tolist(), "signature_name": ""}),
-        (tf_predict, {"instances": [{"x": row} for row in array.tolist()]}),
-        (tf_predict, {"inputs": {"x": array.tolist()}}),
+        (infer, {"id": "a", "inputs": [{**entry, "data": array.ravel().tolist()}]}),
+        (infer, {"inputs": [{"data": array.tolist(), **entry}], "parameters": {"k": [1]}}),
+        (predict, {"instances": array.tolist(), "signature_name": ""}),
+        (predict, {"instances": [{"x": row} for row in array.tolist()]}),
+        (predict, {"inputs": {"x": array.tolist()}}),
     ]:
         sent = body(json.dumps(document, indent=indent).encode())
-        with patch.object(json_reader, "flatten", side_effect=AssertionError("the general way")):
+        with patch.object(reader, "flatten", side_effect=AssertionError("the general way")):
             inputs, *_ = outcome(dialect, sent, model(("x", name, None)))
         assert inputs["x"] == (array.dtype, array.shape, array.tobytes())
 
@@ -157,32 +158,32 @@ STRING_PIECES = [
 def test_the_readers_agree_on_lists_of_strings(pieces, end):
     data = b'["' + b"".join(pieces) + end
     for text in (b'{"instances":%b}', b'{"instances":[{"x":%b}]}', b'{"k":%b,"inputs":["a"]}'):
-        assert_readers_agree(tf_predict, text % data, model(("x", "BYTES", None)), 3)
+        assert_readers_agree(predict, text % data, model(("x", "BYTES", None)), 3)
 
 
 @pytest.mark.parametrize("separators", [(",", ":"), (", ", ": ")])
 def test_plain_strings_never_reach_the_general_reader(separators):
     texts = [f"Köln [{index}], " for index in range(100)]
     text = json.dumps({"instances": texts}, separators=separators, ensure_ascii=False)
-    with patch.object(json_reader, "flatten", side_effect=AssertionError("the general way")):
-        call = tf_predict.decode(body(text.encode()), model(("x", "BYTES", None)))
+    with patch.object(reader, "flatten", side_effect=AssertionError("the general way")):
+        call = predict.decode(body(text.encode()), model(("x", "BYTES", None)))
     assert call.request.inputs["x"].tolist() == [text.encode() for text in texts]
 
 
 def test_a_later_request_leaves_an_earlier_array_alone():
     description = model(("x", "FP64", None))
-    first = tf_predict.decode(body({"instances": [1.5] * 200}), description)
-    tf_predict.decode(body({"instances": [2.5] * 200}), description)
+    first = predict.decode(body({"instances": [1.5] * 200}), description)
+    predict.decode(body({"instances": [2.5] * 200}), description)
     assert first.request.inputs["x"].tolist() == [1.5] * 200
 
 
 def test_a_large_body_leaves_the_collector_running():
     description = model(("x", "INT8", None))
     rows = [[1]] * 300_000
-    call = tf_predict.decode(body({"instances": rows}), description)
+    call = predict.decode(body({"instances": rows}), description)
     assert call.request.inputs["x"].shape == (300_000, 1)
     assert gc.isenabled()
-    assert "at [300000][0]" in outcome(tf_predict, body({"instances": [*rows, [300]]}), description)
+    assert "at [300000][0]" in outcome(predict, body({"instances": [*rows, [300]]}), description)
     assert gc.isenabled()
 
 
@@ -190,9 +191,9 @@ def test_bodies_are_read_without_simdjson():
     script = """
 import sys
 sys.modules["simdjson"] = None
-from tensorgate.protocols import tf_predict
+from tensorgate.protocols.tfserving import predict
 from tests.protocols.calls import body, model
-call = tf_predict.decode(body({"instances": [0.5] * 1000}), model(("x", "FP32", None)))
+call = predict.decode(body({"instances": [0.5] * 1000}), model(("x", "FP32", None)))
 print(call.request.inputs["x"].sum())
 """
     assert subprocess.check_output([sys.executable, "-c", script], cwd=ROOT).strip() == b"500.0"

@@ -11,9 +11,9 @@ import pytest
 from fastapi.testclient import TestClient
 
 import tensorgate
-from tensorgate.serving import reconciler
-from tensorgate.serving.repository import Repository
-from tensorgate.settings import read_settings
+from tensorgate.config.settings import read_settings
+from tensorgate.lifecycle import reconciler
+from tensorgate.repository.scan import Repository
 from tensorgate.storage import progress
 from tests.storage.models import READER, adder, answer, status, version, wait_for_answer
 from tests.support import eventually

@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tensorgate
+from tensorgate.config.settings import read_settings
 from tensorgate.errors import ConfigError
-from tensorgate.settings import read_settings
 from tensorgate.storage.url import is_plain_key, parse_url
 
 PIECES = ["a", "b:1", ".", "..", "/", "@", ":", "%2F", "https://", "\0", "\n", "é", "\ud800", "\\"]

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tensorgate.tensors import b64
+from tensorgate.tensors.json import b64
 
 
 @given(st.binary(max_size=100))

@@ -3,7 +3,7 @@ import json
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from tensorgate.tensors.json_document import parse_object
+from tensorgate.tensors.json.document import parse_object
 
 numbers = st.from_regex(
     r"-?(0|[1-9][0-9]{0,24})(\.[0-9]{1,24})?([eE][-+]?[0-9]{1,3})?", fullmatch=True

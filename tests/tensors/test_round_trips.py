@@ -12,8 +12,8 @@ from hypothesis.extra import numpy as hnp
 
 from tensorgate.tensors.binary import read_binary, write_binary
 from tensorgate.tensors.datatypes import BY_DTYPE, DATATYPES
-from tensorgate.tensors.json_reader import read_tensor
-from tensorgate.tensors.json_writer import write_rows, write_tensor
+from tensorgate.tensors.json.reader import read_tensor
+from tensorgate.tensors.json.writer import write_rows, write_tensor
 from tests.protocols.calls import exactly
 
 every_datatype = pytest.mark.parametrize("name", DATATYPES)

@@ -8,11 +8,11 @@ from urllib.parse import quote
 import click
 
 from tensorgate.cli.curl import curl, reachable
-from tensorgate.inference import DEFAULT_SIGNATURE, Description
-from tensorgate.protocols.examples import examples, sample_inputs
-from tensorgate.settings import Settings
+from tensorgate.config.settings import Settings
+from tensorgate.contract import DEFAULT_SIGNATURE, Description
+from tensorgate.protocols.samples import examples, sample_inputs
 from tensorgate.tensors.spec import TensorSpec
-from tensorgate.wording import counted
+from tensorgate.util.text import counted
 
 _MOST_ELEMENTS = 64
 _MOST_MODELS = 20

@@ -5,7 +5,7 @@ import re
 import shlex
 from typing import Any
 
-from tensorgate.settings import Settings
+from tensorgate.config.settings import Settings
 
 _LONGEST_PLAIN_BODY = 400
 

@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from tensorgate import logs
 from tensorgate.cli.options import given, setting_options
-from tensorgate.cpus import size_native_pools
+from tensorgate.config.settings import Settings, read_settings
 from tensorgate.errors import ConfigError
-from tensorgate.settings import Settings, read_settings
+from tensorgate.telemetry import logs
+from tensorgate.util.host import size_native_pools
 
 if TYPE_CHECKING:
-    from tensorgate.serving.repository import Source
+    from tensorgate.repository.scan import Source
 
 log = logging.getLogger("tensorgate")
 
@@ -49,7 +49,7 @@ def run(launch: Launch, make_source: Callable[[Settings], "Source"]) -> None:
     source = make_source(settings)
 
     from tensorgate.cli.banner import announce
-    from tensorgate.http import server
+    from tensorgate.server import main as server
 
     server.serve(settings, source, lambda *served: announce(settings, *served))
 

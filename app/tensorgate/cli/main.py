@@ -11,10 +11,10 @@ from tensorgate.cli.options import given, setting_options
 from tensorgate.cli.source import with_one_source
 from tensorgate.cli.tfserving.command import command as tfserving
 from tensorgate.cli.triton import command as triton
-from tensorgate.settings import Settings
+from tensorgate.config.settings import Settings
 
 if TYPE_CHECKING:
-    from tensorgate.serving.repository import Source
+    from tensorgate.repository.scan import Source
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
@@ -33,7 +33,7 @@ def serve(**values: Any) -> None:
 
 
 def _repository(settings: Settings) -> "Source":
-    from tensorgate.serving.repository import Repository
+    from tensorgate.repository.scan import Repository
 
     return Repository(settings)
 

@@ -6,7 +6,7 @@ import click
 from pydantic import ByteSize
 from pydantic.fields import FieldInfo
 
-from tensorgate.settings import Settings
+from tensorgate.config.settings import Settings
 
 # Any user of the machine can read a command line, so keys come from a file or the environment.
 _NOT_FLAGS = {"path", "api_keys", "admin_keys"}

@@ -7,12 +7,12 @@ import click
 
 from tensorgate.cli.launch import Launch, command_for
 from tensorgate.cli.options import foreign_flag
+from tensorgate.config.settings import Settings
 from tensorgate.errors import ConfigError
-from tensorgate.settings import Settings
 from tensorgate.storage.url import path_or_url
 
 if TYPE_CHECKING:
-    from tensorgate.serving.repository import Source
+    from tensorgate.repository.scan import Source
 
 log = logging.getLogger("tensorgate")
 
@@ -87,7 +87,7 @@ def _translate(flags: dict[str, Any], launch: Launch) -> None:
 
 
 def _source(flags: dict[str, Any], settings: Settings) -> "Source":
-    from tensorgate.serving.triton_repository import TritonRepositories
+    from tensorgate.repository.triton import TritonRepositories
 
     paths = [*flags.get("model-repository", ()), *flags.get("model-store", ())]
     locations = list(map(path_or_url, paths)) or ([settings.path] if settings.path else [])

@@ -12,25 +12,27 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Lifespan, Receive, Scope, Send
 
+from tensorgate.api.auth import OPEN_PATHS, Keys, RequireKey
+from tensorgate.api.capture import SampleRequests
+from tensorgate.config.settings import read_settings
+from tensorgate.engine.engine import Service
+from tensorgate.engine.statistics import by_version
 from tensorgate.errors import ConfigError, Fault
-from tensorgate.http import console, docs, prometheus, tf_routes, triton_routes, v2_routes
-from tensorgate.http.access_log import AccessLog
+from tensorgate.http import console, docs
 from tensorgate.http.errors import InternalError, error_response, fault_response
-from tensorgate.http.express import Express
-from tensorgate.http.inference import Inference
-from tensorgate.http.keys import OPEN_PATHS, Keys, RequireKey
-from tensorgate.http.paths import local_path
-from tensorgate.http.peer_metrics import triton_samples
-from tensorgate.http.routes import Routes
-from tensorgate.http.sampling import SampleRequests
-from tensorgate.http.schemas import SCHEMAS
+from tensorgate.http.inference.handler import Inference
+from tensorgate.http.middleware import AccessLog
+from tensorgate.http.routes import kserve, tfserving, triton
+from tensorgate.http.routes.openapi import Routes
+from tensorgate.http.routes.schemas import SCHEMAS
+from tensorgate.http.routes.table import local_path
 from tensorgate.http.shortcut import Shortcut
-from tensorgate.serving.controller import Controller
-from tensorgate.serving.repository import Repository
-from tensorgate.serving.service import Service
-from tensorgate.serving.statistics import by_version
-from tensorgate.settings import read_settings
-from tensorgate.wording import quote
+from tensorgate.http.wire.fast_path import Express
+from tensorgate.lifecycle.controller import Controller
+from tensorgate.repository.scan import Repository
+from tensorgate.telemetry import prometheus
+from tensorgate.telemetry.compat_metrics import triton_samples
+from tensorgate.util.text import quote
 
 _DESCRIPTION = (
     "Every model answers both KServe v2 and TensorFlow Serving's REST API. "
@@ -64,9 +66,9 @@ class Api(FastAPI):
         self.service = service
         self.inference = Inference(service)
         self._keys = Keys(service.settings)
-        triton_routes.add_routes(self.router, service, self.inference)
-        v2_routes.add_routes(self.router, service, self.inference, self._keys)
-        tf_routes.add_routes(self.router, service, self.inference)
+        triton.add_routes(self.router, service, self.inference)
+        kserve.add_routes(self.router, service, self.inference, self._keys)
+        tfserving.add_routes(self.router, service, self.inference)
         docs.add_routes(self.router)
         console.add_routes(self.router, service)
         Routes(self.router, "Health").add(

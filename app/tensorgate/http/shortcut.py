@@ -9,9 +9,9 @@ from functools import lru_cache
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from tensorgate.http.inference import TF_PREDICT, V2_INFER, Dialect, Inference
-from tensorgate.http.paths import address_of, local_path, with_fixed_words_lowered
-from tensorgate.inference import Address
+from tensorgate.contract import Address
+from tensorgate.http.inference.handler import TF_PREDICT, V2_INFER, Dialect, Inference
+from tensorgate.http.routes.table import address_of, local_path, with_fixed_words_lowered
 
 LONGEST_PATH = 300
 _ROUTES = (

@@ -5,12 +5,12 @@ from typing import Any
 import numpy as np
 
 from tensorgate.errors import InvalidInput
-from tensorgate.protobuf_wire import delimited, varint
-from tensorgate.tensors import b64
 from tensorgate.tensors.datatypes import DATATYPES
-from tensorgate.tensors.json_document import describe
-from tensorgate.tensors.json_reader import BadElement, read_element
-from tensorgate.wording import quote
+from tensorgate.tensors.json import b64
+from tensorgate.tensors.json.document import describe
+from tensorgate.tensors.json.reader import BadElement, read_element
+from tensorgate.util.protobuf.wire import delimited, varint
+from tensorgate.util.text import quote
 
 # Field numbers in example.proto and feature.proto.
 _FEATURES = _FEATURE = _KEY = _VALUES = 1

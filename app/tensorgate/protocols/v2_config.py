@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from tensorgate.inference import DEFAULT_SIGNATURE, Description, Signature
-from tensorgate.model_config import ModelConfig
+from tensorgate.config.model_toml import ModelConfig
+from tensorgate.contract import DEFAULT_SIGNATURE, Description, Signature
 from tensorgate.tensors.datatypes import DATATYPES
 from tensorgate.tensors.spec import TensorSpec
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from tensorgate.status import VersionStatistics
+from tensorgate.lifecycle.status import VersionStatistics
 
 
 def model_statistics(rows: Iterable[VersionStatistics]) -> dict[str, Any]:

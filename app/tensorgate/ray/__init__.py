@@ -6,9 +6,9 @@ from collections.abc import Collection, Mapping
 from importlib.util import find_spec
 from typing import Any
 
+from tensorgate.config.settings import Settings, read_settings
 from tensorgate.errors import ConfigError
-from tensorgate.settings import Settings, read_settings
-from tensorgate.wording import how_to_install, quote, suggestion
+from tensorgate.util.text import how_to_install, quote, suggestion
 
 __all__ = ["build"]
 

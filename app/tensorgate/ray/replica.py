@@ -10,18 +10,18 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from tensorgate import logs
+from tensorgate.config.settings import read_settings
+from tensorgate.contract import Description
+from tensorgate.engine.engine import Service
 from tensorgate.errors import LoadFailure, Unsupported
 from tensorgate.http.app import App
 from tensorgate.http.request_id import HEADER as REQUEST_ID_HEADER
-from tensorgate.inference import Description
-from tensorgate.serving.controller import Control
-from tensorgate.serving.metrics import Samples
-from tensorgate.serving.plan import Load
-from tensorgate.serving.repository import Repository
-from tensorgate.serving.service import Service
-from tensorgate.settings import read_settings
-from tensorgate.wording import counted
+from tensorgate.lifecycle.controller import Control
+from tensorgate.lifecycle.plan import Load
+from tensorgate.repository.scan import Repository
+from tensorgate.telemetry import logs
+from tensorgate.telemetry.metrics import Samples
+from tensorgate.util.text import counted
 
 log = logging.getLogger("tensorgate")
 

@@ -5,9 +5,9 @@ from collections.abc import Awaitable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from tensorgate.inference import Description, Outcome, Request, Tensors
-from tensorgate.model_config import ModelConfig
-from tensorgate.runtimes.backchannel import Backchannel
+from tensorgate.config.model_toml import ModelConfig
+from tensorgate.contract import Description, Outcome, Request, Tensors
+from tensorgate.runtimes.server_client import Backchannel
 from tensorgate.runtimes.triton.config import TritonModel
 
 

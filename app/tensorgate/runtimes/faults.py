@@ -3,9 +3,9 @@
 import traceback
 from pathlib import Path
 
+from tensorgate.contract import Tensors
 from tensorgate.errors import Fault, InvalidInput, LoadFailure, ModelFailure
-from tensorgate.inference import Tensors
-from tensorgate.wording import quote, shorten
+from tensorgate.util.text import quote, shorten
 
 _LONGEST_CAUSE = 1000
 

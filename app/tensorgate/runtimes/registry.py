@@ -12,8 +12,8 @@ from pathlib import Path
 
 from tensorgate.errors import LoadFailure
 from tensorgate.runtimes.base import ModelSource, Runtime
-from tensorgate.runtimes.import_turns import turn_to_import
-from tensorgate.wording import how_to_install
+from tensorgate.runtimes.load_lock import turn_to_import
+from tensorgate.util.text import how_to_install
 
 _PLUG_IN_GROUP = "tensorgate.runtimes"
 HEAD_BYTES = 4096
@@ -65,11 +65,11 @@ _PICKLED_MODEL = rb"sklearn|xgboost|lightgbm|\A(\x78[\x01\x5e\x9c\xda]|\x1f\x8b|
 
 # In order of precedence: a model.py may load the files beside it.
 FORMATS = (
-    Format("model.py", f"{_HERE}.python:PythonRuntime", any_name=False),
-    Format("model.onnx", f"{_HERE}.onnx:OnnxRuntime", "onnxruntime", "onnx"),
+    Format("model.py", f"{_HERE}.python.runtime:PythonRuntime", any_name=False),
+    Format("model.onnx", f"{_HERE}.onnx.runtime:OnnxRuntime", "onnxruntime", "onnx"),
     Format(
         "saved_model.pb",
-        f"{_HERE}.saved_model:SavedModelRuntime",
+        f"{_HERE}.tensorflow.saved_model:SavedModelRuntime",
         "tensorflow",
         "tensorflow",
         any_name=False,
@@ -157,7 +157,7 @@ def runtime_for(file: Path, triton_backend: str | None) -> Callable[[ModelSource
         rivals = [x.runtime for x in _plug_ins() if x.file_name == format.file_name]
         if len(set(rivals)) > 1:
             raise LoadFailure(f"{file} is claimed by {' and '.join(rivals)}; uninstall all but one")
-        plug_in = pkgutil.resolve_name(f"{_HERE}.python:PlugInRuntime")
+        plug_in = pkgutil.resolve_name(f"{_HERE}.python.runtime:PlugInRuntime")
         return functools.partial(plug_in, class_name=format.runtime)
     if format.head != _PICKLED_MODEL and not format.has_head_of(file):
         file.open("rb").close()  # If it cannot be read, that is the cause.

@@ -14,7 +14,7 @@ from tensorgate.errors import ConfigError
 from tensorgate.storage.credentials import azure_options, google_options, s3_options
 from tensorgate.storage.store import RemoteFile
 from tensorgate.storage.url import Url
-from tensorgate.wording import shorten
+from tensorgate.util.text import shorten
 
 _CLOUDS = {
     "s3": (S3Store, s3_options),

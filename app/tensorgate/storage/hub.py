@@ -12,7 +12,7 @@ from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
 
 from tensorgate.storage.store import RemoteFile
 from tensorgate.storage.url import Url
-from tensorgate.wording import shorten
+from tensorgate.util.text import shorten
 
 _CHUNK_SIZE = 1 << 20
 _TIMEOUT_S = 30

@@ -8,7 +8,7 @@ from time import monotonic
 from pydantic import ByteSize
 
 from tensorgate.storage.store import RemoteFile
-from tensorgate.wording import counted
+from tensorgate.util.text import counted
 
 log = logging.getLogger("tensorgate")
 

@@ -8,7 +8,7 @@ from typing import Protocol
 
 from tensorgate.errors import ConfigError
 from tensorgate.storage.url import Url
-from tensorgate.wording import how_to_install
+from tensorgate.util.text import how_to_install
 
 
 @dataclass(frozen=True, slots=True)

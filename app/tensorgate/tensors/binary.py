@@ -9,7 +9,7 @@ import numpy as np
 from tensorgate.errors import InvalidInput
 from tensorgate.tensors.datatypes import Array, Datatype, object_array
 from tensorgate.tensors.limits import element_count
-from tensorgate.wording import counted, quote
+from tensorgate.util.text import counted, quote
 
 _PREFIX = struct.Struct("<I")
 _PREFIX_RULE = "each BYTES element is a 4-byte little-endian length and then that many bytes"

@@ -7,7 +7,7 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorgate.wording import quote
+from tensorgate.util.text import quote
 
 Array: TypeAlias = NDArray[Any]
 Kind: TypeAlias = Literal["bool", "integer", "float", "bytes"]

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from tensorgate.errors import InvalidInput
-from tensorgate.wording import quote, shorten
+from tensorgate.util.text import quote, shorten
 
 MAX_ELEMENTS = 2**31 - 1
 MAX_RANK = 32

@@ -13,10 +13,10 @@ import numpy as np
 
 from tensorgate.errors import InvalidInput
 from tensorgate.tensors.datatypes import BY_DTYPE, DATATYPES, Array, Datatype
-from tensorgate.tensors.json_reader import flatten, read_items
-from tensorgate.tensors.list_blocks import ListBlock, Unsure
+from tensorgate.tensors.json.fast import ListBlock, Unsure
+from tensorgate.tensors.json.reader import flatten, read_items
 from tensorgate.tensors.spec import TensorSpec, fits, shape_mismatch
-from tensorgate.wording import counted, listing, quote, unknown
+from tensorgate.util.text import counted, listing, quote, unknown
 
 _FP64, _INT64, _BYTES = DATATYPES["FP64"], DATATYPES["INT64"], DATATYPES["BYTES"]
 _FILLERS = {"bool": False, "integer": 0, "float": 0, "bytes": ""}

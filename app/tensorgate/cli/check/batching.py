@@ -9,11 +9,11 @@ from tensorgate.cli.check.bench import Bench
 from tensorgate.cli.check.blame import is_the_models, trace_in
 from tensorgate.cli.check.report import Finding, Level
 from tensorgate.cli.tolerance import Tolerance, element_name
+from tensorgate.contract import Address, Batching, Description, Request, Signature, Tensors
+from tensorgate.engine.batching import merge_key, row_count
 from tensorgate.errors import Fault
-from tensorgate.inference import Address, Batching, Description, Request, Signature, Tensors
-from tensorgate.serving.batching import merge_key, row_count
 from tensorgate.tensors.datatypes import Array
-from tensorgate.wording import listing, quote, shorten
+from tensorgate.util.text import listing, quote, shorten
 
 _MOST_ROWS = 4
 _REPEATS = 5

@@ -9,14 +9,14 @@ from collections.abc import AsyncIterator
 from dataclasses import replace
 from time import monotonic
 
+from tensorgate.config.settings import Settings
+from tensorgate.contract import Address, Description, Outcome, Request
+from tensorgate.engine.engine import Service
+from tensorgate.engine.version import Version
 from tensorgate.errors import DeadlineExceeded, Fault, LoadFailure, NotFound
-from tensorgate.inference import Address, Description, Outcome, Request
-from tensorgate.serving.controller import Controller
-from tensorgate.serving.plan import Load, Wanted
-from tensorgate.serving.service import Service
-from tensorgate.serving.version import Version
-from tensorgate.settings import Settings
-from tensorgate.wording import quote, unknown
+from tensorgate.lifecycle.controller import Controller
+from tensorgate.lifecycle.plan import Load, Wanted
+from tensorgate.util.text import quote, unknown
 
 _MOST_RESPONSES = 16
 _PATIENCE_WITH_A_HANG_S = 0.1

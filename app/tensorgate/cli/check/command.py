@@ -12,8 +12,8 @@ from tensorgate.cli.launch import Command
 from tensorgate.cli.options import given, setting_options
 from tensorgate.cli.reporting import json_option, tolerance_options
 from tensorgate.cli.source import with_one_source
-from tensorgate.cpus import size_native_pools
-from tensorgate.settings import read_settings
+from tensorgate.config.settings import read_settings
+from tensorgate.util.host import size_native_pools
 
 _SETTINGS = {
     *("demo", "model_name", "timeout_s", "load_timeout_s", "refuse_pickles"),

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensorgate.inference import Description, Request, Signature, Tensors
-from tensorgate.protocols.examples import sample_inputs
+from tensorgate.contract import Description, Request, Signature, Tensors
+from tensorgate.engine.instances.runner import warmup_request
+from tensorgate.lifecycle.plan import Load
+from tensorgate.protocols.samples import sample_inputs
+from tensorgate.repository.layout import model_folder
 from tensorgate.runtimes.triton.interface import Interface
-from tensorgate.serving.layout import model_folder
-from tensorgate.serving.loaded_model import warmup_request
-from tensorgate.serving.plan import Load
 from tensorgate.tensors.datatypes import Array, blank, object_array
 
 MOST_ELEMENTS = 1 << 22

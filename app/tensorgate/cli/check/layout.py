@@ -6,13 +6,13 @@ from itertools import islice
 from pathlib import Path
 
 from tensorgate.cli.check.report import Finding, Level
+from tensorgate.config.settings import Settings
 from tensorgate.errors import ConfigError
+from tensorgate.lifecycle.plan import Wanted
+from tensorgate.repository.layout import is_number
+from tensorgate.repository.scan import Repository
 from tensorgate.runtimes.registry import FILE_NAMES
-from tensorgate.serving.layout import is_number
-from tensorgate.serving.plan import Wanted
-from tensorgate.serving.repository import Repository
-from tensorgate.settings import Settings
-from tensorgate.wording import quote
+from tensorgate.util.text import quote
 
 # Not .py, .json or .txt, which any folder of scripts or data has.
 _MODEL_SUFFIXES = (

@@ -9,7 +9,7 @@ import click
 
 from tensorgate.cli.reporting import echo
 from tensorgate.tensors.spec import TensorSpec
-from tensorgate.wording import counted
+from tensorgate.util.text import counted
 
 Level: TypeAlias = Literal["ok", "note", "warning", "fault"]
 

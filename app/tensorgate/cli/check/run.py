@@ -13,21 +13,22 @@ from tensorgate.cli.check.blame import is_the_models, trace_in
 from tensorgate.cli.check.report import Finding, Level, Report, SignatureReport, VersionReport
 from tensorgate.cli.curl import curl, curl_with_body, reachable
 from tensorgate.cli.tolerance import Tolerance
-from tensorgate.cpus import available_cpus
+from tensorgate.config.settings import Settings
+from tensorgate.contract import DEFAULT_SIGNATURE, Address, Request, Signature
 from tensorgate.errors import Fault
-from tensorgate.inference import DEFAULT_SIGNATURE, Address, Request, Signature
-from tensorgate.protocols import tf_predict, v2_generate, v2_infer
-from tensorgate.protocols.examples import Example, examples
-from tensorgate.protocols.wire import Body, Decoder
-from tensorgate.runtimes.saved_model_warmup import WARMUP_FILE
-from tensorgate.serving.plan import Load, Wanted
-from tensorgate.settings import Settings
-from tensorgate.wording import counted
+from tensorgate.lifecycle.plan import Load, Wanted
+from tensorgate.protocols.base import Body, Decoder
+from tensorgate.protocols.kserve import generate, infer
+from tensorgate.protocols.samples import Example, examples
+from tensorgate.protocols.tfserving import predict
+from tensorgate.runtimes.tensorflow.warmup import WARMUP_FILE
+from tensorgate.util.host import available_cpus
+from tensorgate.util.text import counted
 
 _DECODERS: dict[str, Decoder] = {
-    "/infer": v2_infer.decode,
-    "/generate_stream": v2_generate.decode,
-    ":predict": tf_predict.decode,
+    "/infer": infer.decode,
+    "/generate_stream": generate.decode,
+    ":predict": predict.decode,
 }
 # A hung model must not hold up the report, or Ctrl-C, for long.
 _OWN_SETTINGS = {"log_level": "warning", "shutdown_timeout_s": 3}
@@ -159,7 +160,7 @@ class _VersionCheck:
         if report.name != DEFAULT_SIGNATURE:  # A bare file cannot name another.
             return
         try:
-            await self._send(v2_infer.decode, Body(inputs.photo()))
+            await self._send(infer.decode, Body(inputs.photo()))
         except Fault as fault:
             level: Level = "fault" if is_the_models(fault) else "warning"
             report.findings.append(

@@ -11,10 +11,10 @@ import numpy as np
 
 from tensorgate.cli.compare.client import Reply
 from tensorgate.errors import InvalidInput
-from tensorgate.tensors import b64
 from tensorgate.tensors.binary import read_binary
 from tensorgate.tensors.datatypes import DATATYPES
-from tensorgate.wording import shorten
+from tensorgate.tensors.json import b64
+from tensorgate.util.text import shorten
 
 # These say who answered, which is what a migration or a rollout changes.
 _ENVELOPE = ("id", "model_name", "model_version")

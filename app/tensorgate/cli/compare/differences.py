@@ -7,7 +7,7 @@ import numpy as np
 
 from tensorgate.cli.compare.answers import Failure, Tensor, flatten
 from tensorgate.cli.tolerance import Tolerance, element_name
-from tensorgate.wording import shorten
+from tensorgate.util.text import shorten
 
 Kind: TypeAlias = Literal["status", "reply", "outputs", "datatype", "shape", "values"]
 

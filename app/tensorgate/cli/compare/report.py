@@ -11,7 +11,7 @@ import numpy as np
 
 from tensorgate.cli.compare.replay import Result, Run, Verdict
 from tensorgate.cli.reporting import echo
-from tensorgate.wording import counted
+from tensorgate.util.text import counted
 
 EXIT_CODES = {"same": 0, "different": 1, "inconclusive": 2}
 

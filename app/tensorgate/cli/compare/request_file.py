@@ -8,9 +8,9 @@ from typing import Any
 from urllib.parse import quote
 
 from tensorgate.errors import ConfigError
-from tensorgate.tensors import b64
+from tensorgate.tensors.json import b64
 from tensorgate.text_files import read_utf8
-from tensorgate.wording import shorten, unknown
+from tensorgate.util.text import shorten, unknown
 
 _KEYS = ("path", "body", "body_b64", "headers", "method")
 _FORM = '{"path": "/v1/models/NAME:predict", "body": {...}}'

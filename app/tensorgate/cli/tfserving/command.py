@@ -10,12 +10,12 @@ import click
 from tensorgate.cli.launch import Launch, command_for
 from tensorgate.cli.options import foreign_flag
 from tensorgate.cli.tfserving.monitoring import read_metrics_path
+from tensorgate.config.settings import Settings
 from tensorgate.errors import ConfigError
-from tensorgate.settings import Settings
 from tensorgate.storage.url import path_or_url
 
 if TYPE_CHECKING:
-    from tensorgate.serving.repository import Source
+    from tensorgate.repository.scan import Source
 
 log = logging.getLogger("tensorgate")
 
@@ -134,7 +134,7 @@ def _source(flags: dict[str, Any], settings: Settings) -> "Source":
 
 
 def _saved_model_options(flags: dict[str, Any]) -> dict[str, Any]:
-    from tensorgate.model_config import SavedModelOptions
+    from tensorgate.config.model_toml import SavedModelOptions
 
     both = flags.get("tensorflow_session_parallelism")
     passes = flags.get("num_request_iterations_for_warmup") or None

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from tensorgate.pbtxt.reader import Schema, read_file
-from tensorgate.wording import quote
+from tensorgate.util.protobuf.text import Schema, read_file
+from tensorgate.util.text import quote
 
 _MONITORING: Schema = {"prometheus_config": {"enable": bool, "path": str}}
 _METRICS_PATH = "/monitoring/prometheus/metrics"

@@ -7,12 +7,12 @@ from time import monotonic
 from typing import Any
 
 from tensorgate.cli.tfserving.config_files import ModelEntry, read_models
+from tensorgate.config.settings import Settings
 from tensorgate.errors import ConfigError
-from tensorgate.serving.layout import why_no_model
-from tensorgate.serving.place import Place, open_place
-from tensorgate.serving.plan import Wanted
-from tensorgate.serving.repository import read_model
-from tensorgate.settings import Settings
+from tensorgate.lifecycle.plan import Wanted
+from tensorgate.repository.layout import why_no_model
+from tensorgate.repository.location import Place, open_place
+from tensorgate.repository.scan import read_model
 
 log = logging.getLogger("tensorgate")
 

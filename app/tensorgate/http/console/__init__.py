@@ -8,12 +8,12 @@ from string import Template
 
 from fastapi import APIRouter, Request, Response
 
+from tensorgate.engine.engine import Service
 from tensorgate.errors import NotFound
 from tensorgate.http.console.model import describe_model
 from tensorgate.http.console.state import describe_state
-from tensorgate.http.paths import address_of
-from tensorgate.http.routes import json_response
-from tensorgate.serving.service import Service
+from tensorgate.http.routes.openapi import json_response
+from tensorgate.http.routes.table import address_of
 
 _STATIC = files(__name__) / "static"
 _MEDIA_TYPES = {".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}

@@ -7,10 +7,10 @@ from typing import Any
 
 import pybase64
 
-from tensorgate.inference import DEFAULT_SIGNATURE, Address, Description, Signature
-from tensorgate.model_config import ModelConfig
-from tensorgate.protocols.examples import Example, examples, sample_inputs
-from tensorgate.serving.loaded_model import warmup_request
+from tensorgate.config.model_toml import ModelConfig
+from tensorgate.contract import DEFAULT_SIGNATURE, Address, Description, Signature
+from tensorgate.engine.instances.runner import warmup_request
+from tensorgate.protocols.samples import Example, examples, sample_inputs
 from tensorgate.tensors.datatypes import object_array
 from tensorgate.tensors.spec import TensorSpec
 

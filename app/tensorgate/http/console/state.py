@@ -10,9 +10,9 @@ from operator import add
 from time import monotonic
 from typing import Any
 
-from tensorgate.serving import metrics
-from tensorgate.serving.service import Service
-from tensorgate.serving.view import ModelView
+from tensorgate.engine.engine import Service
+from tensorgate.lifecycle.view import ModelView
+from tensorgate.telemetry import metrics
 
 _SHOWN = {metrics.REQUESTS, metrics.REQUEST_TIME, metrics.BATCH_ROWS, metrics.QUEUE_DEPTH}
 _installed_version = cache(version)

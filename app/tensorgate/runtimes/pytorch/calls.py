@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
+from tensorgate.contract import Tensors
 from tensorgate.errors import Fault, InvalidInput, LoadFailure, ModelFailure, ResourceExhausted
-from tensorgate.inference import Tensors
 from tensorgate.runtimes.faults import shapes_sent, trace_of
 from tensorgate.tensors.datatypes import DATATYPES
-from tensorgate.wording import quote, shorten
+from tensorgate.util.text import quote, shorten
 
 _DATATYPES = {
     getattr(torch, datatype.dtype.name): name

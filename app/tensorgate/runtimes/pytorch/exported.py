@@ -10,8 +10,8 @@ import torch
 from torch.export.passes import move_to_device_pass
 from torch.utils import _pytree as pytree
 
+from tensorgate.contract import Description, Request, Tensors
 from tensorgate.errors import LoadFailure
-from tensorgate.inference import Description, Request, Tensors
 from tensorgate.runtimes.base import ModelSource, Runtime
 from tensorgate.runtimes.pytorch.calls import as_fault, datatype_of, last_words, output_name
 from tensorgate.runtimes.pytorch.loading import prepare, warn_of_training_mode

@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from tensorgate.contract import DEFAULT_SIGNATURE, Description, Request, Signature, Tensors
 from tensorgate.errors import InvalidInput, LoadFailure, ModelFailure
-from tensorgate.inference import DEFAULT_SIGNATURE, Description, Request, Signature, Tensors
 from tensorgate.runtimes.base import ModelSource, Runtime
 from tensorgate.runtimes.pytorch.calls import (
     as_fault,
@@ -34,7 +34,7 @@ from tensorgate.runtimes.pytorch.script_inputs import (
 from tensorgate.tensors.conform import conform, to_tensor
 from tensorgate.tensors.datatypes import BY_DTYPE, DATATYPES, Array
 from tensorgate.tensors.spec import TensorSpec
-from tensorgate.wording import listing, quote
+from tensorgate.util.text import listing, quote
 
 _DECLARE = "declare the model's tensors under [torchscript] in model.toml"
 

@@ -17,7 +17,7 @@ from tensorgate.runtimes.base import ModelSource
 from tensorgate.runtimes.pytorch.calls import datatype_of
 from tensorgate.tensors.datatypes import DATATYPES, Array, blank
 from tensorgate.tensors.spec import TensorSpec, fits, shape_mismatch
-from tensorgate.wording import quote, unknown
+from tensorgate.util.text import quote, unknown
 
 _SCALARS = {"bool": "BOOL", "int": "INT64", "float": "FP64", "str": "BYTES"}
 PLAIN_TYPES: dict[str, tuple[str, list[int]]] = {

@@ -7,15 +7,15 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from tensorgate.contract import DEFAULT_SIGNATURE, Description, Request, Signature, Tensors
 from tensorgate.errors import ConfigError, InvalidInput, LoadFailure, ModelFailure
-from tensorgate.inference import DEFAULT_SIGNATURE, Description, Request, Signature, Tensors
 from tensorgate.runtimes.base import ModelSource, Runtime
 from tensorgate.runtimes.faults import cause_of
 from tensorgate.runtimes.tabular.inputs import Inputs
 from tensorgate.tensors.conform import conform, to_tensor
 from tensorgate.tensors.datatypes import BY_DTYPE, DATATYPES, Array
 from tensorgate.tensors.spec import TensorSpec
-from tensorgate.wording import quote, shorten, unknown
+from tensorgate.util.text import quote, shorten, unknown
 
 Method: TypeAlias = Callable[[Any], Array]
 

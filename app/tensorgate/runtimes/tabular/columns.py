@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeAlias
 
 from tensorgate.errors import ConfigError
-from tensorgate.wording import listing, quote, unknown
+from tensorgate.util.text import listing, quote, unknown
 
 Kind: TypeAlias = Literal["number", "integer", "boolean", "text", "datetime", "any"]
 

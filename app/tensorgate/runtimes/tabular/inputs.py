@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from tensorgate.contract import Tensors
 from tensorgate.errors import InvalidInput
-from tensorgate.inference import Tensors
 from tensorgate.runtimes.tabular.columns import Categories, Column, is_gap
 from tensorgate.tensors.datatypes import DATATYPES, Array, object_array
 from tensorgate.tensors.spec import TensorSpec
 from tensorgate.tensors.table import Table
-from tensorgate.wording import listing, quote, shorten
+from tensorgate.util.text import listing, quote, shorten
 
 MATRIX = "features"
 

@@ -20,7 +20,7 @@ from tensorgate.runtimes.tabular.columns import (
     with_declared,
 )
 from tensorgate.runtimes.tabular.inputs import Inputs
-from tensorgate.wording import counted, listing
+from tensorgate.util.text import counted, listing
 
 _CLASSIFYING = ("binary", "cross_entropy", "multiclass", "multiclassova")
 _MOST_GUESSES = 10_000

@@ -12,12 +12,12 @@ import sklearn
 import threadpoolctl
 from sklearn.exceptions import NotFittedError
 
+from tensorgate.contract import Request, Tensors
 from tensorgate.errors import InvalidInput, LoadFailure
-from tensorgate.inference import Request, Tensors
 from tensorgate.runtimes.base import ModelSource
 from tensorgate.runtimes.faults import cause_of
-from tensorgate.runtimes.import_turns import turn_to_import
-from tensorgate.runtimes.python_imports import ModelPackage
+from tensorgate.runtimes.load_lock import turn_to_import
+from tensorgate.runtimes.python.imports import ModelPackage
 from tensorgate.runtimes.tabular import sklearn_files
 from tensorgate.runtimes.tabular.base import NotATensor, TabularRuntime
 from tensorgate.runtimes.tabular.columns import ANY, TEXT, Column, read_declared, with_declared
@@ -29,7 +29,7 @@ from tensorgate.runtimes.tabular.sklearn_columns import (
     takes_text,
 )
 from tensorgate.tensors.datatypes import Array
-from tensorgate.wording import listing
+from tensorgate.util.text import listing
 
 _METHODS = ("predict", "predict_proba", "decision_function", "transform")
 _TEXT_INPUT = "text"

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from math import prod
 
-from tensorgate.pbtxt.reader import Message
-from tensorgate.wording import quote
+from tensorgate.util.protobuf.text import Message
+from tensorgate.util.text import quote
 
 # Without these, answers would differ. A path steps into every item of a repeated field.
 _REFUSED = (

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
-from tensorgate.model_config import Latest
-from tensorgate.pbtxt.reader import Message, Schema, read_file, read_text
+from tensorgate.config.model_toml import Latest
 from tensorgate.runtimes.triton import checks, schema
-from tensorgate.wording import quote
+from tensorgate.util.protobuf.text import Message, Schema, read_file, read_text
+from tensorgate.util.text import quote
 
 Config: TypeAlias = dict[str, Any]
 """A model's config as Triton's JSON has it."""

@@ -4,13 +4,13 @@ import asyncio
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from tensorgate.contract import Address, Description, Request, Tensors
 from tensorgate.errors import Fault, LoadFailure, ModelFailure, Unavailable
-from tensorgate.inference import Address, Description, Request, Tensors
 from tensorgate.runtimes.base import ModelSource, Runtime
 from tensorgate.runtimes.triton.config import Config
 from tensorgate.runtimes.triton.interface import Interface
 from tensorgate.tensors.spec import TensorSpec, fits
-from tensorgate.wording import listing, quote
+from tensorgate.util.text import listing, quote
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -9,8 +9,7 @@ from typing import Literal
 
 import numpy as np
 
-from tensorgate.errors import InvalidInput, LoadFailure
-from tensorgate.inference import (
+from tensorgate.contract import (
     Batching,
     Description,
     Request,
@@ -18,11 +17,12 @@ from tensorgate.inference import (
     SequenceStep,
     Tensors,
 )
+from tensorgate.errors import InvalidInput, LoadFailure
 from tensorgate.runtimes.triton.config import Config
 from tensorgate.tensors.binary import read_binary
 from tensorgate.tensors.datatypes import DATATYPES, Array, Datatype, blank
 from tensorgate.tensors.spec import TensorSpec, fits
-from tensorgate.wording import quote
+from tensorgate.util.text import quote
 
 _FLAG_TYPES = {"int32_false_true": np.int32, "fp32_false_true": np.float32, "bool_false_true": bool}
 

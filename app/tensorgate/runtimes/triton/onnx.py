@@ -7,16 +7,16 @@ from dataclasses import replace
 
 import onnxruntime
 
+from tensorgate.contract import Request, Signature, Tensors
 from tensorgate.errors import LoadFailure
-from tensorgate.inference import Request, Signature, Tensors
 from tensorgate.runtimes.base import ModelSource
-from tensorgate.runtimes.onnx import OnnxRuntime
+from tensorgate.runtimes.onnx.runtime import OnnxRuntime
 from tensorgate.runtimes.triton import schema
 from tensorgate.runtimes.triton.config import Config, defaults
 from tensorgate.runtimes.triton.interface import Interface, datatype_of
 from tensorgate.tensors.datatypes import DATATYPES
 from tensorgate.tensors.spec import TensorSpec
-from tensorgate.wording import listing, quote, unknown
+from tensorgate.util.text import listing, quote, unknown
 
 log = logging.getLogger("tensorgate")
 

@@ -11,17 +11,17 @@ from dataclasses import replace
 from time import monotonic
 from typing import Any
 
+from tensorgate.contract import Outcome, Request, Tensors
 from tensorgate.errors import DeadlineExceeded, Fault, LoadFailure, ModelFailure
-from tensorgate.inference import Outcome, Request, Tensors
-from tensorgate.runtimes.backchannel import Backchannel
 from tensorgate.runtimes.base import ModelSource, Runtime
 from tensorgate.runtimes.faults import as_call_fault
-from tensorgate.runtimes.python_imports import ModelPackage
-from tensorgate.runtimes.triton import pb_host
+from tensorgate.runtimes.python.imports import ModelPackage
+from tensorgate.runtimes.server_client import Backchannel
 from tensorgate.runtimes.triton.interface import Interface
-from tensorgate.runtimes.triton.pb_config import ModelConfig
-from tensorgate.runtimes.triton.pb_messages import InferenceResponse, Tensor, to_outcome
-from tensorgate.runtimes.triton.pb_requests import InferenceRequest, ResponseSender
+from tensorgate.runtimes.triton.pb_utils import host
+from tensorgate.runtimes.triton.pb_utils.config import ModelConfig
+from tensorgate.runtimes.triton.pb_utils.messages import InferenceResponse, Tensor, to_outcome
+from tensorgate.runtimes.triton.pb_utils.requests import InferenceRequest, ResponseSender
 from tensorgate.tensors.datatypes import blank
 
 _LOOP_STOP_WAIT_S = 2.0
@@ -85,13 +85,13 @@ class TritonPythonRuntime(Runtime):
         self._source = source
         folder = source.file.parent
         self._package = ModelPackage(folder, source.model_folder, installed_first=True)
-        self._host = pb_host.Host(source.name, folder, source.server)
+        self._host = host.Host(source.name, folder, source.server)
         self._model: Any = None
         self._loop: asyncio.AbstractEventLoop | None = None
 
     def _activate(self) -> None:
         self._package.activate()
-        pb_host.activate(self._host)
+        host.activate(self._host)
 
     async def start(self) -> None:
         source = self._source

@@ -1,0 +1,1 @@
+"""The server's settings and a model's `model.toml`."""

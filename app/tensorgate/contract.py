@@ -1,0 +1,195 @@
+"""What both dialects decode to, and what every runtime answers."""
+
+import math
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple, Self, TypeAlias
+
+from tensorgate.errors import Fault, InvalidInput
+from tensorgate.tensors.datatypes import BY_DTYPE, Array
+from tensorgate.tensors.spec import TensorSpec, fits, shape_mismatch
+from tensorgate.tensors.table import Table
+from tensorgate.util.text import listing, quote, unknown
+
+DEFAULT_SIGNATURE = "serving_default"
+
+Tensors: TypeAlias = dict[str, Array]
+Outcome: TypeAlias = Tensors | Fault
+
+
+class Address(NamedTuple):
+    """Which model a request is for. With no version or label, its highest served version."""
+
+    name: str
+    version: int | None = None
+    label: str | None = None
+
+
+class SequenceStep(NamedTuple):
+    """A request's place in a sequence of them that share state in the model."""
+
+    id: int | str
+    starts: bool
+    ends: bool
+    slot: int = 0
+    """Among the sequences that its instance holds; the scheduler sets it."""
+
+
+@dataclass(slots=True)
+class Request:
+    inputs: Tensors
+    outputs: tuple[str, ...]
+    signature: str = DEFAULT_SIGNATURE
+    id: str = ""
+    parameters: dict[str, Any] = field(default_factory=dict)
+    timeout_s: float | None = None
+    sequence: SequenceStep | None = None
+    deadline: float = math.inf
+    """On the monotonic clock, which all of a machine's processes share."""
+
+    ticket: int = 0
+    """Names the request to the server while a model runs it. A warm-up has none."""
+
+
+@dataclass(frozen=True, slots=True)
+class Signature:
+    """One way to call a model."""
+
+    name: str
+    inputs: Mapping[str, TensorSpec]
+    outputs: Mapping[str, TensorSpec]
+    checks_shapes: bool = True
+    """False where the declared shapes are only advice, and the model itself has the last word."""
+
+    variants: Mapping[str, Sequence[TensorSpec]] = field(default_factory=dict)
+    """The other datatypes, each with its shape, in which an input may come."""
+
+    table: Table | None = None
+    """Set for a tabular model, whose inputs may come in any form that this can arrange."""
+
+    usual_outputs: tuple[str, ...] = ()
+    """Set where the other outputs come only on request."""
+
+    @property
+    def default_outputs(self) -> tuple[str, ...]:
+        """What a caller gets who names none."""
+        return self.usual_outputs or tuple(self.outputs)
+
+    @classmethod
+    def of(
+        cls,
+        inputs: Iterable[TensorSpec],
+        outputs: Iterable[TensorSpec],
+        name: str = DEFAULT_SIGNATURE,
+        checks_shapes: bool = True,
+    ) -> Self:
+        return cls(name, {s.name: s for s in inputs}, {s.name: s for s in outputs}, checks_shapes)
+
+    def input(self, name: str) -> TensorSpec:
+        if name not in self.inputs:
+            raise InvalidInput(unknown("input", name, self.inputs))
+        return self.inputs[name]
+
+    def variant(self, spec: TensorSpec, datatype: object) -> TensorSpec:
+        """The form of this input that has `datatype`; `spec` itself if no other has."""
+        return next((x for x in self.variants.get(spec.name, ()) if x.datatype == datatype), spec)
+
+    def output(self, name: str) -> TensorSpec:
+        if name not in self.outputs:
+            raise InvalidInput(unknown("output", name, self.outputs))
+        return self.outputs[name]
+
+    def check_shape(self, spec: TensorSpec, shape: Sequence[int]) -> None:
+        if self.checks_shapes and not fits(shape, spec.shape):
+            raise InvalidInput(f"input {quote(spec.name)}: {shape_mismatch(shape, spec.shape)}")
+
+    def missing(self, given: Collection[str]) -> list[str]:
+        return [name for name, s in self.inputs.items() if not s.optional and name not in given]
+
+    def check_complete(self, given: Collection[str]) -> None:
+        """`given` holds only known names."""
+        if len(given) < len(self.inputs) and (missing := self.missing(given)):
+            raise InvalidInput(f"missing input {listing(missing)}; got {listing(given)}")
+
+    def check(self, request: Request) -> None:
+        """Check a request that was not decoded against this signature, and arrange its table."""
+        if self.table:
+            request.inputs = self.table.arrange(request.inputs)
+        else:
+            self._check_inputs(request.inputs)
+        for name in request.outputs:
+            self.output(name)
+
+    def _check_inputs(self, inputs: Tensors) -> None:
+        for name, array in inputs.items():
+            came = BY_DTYPE[array.dtype].name
+            spec = self.variant(self.input(name), came)
+            if came != spec.datatype:
+                raise InvalidInput(f"input {quote(name)}: expected {spec.datatype}, got {came}")
+            self.check_shape(spec, array.shape)
+        self.check_complete(inputs)
+
+
+@dataclass(frozen=True, slots=True)
+class Batching:
+    max_rows: int = 0
+    delay_s: float = 0
+    mode: Literal["merged", "listed", "none"] = "none"
+    """Whether waiting requests are joined into one, passed as a list, or run one by one."""
+
+    refuses_larger: bool = False
+    needs_rows: bool = False
+    """Triton's rule: every input starts with the same batch dimension, of 1 or more."""
+
+    ragged: frozenset[str] = frozenset()
+    """Inputs whose shapes may differ within a list."""
+
+
+@dataclass(frozen=True, slots=True)
+class SequenceRules:
+    slots: int
+    """How many sequences one instance holds at once."""
+
+    idle_s: float
+
+
+@dataclass(frozen=True, slots=True)
+class Description:
+    """What a loaded model says about itself."""
+
+    platform: str
+    signatures: Mapping[str, Signature]
+    unusable: Mapping[str, str] = field(default_factory=dict)
+    """Why each of the model's other signatures cannot be called."""
+
+    batching: Batching = Batching()
+    streams: bool = False
+    """Whether a request gets any number of responses, each sent by the model as it is ready."""
+
+    sequences: SequenceRules | None = None
+    class_labels: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    classes: Sequence[Any] = ()
+    """A classifier's classes as JSON values, in the order of its scores."""
+
+    triton_config: Mapping[str, Any] | None = None
+    signature_defs: Mapping[str, Any] | None = None
+    """A SavedModel's own account of its signatures."""
+
+    @classmethod
+    def of(cls, platform: str, inputs: Iterable[TensorSpec], outputs: Iterable[TensorSpec]) -> Self:
+        return cls(platform, {DEFAULT_SIGNATURE: Signature.of(inputs, outputs)})
+
+    @property
+    def is_batched(self) -> bool:
+        """Whether each tensor's first dimension counts separate items, as Triton means it."""
+        signature = self.signatures.get(DEFAULT_SIGNATURE) or Signature.of((), ())
+        specs = (*signature.inputs.values(), *signature.outputs.values())
+        return bool(self.batching.max_rows) and all(x.shape and x.shape[0] == -1 for x in specs)
+
+    def signature(self, name: str = "") -> Signature:
+        name = name or DEFAULT_SIGNATURE
+        if name not in self.signatures:
+            raise InvalidInput(
+                self.unusable.get(name) or unknown("signature", name, self.signatures)
+            )
+        return self.signatures[name]

@@ -1,0 +1,91 @@
+"""An instance is one copy of a model that pulls jobs from its version's queue.
+
+This is the interface behind `execution = "thread" | "inline" | "process"`.
+"""
+
+import asyncio
+import gc
+import logging
+import socket
+from abc import ABC, abstractmethod
+from concurrent.futures import Future
+from typing import Protocol
+
+from tensorgate.contract import Description, Outcome
+from tensorgate.engine.instances.runner import Setup
+from tensorgate.engine.model_services import Desk
+from tensorgate.engine.queue import Job, JobQueue
+from tensorgate.errors import LoadFailure
+from tensorgate.lifecycle.plan import Load
+from tensorgate.telemetry.logs import fields
+
+log = logging.getLogger("tensorgate")
+
+
+class Owner(Protocol):
+    """The version, as its instances see it. All of this may be used from any thread."""
+
+    load: Load
+    queue: JobQueue
+    threads: int
+    timeout_s: float
+    load_timeout_s: float
+    refuses_pickles: bool
+
+    def finish(self, jobs: list[Job], outcomes: list[Outcome], started_at: float) -> None: ...
+
+    def open_desk(self, child: socket.socket | None = None) -> Desk:
+        """With `child`, the desk answers on that socket."""
+
+    def forget_sequences(self, instance: int) -> None:
+        """Return once no request can count on the state that this instance had."""
+
+    def count_restart(self) -> None: ...
+
+    def reload_changed_files(self) -> Future[None]:
+        """Done when the files that are there now have taken over, or failed to."""
+
+
+class Instance(ABC):
+    def __init__(self, owner: Owner, index: int) -> None:
+        self.desk = owner.open_desk()
+        self._owner = owner
+        self._index = index
+        self._setup = Setup(
+            owner.load, index, owner.threads, owner.load_timeout_s, owner.refuses_pickles
+        )
+        self._started: Future[Description] = Future()
+        self._stopped: Future[None] = Future()
+        # Running futures cannot be cancelled, so a waiter that gives up leaves them settable.
+        self._started.set_running_or_notify_cancel()
+        self._stopped.set_running_or_notify_cancel()
+
+        self.busy_since: float | None = None
+        """When the running call began, if that call cannot be killed."""
+
+        self.problem = ""
+        """Why this instance takes no jobs for now."""
+
+    async def start(self) -> Description:
+        """Load and warm up, or raise LoadFailure. Then serve until the queue closes."""
+        self._launch()
+        return await asyncio.wrap_future(self._started)
+
+    async def stopped(self) -> None:
+        await asyncio.wrap_future(self._stopped)
+
+    @abstractmethod
+    def _launch(self) -> None: ...
+
+    def _end(self, failure: LoadFailure | None) -> None:
+        """The last step of an instance, outside any `except` block."""
+        if failure and not self._started.done():
+            gc.collect()  # A model that failed half way is cycles, which may hold its weights.
+            self._started.set_exception(failure)
+        elif failure:
+            self.problem = "its instance has failed"
+            log.error("an instance failed: %s", failure, extra=fields(trace=failure.trace))
+        self._stopped.set_result(None)
+
+    def abort(self) -> None:  # noqa: B027
+        """Stop at once, where that is possible."""

@@ -1,0 +1,64 @@
+"""The parent's end of a `child_main`."""
+
+import contextlib
+import socket
+import subprocess
+from collections.abc import Iterable
+from time import monotonic
+
+from tensorgate.contract import Description, Outcome
+from tensorgate.engine.instances import child_main
+from tensorgate.engine.instances.packing import pack_request, unpack_outcome
+from tensorgate.engine.instances.runner import Setup
+from tensorgate.engine.queue import Job
+from tensorgate.errors import LoadFailure
+from tensorgate.ipc.pipe import Channel, Deadline
+from tensorgate.ipc.spawn import how_it_ended, kill, memory_file, spawn
+
+_TRUSTED_FOR_S = 0.005  # A child that answered this lately is taken to be alive, unasked.
+
+
+class ModelChild:
+    def __init__(self, setup: Setup, backchannel: socket.socket, logging: tuple[str, str]) -> None:
+        with memory_file() as memory:
+            descriptors = backchannel.fileno(), memory.fileno()
+            self._orders = child_main.Orders(setup, *descriptors, *logging)
+            self.process, connection = spawn(child_main.__name__, *descriptors)
+            self._channel = Channel(connection, is_parent=True)
+            self._channel.share(memory.fileno())
+        self.born_at = self._heard_at = monotonic()
+
+    @property
+    def has_ended(self) -> bool:
+        return monotonic() - self._heard_at > _TRUSTED_FOR_S and self.process.poll() is not None
+
+    def load(self, patience_s: float) -> Description | LoadFailure:
+        self._wait_at_most(patience_s)
+        self._channel.send(self._orders)
+        answer: Description | LoadFailure = self._channel.receive()
+        return answer
+
+    def begin(self, calls: Iterable[list[Job]], deadline: Deadline) -> None:
+        self._channel.deadline = deadline
+        self._channel.send([[pack_request(job.request) for job in jobs] for jobs in calls])
+
+    def next_outcomes(self) -> tuple[list[Outcome], bool]:
+        """Those of one call, and whether the child has gone on to the next."""
+        packed, goes_on = self._channel.receive()
+        self._heard_at = monotonic()
+        return list(map(unpack_outcome, packed)), goes_on
+
+    def end(self, patience_s: float) -> str:
+        """Let the child unload and leave, kill it if it does not, and say how it ended."""
+        self._wait_at_most(patience_s)
+        with contextlib.suppress(OSError):
+            self._channel.send(None)
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self.process.wait(patience_s)
+        kill(self.process)
+        self._channel.close()
+        return how_it_ended(self.process.wait())
+
+    def _wait_at_most(self, seconds: float) -> None:
+        due = monotonic() + seconds
+        self._channel.deadline = lambda: due

@@ -1,0 +1,83 @@
+"""The child of a `process` instance. It holds one model and answers its parent's calls.
+
+The parent sends `Orders`, then lists of calls, then None. The child answers the first with a
+description or a failure, and each call with its outcomes and whether it goes on to the list's
+next. What the model asks of the server goes over a second socket, so that any of its threads may
+ask at any time.
+"""
+
+import contextlib
+import faulthandler
+import gc
+import os
+import signal
+import socket
+import sys
+from dataclasses import dataclass
+from time import monotonic
+from typing import Any
+
+from tensorgate.allocator import reuse_large_buffers
+from tensorgate.engine.instances.packing import pack_outcome, unpack_request
+from tensorgate.engine.instances.runner import Driver, LoadedModel, Setup
+from tensorgate.errors import LoadFailure
+from tensorgate.ipc.pipe import Channel
+from tensorgate.ipc.rpc import BlockingLink
+from tensorgate.ipc.spawn import adopt
+from tensorgate.runtimes.server_client import Backchannel
+from tensorgate.telemetry import logs
+
+# After this, the rest of a list goes back to the queue, where what has been given up is dropped.
+_LONGEST_LIST_S = 0.02
+
+
+@dataclass(frozen=True, slots=True)
+class Orders:
+    setup: Setup
+    backchannel_fd: int
+    memory_fd: int
+    log_level: str
+    log_format: str
+
+
+def main(connection: socket.socket) -> None:
+    # A service manager signals every process; this one leaves when its parent has drained.
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    faulthandler.enable()
+    reuse_large_buffers()
+    gc.freeze()
+    channel = Channel(connection, is_parent=False)
+    with contextlib.suppress(EOFError, ConnectionError):
+        orders: Orders = channel.receive()
+        channel.share(orders.memory_fd)
+        os.close(orders.memory_fd)
+        logs.configure(orders.log_level, orders.log_format)
+        server = Backchannel(BlockingLink(adopt(orders.backchannel_fd)).submit, may_block=True)
+        try:
+            _serve(channel, LoadedModel(orders.setup, server))
+        except LoadFailure as failure:
+            channel.send(failure)
+    sys.stdout.flush()
+    os._exit(0)  # Threads that the model left running must not hold the process.
+
+
+def _serve(channel: Channel, model: LoadedModel) -> None:
+    driver = Driver(model)
+    try:
+        channel.send(driver.run(model.start()))
+        while (calls := channel.receive()) is not None:
+            _answer(calls, channel, model, driver)
+            del calls  # Not to be held while the next one is awaited.
+    finally:
+        driver.run(model.close())
+        driver.close()
+
+
+def _answer(calls: list[list[Any]], channel: Channel, model: LoadedModel, driver: Driver) -> None:
+    due = monotonic() + _LONGEST_LIST_S
+    for call in calls:
+        outcomes = driver.run(model.run(list(map(unpack_request, call))))
+        goes_on = call is not calls[-1] and monotonic() < due
+        channel.send((list(map(pack_outcome, outcomes)), goes_on))
+        if not goes_on:
+            return

@@ -1,0 +1,88 @@
+"""`execution = "inline"`: calls run on the event loop, for models that take microseconds.
+
+Loading and unloading may be slow, so they go to a thread, unless the model is async: what it
+makes in `load` then has to belong to the loop that runs `predict`.
+"""
+
+import asyncio
+import contextlib
+import math
+from collections.abc import Coroutine
+from time import monotonic
+from typing import Any, TypeVar
+
+from tensorgate.engine.instances.base import Instance
+from tensorgate.engine.instances.runner import Driver, LoadedModel
+from tensorgate.engine.queue import Job
+from tensorgate.runtimes.faults import as_load_failure
+from tensorgate.util.background import in_background
+
+T = TypeVar("T")
+
+_LONGEST_TURN_S = 0.002
+
+
+class InlineInstance(Instance):
+    _is_async = False
+
+    def _launch(self) -> None:
+        self._task = asyncio.create_task(self._live())
+
+    async def _live(self) -> None:
+        owner, failure = self._owner, None
+        server = self.desk.backchannel(may_block=False)
+        try:
+            model = await in_background(lambda: LoadedModel(self._setup, server))
+            try:
+                self._is_async = model.is_async
+                self._started.set_result(await _where_it_belongs(model, model.start()))
+                async with asyncio.TaskGroup() as overlapping:
+                    await self._serve(model, overlapping)
+            finally:
+                await _where_it_belongs(model, model.close())
+        except Exception as error:
+            failure = as_load_failure(error, owner.load.location)
+            await asyncio.sleep(0)  # The task holds the error, and so the model, until it yields.
+        finally:
+            self._end(failure)
+
+    async def _serve(self, model: LoadedModel, overlapping: asyncio.TaskGroup) -> None:
+        woken = asyncio.Event()
+        turn_began = monotonic()
+        while (taken := self._owner.queue.take(woken.set, self._index)) is not None:
+            if isinstance(taken, float):
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(None if taken == math.inf else taken):
+                        await woken.wait()
+                woken.clear()
+                turn_began = monotonic()
+                continue
+            if model.overlaps:
+                _cancel_with(overlapping.create_task(self._answer(model, taken)), taken[0])
+                continue
+            self.busy_since = monotonic()
+            await self._answer(model, taken)
+            self.busy_since = None
+            if monotonic() - turn_began > _LONGEST_TURN_S:  # Let replies and probes through.
+                await asyncio.sleep(0)
+                turn_began = monotonic()
+
+    async def _answer(self, model: LoadedModel, jobs: list[Job]) -> None:
+        started_at = monotonic()
+        self.desk.begin(jobs)
+        outcomes = await model.run([job.request for job in jobs])
+        self.desk.running = []
+        self._owner.finish(jobs, outcomes, started_at)
+
+    def abort(self) -> None:
+        if self._is_async and (self.busy_since is not None or not self._started.done()):
+            self._task.cancel()
+
+
+def _cancel_with(task: asyncio.Task[None], job: Job) -> None:
+    """An ensemble whose caller has left withdraws the steps that have not begun."""
+    job.future.add_done_callback(lambda future: future.cancelled() and task.cancel())
+
+
+async def _where_it_belongs(model: LoadedModel, work: Coroutine[Any, Any, T]) -> T:
+    return await (work if model.is_async else in_background(lambda: Driver(model).run(work)))

@@ -1,0 +1,218 @@
+"""One copy of a model, in whichever thread or process runs it. Its exceptions end here, as faults.
+
+The methods are coroutines so that one body serves async and ordinary models. With an ordinary
+model they never suspend, and `Driver` runs them with no event loop, as such a model expects.
+"""
+
+import asyncio
+import gc
+import logging
+from collections.abc import Coroutine, Iterator, Sequence
+from dataclasses import dataclass, replace
+from time import monotonic
+from typing import Any, TypeVar
+
+from tensorgate.config.model_toml import ModelConfig, Warmup
+from tensorgate.contract import Batching, Description, Outcome, Request
+from tensorgate.engine.batching import alike, run_merged
+from tensorgate.errors import Fault, InvalidInput, LoadFailure, ModelFailure
+from tensorgate.lifecycle.plan import Load
+from tensorgate.repository.layout import model_folder
+from tensorgate.repository.scan import file_to_load
+from tensorgate.runtimes.base import ModelSource
+from tensorgate.runtimes.faults import as_call_fault, as_load_failure, cause_of, trace_of
+from tensorgate.runtimes.registry import runtime_for
+from tensorgate.runtimes.server_client import Backchannel
+from tensorgate.runtimes.transforms.classes import Classes
+from tensorgate.runtimes.transforms.images import ImageInputs
+from tensorgate.telemetry.logs import fields
+from tensorgate.tensors.datatypes import DATATYPES, blank
+from tensorgate.tensors.json.reader import read_tensor
+from tensorgate.tensors.limits import element_count
+
+T = TypeVar("T")
+
+log = logging.getLogger("tensorgate")
+
+
+@dataclass(frozen=True, slots=True)
+class Setup:
+    load: Load
+    instance: int
+    threads: int
+    load_timeout_s: float
+    refuses_pickles: bool
+
+
+class LoadedModel:
+    def __init__(self, setup: Setup, server: Backchannel) -> None:
+        self._load = load = setup.load
+        self._file = load.location
+        self._images: ImageInputs | None = None
+        self._classes: Classes | None = None
+        self._deadline = monotonic() + setup.load_timeout_s
+        try:
+            self._file = file_to_load(load)
+            self._source = source = ModelSource(
+                name=load.name,
+                version=load.version,
+                file=self._file,
+                model_folder=model_folder(load.location),
+                config=load.config,
+                triton=load.triton,
+                server=server,
+                instance=setup.instance,
+                threads=setup.threads,
+                refuses_pickles=setup.refuses_pickles,
+            )
+            backend = load.triton.backend if load.triton else None
+            self._runtime = runtime_for(self._file, backend)(source)
+        except BaseException as error:
+            raise as_load_failure(error, self._file) from None
+        self.is_async, self.overlaps = self._runtime.is_async, self._runtime.overlaps
+
+    async def start(self) -> Description:
+        """Finish loading and warm up. Call `close` afterwards, whether or not this fails."""
+        try:
+            await self._runtime.start()
+            description, config = self._runtime.description, self._load.config
+            self._batching = _batching(description, config)
+            served = replace(description, batching=self._batching)
+            if config.images:
+                self._images = ImageInputs(self._source, served)
+                served = self._images.description
+            if config.classes:
+                self._classes = Classes(self._source, served)
+                served = self._classes.description
+            for label, warmup in self._warmups():
+                await self._warm_up(label, warmup, description)
+        except BaseException as error:
+            raise as_load_failure(error, self._file) from None
+        return served
+
+    def _warmups(self) -> Iterator[tuple[str, Request | Warmup]]:
+        yield from self._runtime.warmups
+        for number, warmup in enumerate(self._load.config.warmup, 1):
+            yield f"warm-up request {number}", warmup
+
+    async def _warm_up(
+        self, label: str, warmup: Request | Warmup, description: Description
+    ) -> None:
+        try:
+            request = warmup if isinstance(warmup, Request) else warmup_request(warmup, description)
+            description.signature(request.signature).check(request)
+            outcome = await self._run_one(replace(request, deadline=self._deadline))
+        except InvalidInput as fault:
+            outcome = fault
+        if isinstance(outcome, Fault):
+            trace = outcome.trace if isinstance(outcome, ModelFailure) else ""
+            raise LoadFailure(f"{self._file}: {label}: {outcome}", trace)
+
+    async def run(self, requests: Sequence[Request]) -> list[Outcome]:
+        if not (self._images or self._classes):
+            return await self._run_together(requests)
+
+        # Each is decoded apart, so that a bad image fails one request, under its own index.
+        prepared = [await self._prepared(request) for request in requests]
+        outcomes: dict[int, Outcome] = {
+            index: fault for index, fault in enumerate(prepared) if isinstance(fault, Fault)
+        }
+        ready = {index: x for index, x in enumerate(prepared) if isinstance(x, Request)}
+        for group in alike(ready, self._batching):
+            answers = await self._run_together(list(group.values()))
+            outcomes.update(zip(group, answers, strict=True))
+        return [self._finished(x, outcomes[index]) for index, x in enumerate(requests)]
+
+    async def _prepared(self, request: Request) -> Request | Fault:
+        try:
+            if (images := self._images) and images.are_in(request):
+                if self._load.config.execution == "inline":
+                    request = await asyncio.to_thread(images.decoded, request)
+                else:
+                    request = images.decoded(request)
+        except BaseException as error:
+            return as_call_fault(error, self._load.name)
+        return self._classes.for_the_model(request) if self._classes else request
+
+    def _finished(self, request: Request, outcome: Outcome) -> Outcome:
+        try:
+            return self._classes.for_the_caller(request, outcome) if self._classes else outcome
+        except Exception as error:
+            return as_call_fault(error, self._load.name)
+
+    async def _run_together(self, requests: Sequence[Request]) -> list[Outcome]:
+        if len(requests) == 1:
+            return [await self._run_one(requests[0])]
+        if self._batching.mode == "merged":
+            return await run_merged(requests, self._run_one)
+        name = self._load.name
+        try:
+            outcomes = self._runtime.run_listed(requests)
+        except BaseException as error:
+            return [as_call_fault(error, name) for _ in requests]
+        return [as_call_fault(x, name) if isinstance(x, Fault) else x for x in outcomes]
+
+    async def _run_one(self, request: Request) -> Outcome:
+        try:
+            result = self._runtime.run(request)
+            return result if isinstance(result, dict) else await result
+        except BaseException as error:  # sys.exit() in a model is only its own failure.
+            return as_call_fault(error, self._load.name)
+
+    async def close(self) -> None:
+        try:
+            await self._runtime.close()
+        except BaseException as error:
+            extra = fields(trace=trace_of(error))
+            log.error("unloading %r raised %s", self._load.name, cause_of(error), extra=extra)
+        del self._runtime
+        gc.collect()  # Modules and classes are cycles, which may hold the weights.
+
+
+class Driver:
+    """Runs a `LoadedModel`'s coroutines to their end on the calling thread."""
+
+    def __init__(self, model: LoadedModel) -> None:
+        self._runner = asyncio.Runner() if model.is_async else None
+
+    def run(self, work: Coroutine[Any, Any, T]) -> T:
+        if self._runner:
+            return self._runner.run(work)
+        try:
+            work.send(None)
+        except StopIteration as end:
+            result: T = end.value
+            return result
+        work.close()
+        raise ModelFailure("the model awaited something, but has no async def method")
+
+    def close(self) -> None:
+        if self._runner:
+            self._runner.close()
+
+
+def _batching(description: Description, config: ModelConfig) -> Batching:
+    """A Triton model's own config has the say; a stream's responses could not be split."""
+    if description.triton_config or not config.max_batch_size:
+        return description.batching
+    return Batching(
+        config.max_batch_size,
+        config.batch_delay_ms / 1000,
+        "none" if description.streams else "merged",
+        refuses_larger=config.larger_requests == "refuse",
+    )
+
+
+def warmup_request(warmup: Warmup, description: Description) -> Request:
+    signature = description.signature(warmup.signature)
+    inputs = {
+        name: signature.table.read(value, name)
+        if signature.table
+        else read_tensor(value, name, DATATYPES[signature.input(name).datatype])
+        for name, value in warmup.inputs.items()
+    }
+    for name, shape in warmup.zeros.items():
+        datatype = DATATYPES[signature.input(name).datatype]
+        element_count(name, shape)
+        inputs[name] = blank(shape, datatype.dtype)
+    return Request(inputs, signature.default_outputs, signature.name, "", warmup.parameters)

@@ -1,0 +1,78 @@
+"""Which load answers a request, and what to say when none does."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+from tensorgate.contract import Address
+from tensorgate.errors import InvalidInput, NotFound, Unavailable
+from tensorgate.lifecycle.status import State, VersionStatus
+from tensorgate.lifecycle.view import ModelView
+from tensorgate.util.text import quote, shorten, unknown
+
+
+class StillLoading(Unavailable):
+    def __init__(self, message: str = "the server is still loading its models") -> None:
+        super().__init__(message)
+
+
+@dataclass(frozen=True, slots=True)
+class RoutingTable:
+    """Immutable: a change makes a new table, so a request never sees half of one."""
+
+    views: Mapping[str, ModelView] = field(default_factory=dict)
+    is_complete: bool = False
+    """False during start-up, when a model may be missing only because the scan is not in."""
+
+    def with_view(self, name: str, view: ModelView) -> "RoutingTable":
+        views = {**self.views, name: view}
+        if not view.statuses:  # Nothing is left to say about it.
+            del views[name]
+        return replace(self, views=views)
+
+    def served_names(self) -> list[str]:
+        return sorted(name for name, view in self.views.items() if view.serving)
+
+    def view(self, name: str) -> ModelView:
+        if name in self.views:
+            return self.views[name]
+        if not self.views and not self.is_complete:
+            raise StillLoading
+        raise NotFound(unknown("model", name, self.served_names(), "the server"))
+
+    def serial(self, address: Address) -> int:
+        view = self.view(address.name)
+        if view.serving and address.version is None and address.label is None:
+            return view.serving[max(view.serving)]
+        version = self._version(address, view)
+        if version is not None and version in view.serving:
+            return view.serving[version]
+        raise _not_served(address.name, version, view)
+
+    def statuses(self, address: Address) -> list[VersionStatus]:
+        view = self.view(address.name)
+        version = self._version(address, view)
+        statuses = [status for status in view.statuses if version in (None, status.version)]
+        if not statuses:
+            raise _not_served(address.name, version, view)
+        return statuses
+
+    def _version(self, address: Address, view: ModelView) -> int | None:
+        if address.label is None:
+            return address.version
+        if address.label in view.labels:
+            return view.labels[address.label]
+        if not self.is_complete:
+            raise StillLoading
+        owner = f"model {quote(address.name)}"
+        raise InvalidInput(unknown("label", address.label, view.labels, owner))
+
+
+def _not_served(name: str, version: int | None, view: ModelView) -> NotFound | StillLoading:
+    subject = f"model {quote(name)}" + ("" if version is None else f" version {version}")
+    statuses = [status for status in view.statuses if version in (None, status.version)]
+    if any(status.state in (State.LOADING, State.LOADED) for status in statuses):
+        return StillLoading(f"{subject} is still loading")
+    if reasons := [status.reason for status in statuses if status.reason]:
+        return NotFound(f"{subject} is not served: {shorten(reasons[-1], 400)}")
+    served = shorten(", ".join(map(str, sorted(view.serving))))
+    return NotFound(f"{subject} is not loaded" + (served and f"; the versions served are {served}"))

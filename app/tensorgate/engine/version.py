@@ -1,0 +1,292 @@
+"""One loaded version in one worker: its queue and its instances.
+
+A queued or running job, or an open stream, is a lease on the version: `stop` waits for them.
+"""
+
+import asyncio
+import contextlib
+import itertools
+import logging
+import socket
+from collections import deque
+from collections.abc import Coroutine
+from concurrent.futures import Future
+from time import monotonic
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from tensorgate.contract import Description, Outcome, Request
+from tensorgate.engine.batching import check_rows, merge_key, row_count
+from tensorgate.engine.instances.base import Instance
+from tensorgate.engine.instances.inline import InlineInstance
+from tensorgate.engine.instances.process import ProcessInstance
+from tensorgate.engine.instances.thread import ThreadInstance
+from tensorgate.engine.model_services import Desk
+from tensorgate.engine.queue import Job, JobQueue
+from tensorgate.engine.sequences import Place, Sequences
+from tensorgate.engine.statistics import Statistics
+from tensorgate.engine.stream import Stream
+from tensorgate.errors import InvalidInput, LoadFailure, Unavailable
+from tensorgate.lifecycle.plan import Load
+from tensorgate.util.aio import Tasks
+from tensorgate.util.text import quote
+
+if TYPE_CHECKING:
+    from tensorgate.engine.engine import Service
+
+T = TypeVar("T")
+
+log = logging.getLogger("tensorgate")
+
+_tickets = itertools.count(1)
+_KILL_WAIT_S = 2.0
+
+
+class Version:
+    description: Description
+
+    def __init__(self, load: Load, service: "Service") -> None:
+        config, settings = load.config, service.settings
+        self.load = load
+        self.queue = JobQueue()
+        self.streams: dict[int, Stream] = {}
+        self.sequences: Sequences | None = None
+        self.threads = max(1, settings.threads_per_worker // config.instances)
+        self.timeout_s = config.timeout_s or settings.timeout_s
+        self.load_timeout_s = settings.load_timeout_s
+        self.refuses_pickles = settings.refuse_pickles
+        self.is_started = False
+        self.is_closed = False
+        self.is_stuck = False
+        self.refusal = ""
+        self._max_queue_size = config.max_queue_size or settings.max_queue_size
+        self._stuck_after_s = self.timeout_s + settings.stuck_timeout_s
+        self._metrics = service.metrics_for(load.name)
+        self.statistics = Statistics(self._metrics)
+        self._service = service
+        self._desks = Tasks()
+        self._stream_ended = asyncio.Event()
+        self._loop = asyncio.get_running_loop()
+        self._finished: deque[tuple[list[Job], list[Outcome], float, float]] = deque()
+        self._announcement_is_due = self._delivery_is_due = False
+        self._instances = list(map(self._make_instance, range(config.instances)))
+
+    def _make_instance(self, index: int) -> Instance:
+        execution, settings = self.load.config.execution, self._service.settings
+        if execution == "process":
+            return ProcessInstance(self, index, settings.log_level, settings.log_format)
+        return (InlineInstance if execution == "inline" else ThreadInstance)(self, index)
+
+    async def start(self) -> Description:
+        try:
+            async with asyncio.timeout(self.load_timeout_s):
+                self.description, *_ = await asyncio.gather(*(x.start() for x in self._instances))
+        except TimeoutError:
+            raise LoadFailure(
+                f"{self.load.location}: still loading after {self.load_timeout_s:g} s "
+                "(load_timeout_s)"
+            ) from None
+        self._schedule_for(self.description)
+        self.is_started = True
+        return self.description
+
+    def _schedule_for(self, description: Description) -> None:
+        self.queue.max_rows = description.batching.max_rows
+        self.queue.delay_s = description.batching.delay_s
+        self.statistics.describe(description)
+        if description.sequences:
+            if self._service.settings.workers > 1:
+                raise LoadFailure(
+                    f"{self.load.location}: sequence_batching needs --workers 1, as a sequence's "
+                    "requests may arrive at any worker; use more instances instead"
+                )
+            self.sequences = Sequences(description.sequences, len(self._instances))
+
+    async def stop(self, patience_s: float | None = None) -> None:
+        """Drain and unload. A thread that outlasts the wait unloads by itself if it ever ends.
+
+        Cancelling this leaves the instances draining, and it may be called again.
+        """
+        self.is_closed = True
+        if self.sequences:  # Their next requests go to the successor; free the backlog now.
+            for index in range(len(self._instances)):
+                self.sequences.forget(index)
+        patience_s = patience_s or self.timeout_s + self._stuck_after_s
+        await self._end_streams(patience_s)
+        self.queue.close()
+        if self.is_started:
+            await self._instances_stopped(patience_s)
+        for instance in self._instances:
+            instance.abort()
+        for job in self.queue.take_all():
+            _resolve(job, None)
+        if self.load.config.execution == "process":
+            await self._instances_stopped(_KILL_WAIT_S)
+        await self._desks.cancel()
+
+    async def _end_streams(self, patience_s: float) -> None:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(patience_s):
+                while self.streams:
+                    self._stream_ended.clear()
+                    await self._stream_ended.wait()
+        for stream in list(self.streams.values()):
+            stream.end(Unavailable(f"model {quote(self.load.name)} was unloaded"))
+
+    async def _instances_stopped(self, patience_s: float) -> None:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(patience_s):
+                for instance in self._instances:
+                    if not self._has_overrun(instance):
+                        await instance.stopped()
+
+    def _has_overrun(self, instance: Instance) -> bool:
+        if (busy_since := instance.busy_since) is None:
+            return False
+        return monotonic() - instance.desk.silent_since(busy_since) > self._stuck_after_s
+
+    def check_room(self) -> None:
+        if self.refusal:
+            raise Unavailable(self.refusal)
+        if (
+            len(self.queue) + (self.sequences.waiting if self.sequences else 0)
+            >= self._max_queue_size
+        ):
+            raise Unavailable(
+                f"model {quote(self.load.name)} has {self._max_queue_size} requests waiting, "
+                "which is its limit (max_queue_size); try again shortly"
+            )
+
+    def allowed_s(self, request: Request) -> float:
+        """A caller may ask for less time than the model has, but not for more."""
+        return min(request.timeout_s, self.timeout_s) if request.timeout_s else self.timeout_s
+
+    def submit(self, request: Request, place: Place | None = None) -> Job:
+        description = self.description
+        rows = row_count(request)
+        job = Job(request, self._loop.create_future(), request.deadline, monotonic(), rows)
+        request.ticket = next(_tickets)
+        if (batching := description.batching).max_rows:
+            check_rows(request, rows, batching)
+            if 0 < rows < batching.max_rows and not place:
+                signature = description.signatures[request.signature]
+                job.merge_key = merge_key(request, signature, batching)
+        if place and request.sequence:
+            request.sequence = request.sequence._replace(slot=place.slot)
+            job.instance = place.instance
+        self.queue.put(job)
+        if not self._announcement_is_due:
+            # Woken now, the model's thread would fight for the GIL with the rest of this turn.
+            self._announcement_is_due = True
+            self._loop.call_soon(self._announce)
+        return job
+
+    def _announce(self) -> None:
+        self._announcement_is_due = False
+        self.queue.announce()
+
+    async def submit_in_sequence(self, request: Request, sequences: Sequences) -> Job:
+        """Waits while every slot is taken."""
+
+        def enqueue(place: Place) -> Job:
+            if self.is_closed:
+                raise Unavailable(f"model {quote(self.load.name)} was replaced; start again")
+            return self.submit(request, place)
+
+        if request.sequence is None:
+            raise InvalidInput(
+                f"model {quote(self.load.name)} runs sequences: a request needs a v2 parameter "
+                "sequence_id that is not 0, and the first also sequence_start"
+            )
+        if self.description.batching.max_rows and (rows := row_count(request)) > 1:
+            raise InvalidInput(f"a request of a sequence must have a batch size of 1, got {rows}")
+        return await sequences.submit(request.sequence, enqueue)
+
+    def open_stream(self, job: Job, is_bounded: bool) -> Stream:
+        """Call this in the same step as `submit`, before the model can respond."""
+        ticket, streams = job.request.ticket, self.description.streams
+
+        def forget() -> None:
+            del self.streams[ticket]
+            self.queue.withdraw(job)
+            self._stream_ended.set()
+
+        self.streams[ticket] = stream = Stream(job, self.load.version, is_bounded, forget)
+        job.future.add_done_callback(lambda _: stream.end_with_job(streams))
+        return stream
+
+    def check_health(self) -> None:
+        """Refuse traffic while no instance can take it, and take it again when one can."""
+        stuck = list(map(self._has_overrun, self._instances))
+        if any(stuck) and not self.is_stuck:
+            log.error(
+                'a call to model %r has run for %g s and cannot be killed; execution = "process" '
+                "would contain this",
+                *(self.load.name, self._stuck_after_s),
+            )
+        self.is_stuck = any(stuck)
+        problems = [
+            "a call to it is stuck" if is_stuck else instance.problem
+            for instance, is_stuck in zip(self._instances, stuck, strict=True)
+        ]
+        self.refusal = ""
+        if all(problems) and not self.queue.closed:
+            self.refusal = f"model {quote(self.load.name)} is unavailable: {problems[0]}"
+            for job in self.queue.take_all():
+                _resolve(job, Unavailable(self.refusal))
+
+    # What follows is called by instances, from any thread.
+
+    def finish(self, jobs: list[Job], outcomes: list[Outcome], started_at: float) -> None:
+        self._finished.append((jobs, outcomes, started_at, monotonic()))
+        if not self._delivery_is_due:  # One wake-up serves all the replies that are ready by then.
+            self._delivery_is_due = True
+            if not self._loop.is_closed():
+                self._loop.call_soon_threadsafe(self._deliver)
+
+    def _deliver(self) -> None:
+        self._delivery_is_due = False
+        while self._finished:
+            jobs, outcomes, started_at, ended_at = self._finished.popleft()
+            for index, job in enumerate(jobs):
+                job.started_at, job.ended_at = started_at, ended_at
+                _resolve(job, outcomes[index])
+            # Behind the replies, which are scheduled by now.
+            self._loop.call_soon(self.statistics.count, jobs, outcomes, started_at, ended_at)
+
+    def open_desk(self, child: socket.socket | None = None) -> Desk:
+        desk = Desk(self, self._service)
+        if child:
+            self._loop.call_soon_threadsafe(lambda: self._desks.start(desk.attend(child)))
+        return desk
+
+    def forget_sequences(self, instance: int) -> None:
+        async def forget(sequences: Sequences) -> None:
+            sequences.forget(instance)
+            for job in self.queue.take_all(instance):
+                _resolve(job, Unavailable("the sequence was lost with its process; start again"))
+
+        if self.sequences:
+            self.on_the_loop(forget(self.sequences)).result()
+
+    def count_restart(self) -> None:
+        async def count() -> None:
+            self._metrics.restarts += 1
+
+        self.on_the_loop(count())
+
+    def reload_changed_files(self) -> Future[None]:
+        return self.on_the_loop(self._service.control.refresh(self.load.name))
+
+    def on_the_loop(self, work: Coroutine[Any, Any, T]) -> Future[T]:
+        try:
+            return asyncio.run_coroutine_threadsafe(work, self._loop)
+        except RuntimeError:  # A thread that a model started can outlive the loop.
+            work.close()
+            refusal: Future[T] = Future()
+            refusal.set_exception(Unavailable("the server has stopped"))
+            return refusal
+
+
+def _resolve(job: Job, outcome: Outcome | None) -> None:
+    if not job.future.done():
+        job.future.set_result(outcome)

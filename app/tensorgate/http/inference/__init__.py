@@ -1,0 +1,1 @@
+"""The HTTP side of an inference call: its body, its handler and its response."""

@@ -1,0 +1,1 @@
+"""The routes of each protocol, and their OpenAPI description."""

@@ -1,0 +1,114 @@
+"""Declares a route on FastAPI together with its OpenAPI description."""
+
+import re
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import orjson
+from fastapi import APIRouter, Request, Response
+from starlette.types import Receive, Scope, Send
+
+from tensorgate.contract import Address
+from tensorgate.errors import Fault
+from tensorgate.http.inference.handler import Dialect, Inference
+from tensorgate.http.routes.schemas import Schema, ref
+from tensorgate.http.routes.table import address_of
+
+Endpoint = Callable[[Request], Awaitable[Response]]
+
+# The examples run against `tensorgate serve --demo`.
+_PATH_EXAMPLES = {"name": "iris", "version": "1", "label": "stable"}
+_ERROR = {"content": {"application/json": {"schema": ref("Error")}}}
+
+
+@dataclass(frozen=True, slots=True)
+class Routes:
+    router: APIRouter
+    tag: str
+
+    def add(
+        self,
+        method: str,
+        paths: Sequence[str],
+        summary: str,
+        *,
+        reply: str | Mapping[str, Schema] | None = None,
+        body: str | Mapping[str, Schema] | None = None,
+        examples: Mapping[str, object] | None = None,
+        headers: Sequence[Schema] = (),
+    ) -> Callable[[Endpoint], Endpoint]:
+        """`reply` and `body` name a JSON schema, or give a schema for each media type."""
+
+        def declare(endpoint: Endpoint) -> Endpoint:
+            for path in paths:
+                extra: dict[str, Any] = {"parameters": [*_path_parameters(path), *headers]}
+                if body:
+                    content = _content(body)
+                    content["application/json"]["examples"] = {
+                        title: {"value": value} for title, value in (examples or {}).items()
+                    }
+                    extra["requestBody"] = {"content": content, "required": True}
+                self.router.add_api_route(
+                    path,
+                    endpoint,
+                    methods=[method],
+                    summary=summary,
+                    tags=[self.tag],
+                    operation_id="_".join([method.lower(), *re.findall(r"\w+", path)]),
+                    response_class=Response,
+                    responses={
+                        200: {"description": "Success", "content": _content(reply or {})},
+                        "4XX": {"description": "The request is at fault", **_ERROR},
+                        "5XX": {"description": "The model failed, or is busy or slow", **_ERROR},
+                    },
+                    openapi_extra=extra,
+                )
+            return endpoint
+
+        return declare
+
+
+def _content(schemas: str | Mapping[str, Schema]) -> dict[str, Any]:
+    if isinstance(schemas, str):
+        schemas = {"application/json": ref(schemas)}
+    return {media_type: {"schema": schema} for media_type, schema in schemas.items()}
+
+
+def _path_parameters(path: str) -> list[Schema]:
+    return [
+        {
+            "name": name,
+            "in": "path",
+            "required": True,
+            "schema": {"type": "string", **({"pattern": "^[0-9]+$"} if name == "version" else {})},
+            "example": _PATH_EXAMPLES[name],
+        }
+        for name in re.findall(r"{(\w+)}", path)
+    ]
+
+
+def address_in(request: Request) -> Address:
+    return address_of(**request.path_params)
+
+
+def json_response(document: object, status: int = 200) -> Response:
+    return Response(orjson.dumps(document), status, media_type="application/json")
+
+
+class InferenceResponse(Response):
+    """Hands the whole exchange to the inference handler, which the shortcut calls too."""
+
+    def __init__(
+        self, inference: Inference, dialect: Dialect, address: Callable[[], Address]
+    ) -> None:
+        super().__init__()
+        self._inference, self._dialect = inference, dialect
+        self._address: Address | Fault
+        try:
+            self._address = address()
+        except Fault as fault:
+            self._address = fault
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self._inference.handle(self._dialect, self._address, scope, receive, send)

@@ -1,0 +1,79 @@
+"""Triton's extensions to v2: generate, config and statistics; and a clear no to the others."""
+
+from fastapi import APIRouter, Request, Response
+
+from tensorgate.engine.engine import Service
+from tensorgate.engine.statistics import by_version
+from tensorgate.errors import InvalidInput
+from tensorgate.http.inference.handler import V2_GENERATE, V2_GENERATE_STREAM, Inference
+from tensorgate.http.routes.kserve import MODEL_PATHS
+from tensorgate.http.routes.openapi import InferenceResponse, Routes, address_in, json_response
+from tensorgate.http.routes.schemas import ref
+from tensorgate.protocols import v2_config, v2_statistics
+
+_GENERATE_EXAMPLES = {"One flower": {"measurements": [5.1, 3.5, 1.4, 0.2]}}
+_NOT_SUPPORTED = {
+    "/v2/systemsharedmemory/{rest:path}": "shared memory is not supported; send binary tensors",
+    "/v2/cudasharedmemory/{rest:path}": "shared memory is not supported; send binary tensors",
+    "/v2/trace/setting": "trace settings are not supported; see --tracing",
+    "/v2/models/{name}/trace/setting": "trace settings are not supported; see --tracing",
+    "/v2/logging": "log settings are not supported; see --log-level",
+}
+
+
+def add_routes(router: APIRouter, service: Service, inference: Inference) -> None:
+    """Before v2's own, where /v2/models/stats would be taken for a model."""
+    routes = Routes(router, "Triton's extensions")
+
+    def under_models(tail: str) -> list[str]:
+        return [f"{path}/{tail}" for path in MODEL_PATHS]
+
+    @routes.add(
+        "POST",
+        under_models("generate"),
+        "Run a model on one flat object",
+        body="GenerateRequest",
+        reply="GenerateReply",
+        examples=_GENERATE_EXAMPLES,
+    )
+    async def generate(request: Request) -> Response:
+        return InferenceResponse(inference, V2_GENERATE, lambda: address_in(request))
+
+    @routes.add(
+        "POST",
+        under_models("generate_stream"),
+        "The same, with an event for each response",
+        body="GenerateRequest",
+        reply={"text/event-stream": ref("GenerateEvent")},
+        examples=_GENERATE_EXAMPLES,
+    )
+    async def generate_stream(request: Request) -> Response:
+        return InferenceResponse(inference, V2_GENERATE_STREAM, lambda: address_in(request))
+
+    @routes.add("GET", under_models("config"), "A model's config", reply="TritonConfig")
+    async def config(request: Request) -> Response:
+        version = service.find(address_in(request))
+        load = version.load
+        return json_response(v2_config.model_config(load.name, version.description, load.config))
+
+    paths = ["/v2/models/stats", *under_models("stats")]
+
+    @routes.add("GET", paths, "Counts since each version was loaded", reply="Statistics")
+    async def statistics(request: Request) -> Response:
+        rows = by_version(await service.totals(), service.table)
+        if request.path_params:
+            address = address_in(request)
+            service.find(address)
+            rows = [
+                x for x in rows if x.name == address.name and address.version in (None, x.version)
+            ]
+        return json_response(v2_statistics.model_statistics(rows))
+
+    for path, reason in _NOT_SUPPORTED.items():
+        _refuse(router, path, reason)
+
+
+def _refuse(router: APIRouter, path: str, reason: str) -> None:
+    @router.api_route(path, methods=["GET", "POST"], include_in_schema=False)
+    async def endpoint() -> None:
+        raise InvalidInput(reason)

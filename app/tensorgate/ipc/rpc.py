@@ -1,0 +1,138 @@
+"""Calls in both directions between two of our processes, over a socket pair.
+
+Messages take effect in the order in which they were sent.
+"""
+
+import asyncio
+import contextlib
+import inspect
+import itertools
+import pickle
+import socket
+import struct
+import threading
+from collections.abc import Awaitable, Callable, Mapping
+from concurrent.futures import Future
+from typing import Any
+
+from tensorgate.errors import Fault, Unavailable
+from tensorgate.util.aio import Tasks
+
+_SIZE = struct.Struct("=Q")
+_ANSWER = ""
+
+
+class LinkClosed(Unavailable):
+    def __init__(self, message: str = "the server is shutting down") -> None:
+        super().__init__(message)
+
+
+class Link:
+    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self._reader, self._writer = reader, writer
+        self._numbers = itertools.count(1)
+        self._waiting: dict[int, asyncio.Future[Any]] = {}
+        self._tasks = Tasks()
+
+    @classmethod
+    async def over(cls, connection: socket.socket) -> "Link":
+        return cls(*await asyncio.open_unix_connection(sock=connection))
+
+    def notify(self, method: str, *arguments: object) -> None:
+        self._send(0, method, arguments)
+
+    async def call(self, method: str, *arguments: object) -> Any:
+        """Return the other side's result, or raise its fault or `LinkClosed`."""
+        if self._writer.is_closing():
+            raise LinkClosed
+        number = next(self._numbers)
+        self._waiting[number] = asyncio.get_running_loop().create_future()
+        self._send(number, method, arguments)
+        try:
+            result = await self._waiting[number]
+        finally:
+            del self._waiting[number]
+        if isinstance(result, Fault):
+            raise result
+        return result
+
+    async def receive(self) -> tuple[int, str, Any]:
+        """The next message: its call number, method and arguments."""
+        (size,) = _SIZE.unpack(await self._reader.readexactly(_SIZE.size))
+        number, method, payload = pickle.loads(await self._reader.readexactly(size))
+        return number, method, payload
+
+    async def serve(self, methods: Mapping[str, Callable[..., Any]]) -> None:
+        """Answer calls until the other side is gone."""
+        try:
+            while True:
+                number, method, payload = await self.receive()
+                if method == _ANSWER:
+                    self._resolve(number, payload)
+                else:
+                    self._tasks.start(self._answer(number, methods[method], payload))
+        except (EOFError, ConnectionError):
+            pass
+        finally:
+            self.close()
+            await self._tasks.cancel()
+
+    def close(self) -> None:
+        self._writer.close()
+        for number in self._waiting:
+            self._resolve(number, LinkClosed())
+
+    async def _answer(
+        self, number: int, method: Callable[..., Awaitable[object] | None], arguments: tuple[object]
+    ) -> None:
+        result: object = Unavailable("the server failed internally; see its log")
+        try:
+            returned = method(*arguments)
+            result = await returned if inspect.isawaitable(returned) else returned
+        except Fault as fault:
+            result = fault
+        finally:
+            if number:
+                self._send(number, _ANSWER, result)
+
+    def _resolve(self, number: int, result: object) -> None:
+        if (future := self._waiting.get(number)) and not future.done():
+            future.set_result(result)
+
+    def _send(self, number: int, method: str, payload: object) -> None:
+        if not self._writer.is_closing():
+            self._writer.write(_framed(number, method, payload))
+
+
+class BlockingLink:
+    """The calling end of a `Link`, for the threads of a process that has no event loop."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        self._socket = connection
+        self._numbers = itertools.count(1)
+        self._waiting: dict[int, Future[Any]] = {}
+        self._sending = threading.RLock()  # A finalizer may call in the middle of a call.
+        threading.Thread(target=self._read_answers, daemon=True).start()
+
+    def submit(self, method: str, arguments: tuple[object, ...]) -> Future[Any]:
+        future: Future[Any] = Future()
+        future.set_running_or_notify_cancel()
+        self._waiting[number := next(self._numbers)] = future
+        message = _framed(number, method, arguments)
+        with self._sending:
+            self._socket.sendall(message)
+        return future
+
+    def _read_answers(self) -> None:
+        with contextlib.suppress(OSError), self._socket.makefile("rb") as stream:
+            while size := stream.read(_SIZE.size):
+                number, _, result = pickle.loads(stream.read(*_SIZE.unpack(size)))
+                future = self._waiting.pop(number)
+                (future.set_exception if isinstance(result, Fault) else future.set_result)(result)
+        for future in list(self._waiting.values()):
+            future.set_exception(LinkClosed())
+
+
+def _framed(number: int, method: str, payload: object) -> bytes:
+    data = pickle.dumps((number, method, payload))
+    return _SIZE.pack(len(data)) + data

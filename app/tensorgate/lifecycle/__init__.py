@@ -1,0 +1,1 @@
+"""Which versions are loaded, and the order in which that changes."""

@@ -1,0 +1,161 @@
+"""Decides what is wanted: at start, by polling, and on request. One runs in the whole server."""
+
+import asyncio
+import logging
+from typing import Protocol
+
+from tensorgate.config.settings import Settings
+from tensorgate.errors import ConfigError, InvalidInput, NotFound, Unavailable
+from tensorgate.lifecycle.plan import Wanted
+from tensorgate.lifecycle.reconciler import Fleet, Reconciler
+from tensorgate.repository.scan import Source
+from tensorgate.util.aio import Tasks
+from tensorgate.util.background import in_background
+from tensorgate.util.text import quote, unknown
+
+log = logging.getLogger("tensorgate")
+
+
+class Control(Protocol):
+    """What a worker may ask of the controller, wherever that runs."""
+
+    async def load_model(self, name: str) -> None: ...
+
+    async def unload_model(self, name: str, with_steps: bool) -> None: ...
+
+    async def refresh(self, name: str) -> None: ...
+
+    async def loadable_models(self) -> list[str]: ...
+
+
+class Controller:
+    def __init__(self, settings: Settings, source: Source, fleet: Fleet) -> None:
+        self.reconciler = Reconciler(fleet, settings.load_retries, settings.load_retry_interval_s)
+        self._settings = settings
+        self._source = source
+        self._fleet = fleet
+        self._chosen: set[str] = set()
+        self._only_as_steps: set[str] = set()
+        self._scanning = asyncio.Lock()  # Keeps an older scan from overriding a newer one.
+        self._tasks = Tasks()
+
+    async def start(self) -> None:
+        """Return once every model found has loaded or failed; ConfigError ends the server."""
+        try:
+            found = await self._scan()
+        except Unavailable as error:
+            raise ConfigError(str(error)) from None
+        for name in self._first_choice(found):
+            self._ask_for(name, found)
+        if not found:
+            log.warning("no models were found")
+        if self._settings.model_control_mode == "poll":
+            self._tasks.start(self._poll(found))
+        await self.reconciler.settled()
+        failures = self.reconciler.failures()
+        must_end = self._settings.exit_on_error
+        if failures and (not self.reconciler.served() if must_end is None else must_end):
+            raise ConfigError("models failed to load:" + "".join(f"\n  {x}" for x in failures))
+        await self._fleet.settle(ready=True)
+
+    def _first_choice(self, found: dict[str, Wanted]) -> list[str]:
+        asked = self._settings.load_model
+        if self._settings.model_control_mode != "explicit" or "*" in asked:
+            return list(found)
+        for name in set(asked) - found.keys():
+            raise ConfigError(f"--load-model: {unknown('model', name, found, 'the repository')}")
+        return asked
+
+    def _ask_for(self, name: str, found: dict[str, Wanted]) -> None:
+        """Want a model, and with an ensemble the models that it is made of."""
+        self._only_as_steps.discard(name)
+        needed = [name]
+        for model in needed:  # It grows; each name enters once, so a cycle ends.
+            needed += sorted(found[model].steps & found.keys() - set(needed))
+        self._only_as_steps.update(set(needed[1:]) - self._chosen)
+        for model in needed:
+            self._want(model, found[model], retry=True)
+
+    def _want(self, name: str, wanted: Wanted | None, retry: bool = False) -> None:
+        if wanted is None:
+            self._chosen.discard(name)
+        else:
+            self._chosen.add(name)
+        self.reconciler.want(name, wanted or Wanted(), retry)
+
+    async def _scan(self) -> dict[str, Wanted]:
+        try:
+            async with self._scanning:
+                return await in_background(self._source.scan)
+        except (OSError, ConfigError) as error:
+            raise Unavailable(f"cannot read the repository: {error}") from None
+        except Exception as error:  # Polling must outlive whatever a file provokes.
+            raise Unavailable(f"cannot read the repository: {error!r}") from None
+
+    async def _poll(self, previous: dict[str, Wanted]) -> None:
+        trouble = ""
+        while True:
+            await asyncio.sleep(self._settings.poll_interval_s)
+            try:
+                found = await self._scan()
+            except Unavailable as error:
+                if trouble != (trouble := str(error)):
+                    log.error("%s; what is serving stays", trouble)
+                continue
+            trouble = ""
+            for name in self._chosen | found.keys():
+                # Files that differ from the last look may still be arriving.
+                if found.get(name) == previous.get(name):
+                    self._want(name, found.get(name))
+            previous = found
+
+    def _require_explicit_mode(self) -> None:
+        if self._settings.model_control_mode != "explicit":
+            raise Unavailable("loading and unloading on request need --model-control-mode=explicit")
+
+    async def load_model(self, name: str) -> None:
+        self._require_explicit_mode()
+        # The name is only ever a key into the scan, never part of a path.
+        found = await self._scan()
+        if name not in found:
+            raise NotFound(unknown("model", name, found, "the repository"))
+        self._ask_for(name, found)
+        await self._settled(name)
+        failures = self.reconciler.failures(name)
+        if failures or name not in self.reconciler.served():
+            reason = failures[-1] if failures else "it has no version to serve, or was unloaded"
+            if self._settings.hide_model_errors:
+                reason = "see the server's log"
+            raise InvalidInput(f"model {quote(name)} did not load: {reason}")
+
+    async def unload_model(self, name: str, with_steps: bool) -> None:
+        """`with_steps` also unloads the models that were loaded only for this ensemble."""
+        self._require_explicit_mode()
+        steps = self.reconciler.wanted(name).steps if with_steps else set()
+        self._want(name, None)
+        await self._settled(name, unloaded=True)
+        for step in sorted(steps & self._only_as_steps):
+            if not any(step in self.reconciler.wanted(other).steps for other in self._chosen):
+                await self.unload_model(step, with_steps)
+
+    async def refresh(self, name: str) -> None:
+        """A restarted process found other files than the ones it should load: load those anew."""
+        try:
+            found = await self._scan()
+        except Unavailable as error:
+            log.error("%s", error)
+            return
+        if name in self._chosen:
+            self._want(name, found.get(name))
+            await self._settled(name)
+
+    async def _settled(self, name: str, unloaded: bool = False) -> None:
+        await self.reconciler.settled(name, unloaded)
+        await self._fleet.settle(ready=False)
+
+    async def loadable_models(self) -> list[str]:
+        return list(await self._scan()) if self._settings.model_control_mode == "explicit" else []
+
+    async def close(self) -> None:
+        await self._tasks.cancel()
+        await self.reconciler.close()

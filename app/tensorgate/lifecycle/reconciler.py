@@ -1,0 +1,266 @@
+"""Carries out the plan, and keeps the one table of every load's state."""
+
+import asyncio
+import itertools
+import logging
+import time
+from collections import Counter
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Protocol
+
+from tensorgate.contract import Description
+from tensorgate.errors import LoadFailure
+from tensorgate.lifecycle.plan import Actual, Load, Wanted, plan
+from tensorgate.lifecycle.status import TRANSITIONS, State
+from tensorgate.lifecycle.view import LoadStatus, ModelView, problems, statuses
+from tensorgate.runtimes.faults import as_load_failure
+from tensorgate.telemetry.logs import fields
+from tensorgate.util.aio import Tasks
+
+if TYPE_CHECKING:
+    from tensorgate.repository.remote.download import Download
+
+log = logging.getLogger("tensorgate")
+
+_REMEMBERED_VERSIONS = 32
+_LONGEST_DOWNLOAD_PAUSE_S = 30
+_CHANGING = (State.LOADING, State.LOADED)
+
+
+class Fleet(Protocol):
+    """Whatever holds the models: this process, or all the workers. It acts in the order told."""
+
+    async def load(self, serial: int, load: Load) -> Description:
+        """Load and warm up, or raise LoadFailure."""
+
+    def publish(self, name: str, view: ModelView) -> None: ...
+
+    async def unload(self, serial: int) -> None:
+        """Drain and unload; or give up a load that is under way."""
+
+    async def settle(self, ready: bool) -> None:
+        """Return once all that was published is in force. `ready` ends the start-up."""
+
+
+@dataclass(slots=True)
+class _Record:
+    load: Load
+    serial: int
+    state: State = State.LOADING
+    failure: LoadFailure | None = None
+    description: Description | None = None
+    downloading: asyncio.Task[None] | None = None
+
+    def move(self, state: State) -> None:
+        assert state in TRANSITIONS[self.state], f"{self.state} cannot become {state}"
+        self.state = state
+
+
+@dataclass(slots=True)
+class _Model:
+    wanted: Wanted = field(default_factory=Wanted)
+    records: dict[Load, _Record] = field(default_factory=dict)
+    view: ModelView = field(default_factory=ModelView)
+    retried: Counter[Load] = field(default_factory=Counter)
+    failed_downloads: Counter[Load] = field(default_factory=Counter)
+
+
+class Reconciler:
+    def __init__(self, fleet: Fleet, retries: int = 0, retry_interval_s: float = 0) -> None:
+        self._fleet = fleet
+        self._retries, self._retry_interval_s = retries, retry_interval_s
+        self._models: dict[str, _Model] = {}
+        self._serials = itertools.count(1)
+        self._tasks = Tasks()
+        self._changed = asyncio.Event()
+
+    def want(self, name: str, wanted: Wanted, retry: bool = False) -> None:
+        """With `retry`, files that failed to load are tried again."""
+        if name not in self._models and wanted == Wanted():
+            return
+        model = self._models.setdefault(name, _Model())
+        if wanted == model.wanted and not retry:
+            return
+        for note in set(wanted.notes) - set(model.wanted.notes):
+            log.warning("model %r: %s", name, note)
+        model.wanted = wanted
+        model.retried = Counter({load: model.retried[load] for load in wanted.loads})
+        model.failed_downloads = Counter({x: model.failed_downloads[x] for x in wanted.loads})
+        for problem in problems(wanted).values():
+            log.error("model %r: %s", name, problem)
+        for load, record in list(model.records.items()):
+            if record.state is State.FAILED and (retry or load not in wanted.loads):
+                del model.records[load]
+        self._advance(name)
+
+    def wanted(self, name: str) -> Wanted:
+        return self._models.get(name, _Model()).wanted
+
+    def lose(self, load: Load, failure: LoadFailure) -> None:
+        """No worker holds `load` any more, and it cannot be loaded again."""
+        record = self._models[load.name].records.get(load)
+        if record and State.FAILED in TRANSITIONS[record.state]:
+            self._fail(record, failure)
+            self._advance(load.name)
+
+    async def settled(self, name: str | None = None, unloaded: bool = False) -> None:
+        """Wait until the model, or every model, has finished loading (and unloading)."""
+        busy = (*_CHANGING, State.UNLOADING) if unloaded else _CHANGING
+        while any(
+            record.state in busy
+            for key, model in self._models.items()
+            if name in (None, key)
+            for record in model.records.values()
+        ):
+            self._changed.clear()
+            await self._changed.wait()
+
+    def failures(self, name: str | None = None) -> list[str]:
+        return [
+            status.reason
+            for key, model in self._models.items()
+            if name in (None, key) and not model.wanted.is_awaited
+            for status in model.view.statuses
+            if status.reason
+        ]
+
+    def served(self) -> dict[str, Description]:
+        """Each model that is serving, as its highest version describes it."""
+        return {
+            name: record.description
+            for name, model in sorted(self._models.items())
+            for record in sorted(model.records.values(), key=lambda record: record.load.version)
+            if record.state is State.SERVING and record.description
+        }
+
+    async def close(self) -> None:
+        await self._tasks.cancel()
+
+    def _advance(self, name: str) -> None:
+        model = self._models[name]
+        records = model.records
+        states = {load: record.state for load, record in records.items()}
+        step = plan(model.wanted, Actual(states, model.view.labels))
+        for load in step.load:
+            records.pop(load, None)
+            records[load] = _Record(load, next(self._serials))
+            self._tasks.start(self._load(records[load]))
+        for load in step.serve.values():
+            if records[load].state is State.LOADED:
+                records[load].move(State.SERVING)
+        for load in step.unload:
+            records[load].move(State.UNLOADING)
+            # The task first runs after the publish below, so traffic has left by then.
+            self._tasks.start(self._unload(records[load]))
+        retired = [load for load, record in records.items() if record.state is State.RETIRED]
+        for load in retired[:-_REMEMBERED_VERSIONS]:
+            del records[load]
+        serving = {version: records[load].serial for version, load in step.serve.items()}
+        has_arrived = bool(serving.items() - model.view.serving.items())
+        loads = [LoadStatus(load.version, x.state, x.failure) for load, x in records.items()]
+        model.view = ModelView(serving, step.labels, statuses(model.wanted, loads))
+        self._fleet.publish(name, model.view)
+        self._changed.set()
+        if has_arrived:  # An ensemble that failed for want of this version may load now.
+            for other, ensemble in self._models.items():
+                if name in ensemble.wanted.steps:
+                    self.want(other, ensemble.wanted, retry=True)
+
+    async def _load(self, record: _Record) -> None:
+        load = record.load
+        if load.download and not await self._download(record, load.download):
+            self._advance(load.name)
+            return
+        started = time.monotonic()
+        for warning in load.triton.warnings if load.triton else ():
+            log.warning("model %r: %s", load.name, warning)
+        try:
+            record.description = await self._fleet.load(record.serial, replace(load, download=None))
+        except Exception as error:  # Whatever went wrong, the load must not stay LOADING.
+            if record.state is State.LOADING:
+                self._fail(record, as_load_failure(error, load.location))
+        else:
+            if record.state is State.LOADING:
+                record.move(State.LOADED)
+                seconds = time.monotonic() - started
+                log.info("loaded %r version %d in %.2f s", load.name, load.version, seconds)
+        self._advance(load.name)
+
+    async def _download(self, record: _Record, download: "Download") -> bool:
+        """Whether the files are there, and still wanted."""
+        record.downloading = asyncio.current_task()
+        try:
+            await download.fetch()
+            del self._models[record.load.name].failed_downloads[record.load]
+        except Exception as error:
+            if record.state is State.LOADING and isinstance(error, OSError):
+                self._fail_for_now(record, LoadFailure(str(error), code="UNAVAILABLE"))
+            elif record.state is State.LOADING:
+                self._fail(record, as_load_failure(error, record.load.location))
+        finally:
+            record.downloading = None
+        return record.state is State.LOADING
+
+    def _fail(self, record: _Record, failure: LoadFailure) -> None:
+        self._mark_failed(record, failure, logging.ERROR)
+        if self._models[record.load.name].retried[record.load] < self._retries:
+            self._tasks.start(self._retry(record))
+
+    def _fail_for_now(self, record: _Record, failure: LoadFailure) -> None:
+        """The store or the disk is at fault, not the files, so there is no limit to the tries."""
+        failures = self._models[record.load.name].failed_downloads
+        self._mark_failed(
+            record, failure, logging.DEBUG if failures[record.load] else logging.ERROR
+        )
+        pause_s = min(2 ** failures[record.load], _LONGEST_DOWNLOAD_PAUSE_S)
+        failures[record.load] += 1
+        self._tasks.start(self._download_again(record, pause_s))
+
+    def _mark_failed(self, record: _Record, failure: LoadFailure, level: int) -> None:
+        record.move(State.FAILED)
+        load = record.load
+        record.failure = load.download.shown(failure) if load.download else failure
+        kept = "; what was serving stays" if self._is_served_without(record) else ""
+        log.log(
+            level,
+            "could not load %r version %d: %s%s",
+            *(load.name, load.version, record.failure, kept),
+            extra=fields(trace=failure.trace),
+        )
+        self._tasks.start(self._discard(record))
+
+    def _is_served_without(self, record: _Record) -> bool:
+        return bool(set(self._models[record.load.name].view.serving.values()) - {record.serial})
+
+    async def _retry(self, record: _Record) -> None:
+        await asyncio.sleep(self._retry_interval_s)
+        self._try_again(record, counts=True)
+
+    async def _download_again(self, record: _Record, pause_s: float) -> None:
+        await asyncio.sleep(pause_s)
+        # Or it would end the download of the lower version that stands in for it.
+        await self.settled(record.load.name)
+        self._try_again(record, counts=False)
+
+    def _try_again(self, record: _Record, counts: bool) -> None:
+        model = self._models[record.load.name]
+        if model.records.get(record.load) is record:
+            model.retried[record.load] += counts
+            del model.records[record.load]
+            self._advance(record.load.name)
+
+    async def _discard(self, record: _Record) -> None:
+        if record.downloading:
+            record.downloading.cancel()
+        await self._fleet.unload(record.serial)
+        if record.load.download:
+            await record.load.download.release()
+
+    async def _unload(self, record: _Record) -> None:
+        await self._discard(record)
+        record.move(State.RETIRED)
+        record.description = None
+        name, version = record.load.name, record.load.version
+        older = "the old copy of " if version in self._models[name].view.serving else ""
+        log.info("unloaded %s%r version %d", older, name, version)
+        self._advance(record.load.name)

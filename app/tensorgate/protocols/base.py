@@ -1,0 +1,32 @@
+"""What a dialect takes from a transport, and what it gives back."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Protocol, TypeAlias
+
+from tensorgate.contract import Description, Request, Tensors
+
+
+@dataclass(slots=True)
+class Body:
+    """A request's bytes, decompressed. `binary` is None unless the JSON's end was marked."""
+
+    json: bytes
+    binary: bytearray | None = None
+
+
+@dataclass(slots=True)
+class Reply:
+    json: bytes
+    binary: Sequence[bytes | memoryview] = ()
+
+
+class Call(Protocol):
+    """A decoded request that remembers the form in which its caller wants the reply."""
+
+    request: Request
+
+    def reply(self, outputs: Tensors, model_name: str, version: int) -> Reply: ...
+
+
+Decoder: TypeAlias = Callable[[Body, Description], Call]

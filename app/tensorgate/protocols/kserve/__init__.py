@@ -1,0 +1,1 @@
+"""KServe v2 (the Open Inference Protocol), with Triton's extensions."""

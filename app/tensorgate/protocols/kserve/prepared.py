@@ -1,0 +1,123 @@
+"""Small v2 requests whose envelope has been seen before.
+
+A client sends the same names, datatypes and shapes again and again, and checking those costs more
+than reading a few values. So once an envelope has passed, what it meant is remembered, and the next
+request that has the same bytes around its values and its id needs only those read and checked.
+No value is ever kept. Anything wrong goes to the full decoder, which words the error.
+"""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import orjson
+
+from tensorgate.contract import Description, Request, Tensors
+from tensorgate.errors import InvalidInput
+from tensorgate.protocols.base import Body
+from tensorgate.protocols.kserve.reply import InferCall
+from tensorgate.tensors.binary import read_binary
+from tensorgate.tensors.datatypes import BY_DTYPE, Datatype
+from tensorgate.tensors.json.reader import read_items
+
+LONGEST_JSON = 1024
+
+_MOST_ENVELOPES = 1024
+_LEADING_ID = re.compile(rb'\{"id": ?"([-\w]+)"')
+_FLAT_NUMBERS = re.compile(rb'"data": ?(\[[-+0-9.eE, ]*+\])')
+
+
+@dataclass(frozen=True, slots=True)
+class _Meaning:
+    description: Description
+    """Held here, so that no other can get its `id` while this is remembered."""
+
+    inputs: list[tuple[str, Datatype, tuple[int, ...], int]]
+    """Each one's name, datatype, shape and number of elements."""
+
+    outputs: tuple[str, ...]
+    signature: str
+    timeout_s: float | None
+    binary_outputs: tuple[str, ...]
+    classes: dict[str, int] | None
+
+
+_meanings: dict[tuple[object, ...], _Meaning] = {}
+
+
+def decode(
+    body: Body, description: Description, decode_fully: Callable[[Body, Description], InferCall]
+) -> InferCall:
+    text, request_id = body.json, ""
+    if match := _LEADING_ID.match(text):
+        text, request_id = text[match.end() :], match[1].decode()
+    pieces = _FLAT_NUMBERS.split(text)
+    key = (id(description), not request_id, not body.binary, *pieces[::2])
+    if (known := _meanings.get(key)) is None:
+        call = decode_fully(body, description)
+        if _is_told_by_its_envelope(call, text, len(pieces) // 2, body):
+            _remember(key, call)
+        return call
+    try:
+        inputs = (
+            _read_binary(body.binary, known) if body.binary else _read_json(pieces[1::2], known)
+        )
+    except (InvalidInput, ValueError):
+        return decode_fully(body, description)
+    request = Request(inputs, known.outputs, known.signature, request_id, {}, known.timeout_s)
+    return InferCall(request, description, known.binary_outputs, known.classes)
+
+
+def _read_json(texts: list[bytes], known: _Meaning) -> Tensors:
+    inputs = {}
+    for index, (name, datatype, shape, count) in enumerate(known.inputs):
+        flat = read_items(orjson.loads(texts[index]), [count], name, datatype)
+        inputs[name] = flat.reshape(shape)
+    return inputs
+
+
+def _read_binary(binary: bytearray, known: _Meaning) -> Tensors:
+    inputs, left = {}, memoryview(binary)
+    for name, datatype, shape, count in known.inputs:
+        size = count * datatype.dtype.itemsize
+        inputs[name], left = read_binary(left[:size], name, datatype, shape), left[size:]
+    if left:
+        raise ValueError("bytes are left over")
+    return inputs
+
+
+def _is_told_by_its_envelope(call: InferCall, text: bytes, list_count: int, body: Body) -> bool:
+    """Whether the inputs are all binary, or all the lists that were cut out, and in that order."""
+    request = call.request
+    table = call.description.signature(request.signature).table
+    if table or request.parameters or request.sequence:
+        return False
+    # With no escapes and one byte to a character, a key can be spelt in only one way.
+    if (
+        not body.json.startswith(b"{")
+        or b"\\" in text
+        or b"\0" in text
+        or b'"id"' in text
+        or text.count(b'"data"') != list_count
+    ):
+        return False
+    if any(array.dtype.kind == "O" for array in request.inputs.values()):
+        return False
+    if body.binary:
+        return not list_count
+    return list_count == len(request.inputs) and b'"binary_data_size"' not in text
+
+
+def _remember(key: tuple[object, ...], call: InferCall) -> None:
+    if len(_meanings) >= _MOST_ENVELOPES:
+        _meanings.clear()
+    request = call.request
+    _meanings[key] = _Meaning(
+        call.description,
+        [(name, BY_DTYPE[x.dtype], x.shape, x.size) for name, x in request.inputs.items()],
+        request.outputs,
+        request.signature,
+        request.timeout_s,
+        call.binary_outputs,
+        call.classes,
+    )

@@ -1,0 +1,1 @@
+"""Reads folders and stores to find which models are wanted."""

@@ -1,0 +1,49 @@
+"""Where a source's files are: on this disk, or in a store."""
+
+from pathlib import Path
+from typing import Protocol
+
+from tensorgate.config.settings import Settings
+from tensorgate.lifecycle.plan import Wanted
+
+
+class Place(Protocol):
+    def look(self) -> Path:
+        """A local path that is laid out as the place is now. It may not exist. Raises OSError."""
+
+    def adopt(self, wanted: Wanted) -> Wanted:
+        """Turn what was read below that path into something that can be loaded."""
+
+    def shown(self, text: object) -> str:
+        """The text, with paths below that one as the user would write them."""
+
+    def model_name(self, usual: str) -> str:
+        """What to call a lone model, given the name that its folder or file suggests."""
+
+
+class LocalPlace:
+    def __init__(self, path: Path) -> None:
+        self._path = path.expanduser().absolute()  # Links stay, so that swapping one is seen.
+        if self._path.name == "saved_model.pb":  # It is nothing without the files around it.
+            self._path = self._path.parent
+
+    def look(self) -> Path:
+        return self._path
+
+    def adopt(self, wanted: Wanted) -> Wanted:
+        return wanted
+
+    def shown(self, text: object) -> str:
+        return str(text)
+
+    def model_name(self, usual: str) -> str:
+        return usual
+
+
+def open_place(location: Path | str, settings: Settings) -> Place:
+    """A string is a URL. This asks nothing of the network, so the port can open first."""
+    if isinstance(location, Path):
+        return LocalPlace(location)
+    from tensorgate.repository.remote.location import RemotePlace
+
+    return RemotePlace(location, settings)

@@ -1,0 +1,54 @@
+"""What is different about a repository on the hub: it is a stranger's, and holds many formats."""
+
+from pathlib import Path
+
+from tensorgate.errors import LoadFailure
+from tensorgate.lifecycle.plan import Load
+from tensorgate.repository.fingerprint import CONFIG_FILE
+from tensorgate.repository.layout import file_named, is_number, model_file, version_folders
+from tensorgate.runtimes.registry import format_of, has_standard_name
+from tensorgate.runtimes.triton import config as triton_config
+from tensorgate.storage.url import is_plain_key
+from tensorgate.util.text import quote
+
+# Known to be data alone. Any other format, and whatever a plug-in reads, counts as code.
+_ONLY_DATA = {".onnx", ".ubj", ".json", ".txt", ".bst"}
+
+
+def where_the_model_is(path: Path) -> Path:
+    """By the hub's custom, an export to ONNX lies in onnx/, beside the original's files."""
+    exports = path / "onnx"
+    if not exports.is_dir() or version_folders(path) or version_folders(exports):
+        return path
+    file = model_file(path)
+    is_at_the_top = (file and has_standard_name(file)) or file_named(CONFIG_FILE, path)
+    return path if is_at_the_top else exports
+
+
+def stands_alone(load: Load, file: Path) -> bool:
+    """Whether the model needs nothing else from its folder, bar files that share its name."""
+    if load.config.classes and is_number(load.location.name):
+        return False  # Its labels may be beside the version folders, where a lone file never looks.
+    return file.suffix.lower() not in (".py", ".pb") and not _triton_config(load.location)
+
+
+def refuse_danger(load: Load, file: Path) -> None:
+    """Nothing that the repository says of itself can make this more lenient."""
+    format = format_of(file)
+    outside = [x.labels for x in load.config.classes.values() if not is_plain_key(x.labels)]
+    if outside:
+        danger = f"{file} takes its labels from {quote(outside[0])}, outside its folder"
+    elif config := _triton_config(load.location):
+        danger = f"{config} can run code and read any file on this machine"
+    elif file.suffix.lower() not in _ONLY_DATA or format is None or format.is_plug_in:
+        danger = f"{file} can run code as it loads"
+    else:
+        return
+    raise LoadFailure(
+        f"{danger}; if you trust its authors, add --trust-hub-code", code="PERMISSION_DENIED"
+    )
+
+
+def _triton_config(location: Path) -> Path | None:
+    folders = [folder for folder in (location, location.parent) if folder.is_dir()]
+    return next(filter(None, (file_named(triton_config.CONFIG_FILE, x) for x in folders)), None)

@@ -1,0 +1,168 @@
+"""A repository in a bucket or on the hub.
+
+A scan downloads no model: it reads an outline of the store's listing. Each load then points at a
+snapshot, a folder that is named by its files, is filled only if the plan wants that load, and never
+changes. The thread that is scanning owns the state here.
+"""
+
+import logging
+import os
+from dataclasses import replace
+from pathlib import Path, PurePosixPath
+
+from tensorgate.config.settings import Settings
+from tensorgate.errors import ConfigError, LoadFailure
+from tensorgate.lifecycle.plan import Load, Wanted
+from tensorgate.repository.fingerprint import SNAPSHOT_SUFFIX, is_companion
+from tensorgate.repository.layout import is_number, model_folder
+from tensorgate.repository.remote import hub_rules
+from tensorgate.repository.remote.download import Download
+from tensorgate.repository.remote.skeleton import Outline
+from tensorgate.repository.scan import file_to_load
+from tensorgate.storage.cache import Cache, digest
+from tensorgate.storage.progress import Progress
+from tensorgate.storage.store import RemoteFile, open_store
+from tensorgate.storage.url import parse_url
+from tensorgate.util.text import listing
+
+log = logging.getLogger("tensorgate")
+
+
+class RemotePlace:
+    def __init__(self, location: str, settings: Settings) -> None:
+        url = parse_url(location)
+        if PurePosixPath(url.path).name == "saved_model.pb":
+            url = replace(url, path=url.path.rpartition("/")[0])
+        self._url, self._settings = url, settings
+        self._is_hub = url.scheme == "hf"
+        self._store = open_store(url)
+        self._cache = Cache(_cache_folder(settings), settings.cache_size)
+        self._outline = Outline(self._snapshot(), url.path, [])
+        self._has_listing = self._is_down = False
+
+    def look(self) -> Path:
+        try:
+            self._follow(self._store.list())
+        except OSError as error:
+            self._go_on_despite(OSError(f"{self._url}: {error}"))
+        else:
+            if self._is_down:
+                log.info("%s can be read again", self._url)
+            self._is_down = False
+        path = self._outline.root / self._url.path
+        return hub_rules.where_the_model_is(path) if self._is_hub else path
+
+    def _go_on_despite(self, problem: OSError) -> None:
+        """The last listing stands, so that loads under way and other places are untouched."""
+        if not self._has_listing:
+            if not (recalled := self._cache.recall(self._store)):
+                raise problem from None
+            self._follow(recalled)
+        elif self._settings.model_control_mode == "explicit":
+            raise problem from None  # Whoever asks for a load must not get old files for new.
+        if not self._is_down:
+            log.error("cannot read %s; going on with what it last held", problem)
+        self._is_down = True
+
+    def _follow(self, listed: list[RemoteFile]) -> None:
+        old = self._outline
+        if self._has_listing and listed == old.listed and old.root.exists() == bool(old.files):
+            return
+        new = Outline(self._snapshot(listed), self._url.path, listed)
+        files, blanks = new.contents()
+        self._cache.hold(new.root)
+        try:
+            if new.files:  # Otherwise even the root must not exist, as for a mistyped path.
+                progress = Progress(f"the outline of {self._url}", logging.DEBUG)
+                self._cache.fill(new.root, self._store, files, progress, blanks)
+            self._cache.remember(self._store, listed)
+        except BaseException:
+            self._cache.release(new.root)
+            raise
+        self._outline, self._has_listing = new, True
+        self._cache.release(old.root)
+        if unfit := sorted(new.unfit_keys - old.unfit_keys):
+            log.warning(
+                "%s: ignoring %s, as no file can have such a name", self._url, listing(unfit)
+            )
+
+    def shown(self, text: object) -> str:
+        return str(text).replace(str(self._outline.root), self._url.origin)
+
+    def model_name(self, usual: str) -> str:
+        if self._is_hub or usual == self._outline.root.name:
+            return self._url.container.rpartition("/")[2]
+        return usual
+
+    def adopt(self, wanted: Wanted) -> Wanted:
+        return replace(
+            wanted,
+            loads=tuple(map(self._adopt, wanted.loads)),
+            problem=self.shown(wanted.problem),
+            notes=tuple(map(self.shown, wanted.notes)),
+        )
+
+    def _adopt(self, load: Load) -> Load:
+        location, refusal = load.location, None
+        try:
+            main = file_to_load(load)
+            if self._is_hub and not self._settings.trust_hub_code:
+                hub_rules.refuse_danger(load, main)
+            if self._is_hub and hub_rules.stands_alone(load, main):
+                location = main
+            is_code = bool(load.triton) or main.suffix.lower() == ".py"
+            files = self._needed(location, is_code)
+            files = list(dict.fromkeys(files + self._label_files(load)))
+        except LoadFailure as failure:  # It is known without a download.
+            files, refusal = [], LoadFailure(self.shown(failure), code=failure.code)
+        place = location.relative_to(self._outline.root)
+        root = self._snapshot(place, [(x.key, x.identity, x.size) for x in files], str(refusal))
+        folders = [f"{place}/"] if location.is_dir() else []
+        download = Download(
+            self._cache,
+            self._store,
+            files,
+            folders,
+            root,
+            self._url.origin,
+            self.shown(location),
+            refusal,
+        )
+        triton = load.triton and replace(
+            load.triton, shared_files="", warnings=list(map(self.shown, load.triton.warnings))
+        )
+        return replace(
+            load, location=root / place, fingerprint=root.name, triton=triton, download=download
+        )
+
+    def _needed(self, location: Path, is_code: bool) -> list[RemoteFile]:
+        if not location.is_dir():
+            takes_all = location.suffix.lower() == ".py"
+            beside = self._outline.below(location.parent).items()
+            return [x for name, x in beside if takes_all or is_companion(name, location)]
+        files = list(self._outline.below(location).values())
+        if is_code and is_number(location.name):
+            # The labels, modules and packages that a model's versions share.
+            for name, file in self._outline.below(location.parent).items():
+                top, slash, _ = name.partition("/")
+                if top.isidentifier() if slash else not is_number(top):
+                    files.append(file)
+        return files
+
+    def _label_files(self, load: Load) -> list[RemoteFile]:
+        names = [classes.labels for classes in load.config.classes.values()]
+        beside_the_file = load.location if load.location.is_dir() else load.location.parent
+        folders = (beside_the_file, model_folder(load.location)) if names else ()
+        found = (self._outline.below(folder).get(name) for folder in folders for name in names)
+        return list(filter(None, found))
+
+    def _snapshot(self, *facts: object) -> Path:
+        return self._cache.folder / f"{digest(*facts)}{SNAPSHOT_SUFFIX}"
+
+
+def _cache_folder(settings: Settings) -> Path:
+    usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "tensorgate")
+    try:
+        return (settings.cache_dir or usual).expanduser().resolve()
+    except RuntimeError:
+        raise ConfigError("this user has no home folder to download to; give --cache-dir") from None

@@ -1,0 +1,83 @@
+"""A store's listing as files on disk, for the rules of local folders to read.
+
+Only what those rules look into has content: config files, and the first bytes of a file whose
+ending does not say whether it is a model.
+"""
+
+import bisect
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path, PurePosixPath
+
+from tensorgate.repository.fingerprint import CONFIG_FILE, is_stray
+from tensorgate.repository.layout import is_number
+from tensorgate.runtimes.registry import FORMATS, HEAD_BYTES, format_of
+from tensorgate.runtimes.triton import config as triton_config
+from tensorgate.storage.store import RemoteFile
+from tensorgate.storage.url import is_plain_key
+
+_READ_WHOLE = (CONFIG_FILE, triton_config.CONFIG_FILE, "model.py")
+_PLAINLY_MODELS = {format.file_name for format in FORMATS if not format.head}
+_DEPTH = 4  # <model>/<version>/model.onnx/model.onnx
+
+
+class Outline:
+    def __init__(self, root: Path, path: str, listed: list[RemoteFile]) -> None:
+        """`root` stands for the store's root, and `path` is what the URL names below it."""
+        self.root, self.listed = root, listed
+        self._path = path
+        self._depth = len(PurePosixPath(path).parts) + _DEPTH
+        plain = [file for file in listed if is_plain_key(file.key)]
+        folders = {str(folder) for file in plain for folder in PurePosixPath(file.key).parents}
+        top = path if path in folders else path.rpartition("/")[0]
+        start = f"{top}/".lstrip("/")
+        self.files = sorted(
+            (
+                file
+                for file in plain
+                if file.key.startswith(start)
+                and file.key not in folders
+                and not is_stray(file.key.removeprefix(start))
+            ),
+            key=lambda file: file.key,
+        )
+        self.unfit_keys = {
+            x.key for x in listed if not is_plain_key(x.key) or (x.size and x.key in folders)
+        }
+
+    def contents(self) -> tuple[list[RemoteFile], set[str]]:
+        """The files to download, and the keys of the empty files and folders."""
+        shallow = [file for file in self.files if file.key.count("/") < self._depth]
+        keys = [PurePosixPath(file.key) for file in shallow]
+        settled = {key.parent for key in keys if key.name.lower() in _PLAINLY_MODELS}
+        read = []
+        for file, key in zip(shallow, keys, strict=True):
+            is_named = file.key == self._path
+            if key.name.lower() in _READ_WHOLE or (is_named and key.suffix.lower() == ".py"):
+                read.append(file)
+            elif is_named or key.parent not in settled:
+                format = format_of(self.root / key)
+                if format and format.head:
+                    read.append(_head_of(file))
+        return read, set(self._blanks(self.files)) - {file.key for file in read}
+
+    def _blanks(self, files: Iterable[RemoteFile]) -> Iterable[str]:
+        for file in files:
+            parts = file.key.split("/")
+            # An empty folder, such as an ensemble's version, is listed as an empty object.
+            is_folder = len(parts) > self._depth or (is_number(parts[-1]) and not file.size)
+            yield "/".join(parts[: self._depth]) + "/" if is_folder else file.key
+
+    def below(self, folder: Path) -> dict[str, RemoteFile]:
+        """The store's files by their paths from that folder, less the model.toml beside them."""
+        prefix = "".join(f"{part}/" for part in folder.relative_to(self.root).parts)
+        start, end = (
+            bisect.bisect_left(self.files, bound, key=lambda file: file.key)
+            for bound in (prefix, prefix + "\U0010ffff")
+        )
+        files = {file.key.removeprefix(prefix): file for file in self.files[start:end]}
+        return {name: file for name, file in files.items() if name.lower() != CONFIG_FILE}
+
+
+def _head_of(file: RemoteFile) -> RemoteFile:
+    return replace(file, size=HEAD_BYTES, is_cut=True) if file.size > HEAD_BYTES else file

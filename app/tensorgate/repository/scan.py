@@ -1,0 +1,182 @@
+"""Reads folders into what is wanted. It blocks on the disk, so it runs off the event loop."""
+
+import logging
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Protocol
+
+from tensorgate.config.model_toml import ModelConfig, read_model_config
+from tensorgate.config.settings import Settings
+from tensorgate.errors import ConfigError, LoadFailure
+from tensorgate.lifecycle.plan import Load, Wanted
+from tensorgate.repository.fingerprint import CONFIG_FILE, entries, fingerprint, shared_fingerprint
+from tensorgate.repository.layout import (
+    file_named,
+    holds_a_model,
+    is_number,
+    is_one_model,
+    model_file,
+    model_folder,
+    overlooked,
+    version_locations,
+    why_no_model,
+)
+from tensorgate.repository.location import Place, open_place
+from tensorgate.runtimes.registry import FILE_NAMES, format_of
+from tensorgate.runtimes.triton import config as triton_config
+from tensorgate.util.text import listing
+
+log = logging.getLogger("tensorgate")
+
+_DEMO = Path(__file__).parents[1] / "demo"
+
+
+class Source(Protocol):
+    """Where the wanted models come from."""
+
+    def scan(self) -> dict[str, Wanted]:
+        """Raises OSError or ConfigError if nothing can be said about any model."""
+
+
+class ModelFolders:
+    """Lists a repository, and warns once of each folder that it passes over."""
+
+    def __init__(self, place: Place) -> None:
+        self._shown = place.shown
+        self._ignored: set[str] = set()
+        self._was_bare = False
+
+    def list(self, path: Path) -> list[Path]:
+        if not path.is_dir():
+            fault = "is not a folder" if path.exists() else "does not exist"
+            raise ConfigError(f"{self._shown(path)} {fault}")
+        folders = [Path(entry.path) for entry in entries(path) if entry.is_dir()]
+        # A name that is not text could not be written in a URL, a reply or a metric.
+        models = [x for x in folders if x.name.isprintable() and holds_a_model(x)]
+        ignored = {folder.name for folder in set(folders) - set(models)}
+        for folder in (path / name for name in sorted(ignored - self._ignored)):
+            if folder.name.isprintable():
+                self._warn("ignoring %s, which holds no model: %s", folder, why_no_model(folder))
+            else:
+                self._warn("ignoring %s, as its name is not printable text", folder)
+        if not folders and not self._was_bare:
+            self._warn("%s holds no model: %s", path, why_no_model(path))
+        self._ignored, self._was_bare = ignored, not folders
+        return models
+
+    def _warn(self, message: str, folder: Path, *more: str) -> None:
+        log.warning(message, self._shown(folder), *more, extra={"folder": folder})
+
+
+class Repository:
+    """A repository, one model's folder or one model file; each scan finds out which."""
+
+    def __init__(self, settings: Settings) -> None:
+        if settings.demo == (settings.path is not None):
+            raise ConfigError(
+                "give either a PATH (a repository, a model's folder or a model file) or --demo"
+            )
+        self._place = open_place(settings.path or _DEMO, settings)
+        self._name = settings.model_name
+        self._name_is_optional = settings.kserve_status  # KServe names even a repository.
+        self._folders = ModelFolders(self._place)
+        if isinstance(settings.path, Path):  # A store is not asked until the port is open.
+            self._look()
+
+    def scan(self) -> dict[str, Wanted]:
+        folders = self._models_at(self._look())
+        return {name: self._place.adopt(read_model(name, x)) for name, x in folders.items()}
+
+    def _look(self) -> Path:
+        path = self._place.look()
+        shown = self._place.shown(path)
+        if not path.exists():
+            raise ConfigError(f"{shown} does not exist")
+        if path.is_file() and format_of(path) is None:
+            raise ConfigError(f"{shown} is not a kind of model file: {listing(FILE_NAMES)}")
+        return path
+
+    def _models_at(self, path: Path) -> dict[str, Path]:
+        if path.is_file() or is_one_model(path):
+            return {self._name or self._place.model_name(_default_name(path)): path}
+        models = self._folders.list(path)
+        name = self._name if len(models) <= 1 else None
+        if name != self._name and not self._name_is_optional:
+            shown = self._place.shown(path)
+            raise ConfigError(f"--model-name needs one model, but {shown} holds {len(models)}")
+        return {name or folder.name: folder for folder in models}
+
+
+def _default_name(path: Path) -> str:
+    if path.is_file() and path.stem.lower() != "model":
+        return path.stem
+    # Links stay unresolved, or swapping one would rename the model.
+    folder = Path(os.path.normpath(path.parent if path.is_file() else path))
+    return (folder.parent.name if is_number(folder.name) else folder.name) or "model"
+
+
+def read_model(
+    name: str, path: Path, overrides: Mapping[str, Any] = {}, as_triton: bool = False
+) -> Wanted:
+    """`path` is a model's folder or its one file. `overrides` are fields of `ModelConfig`.
+
+    With `as_triton`, an ONNX model follows Triton's rules though it has no config.pbtxt.
+    """
+    try:
+        return _read_model(name, path, overrides, as_triton)
+    except (OSError, ConfigError) as error:
+        return Wanted(problem=str(error))
+    except RecursionError:
+        return Wanted(problem=f"{path}: its {CONFIG_FILE} is nested too deeply")
+
+
+def _read_model(name: str, path: Path, overrides: Mapping[str, Any], as_triton: bool) -> Wanted:
+    folder = path if path.is_dir() else path.parent
+    config_file = file_named(CONFIG_FILE, folder)
+    own = read_model_config(config_file) if config_file else ModelConfig()
+    stated = {key: getattr(own, key) for key in own.model_fields_set} | dict(overrides)
+    config, loads = own.model_copy(update=stated), []
+    for version, location in sorted(version_locations(path).items()):
+        triton = _triton_model(name, folder, location, as_triton)
+        config = own.model_copy(update=(triton.overrides() if triton else {}) | stated)
+        # Moving a label or changing the policy is no reason to load a version again.
+        running = config.model_copy(update={"versions": "all", "labels": {}})
+        loads.append(Load(name, version, location, fingerprint(location), running, triton))
+    notes = tuple(overlooked(path)) if path.is_dir() else ()
+    return Wanted(tuple(loads), config.versions, config.labels, notes=notes)
+
+
+def _triton_model(
+    name: str, folder: Path, location: Path, as_triton: bool
+) -> triton_config.TritonModel | None:
+    config_file = file_named(triton_config.CONFIG_FILE, folder)
+    file = model_file(location) if location.is_dir() else location
+    if file is None and (location / "model.onnx").is_dir():
+        file = location / "model.onnx"
+    is_onnx = file is not None and file.suffix.lower() == ".onnx"
+    if (
+        config_file
+        or (as_triton and is_onnx)
+        or (file and triton_config.defines_triton_model(file))
+    ):
+        shared = shared_fingerprint(folder) if location.is_dir() and location != folder else ""
+        return triton_config.read_triton_model(name, config_file, file.name if file else "", shared)
+    return None
+
+
+def file_to_load(load: Load) -> Path:
+    folder = load.location
+    if not folder.is_dir():
+        return folder
+    if load.triton and load.triton.backend == "ensemble":
+        return model_folder(folder) / triton_config.CONFIG_FILE
+    name = load.triton.config["default_model_filename"] if load.triton else None
+    file = model_file(folder) if name is None else folder / name
+    if file and file.is_dir():  # Triton's place for a graph whose weights are beside it.
+        file /= "model.onnx"
+    if not (file and file.exists()):
+        found = f"it holds {listing([entry.name for entry in entries(folder)])}"
+        lack = f"model file; {why_no_model(folder)}" if name is None else f"{name}; {found}"
+        raise LoadFailure(f"{folder} has no {lack}", code="NOT_FOUND")
+    return file

@@ -1,1 +1,0 @@
-"""Encoded images as the values of a numeric input, for any runtime."""

@@ -1,0 +1,1 @@
+"""Python models: subclasses of `tensorgate.Model`."""

@@ -1,0 +1,205 @@
+"""Serves a TensorFlow SavedModel: TF1, TF2 or a Keras export, with all its signatures.
+
+It loads into a session, as TF-Serving does. `tf.saved_model.load` refuses some TF1 models, and
+`Session.run` checks declared shapes, which TF-Serving never does and old signatures get wrong.
+"""
+
+import logging
+import os
+import re
+from typing import Any
+
+import numpy as np
+
+from tensorgate import errors
+from tensorgate.contract import DEFAULT_SIGNATURE, Description, Request, Signature, Tensors
+from tensorgate.errors import Fault, LoadFailure, ModelFailure
+from tensorgate.runtimes.base import ModelSource, Runtime
+from tensorgate.runtimes.tensorflow.warmup import WARMUP_FILE, read_warmup_records
+from tensorgate.tensors.datatypes import BY_DTYPE
+from tensorgate.tensors.spec import TensorSpec, fits, shape_mismatch
+from tensorgate.util.text import quote, shorten
+
+# TensorFlow reads this as it is imported. Its own log would repeat each caller's mistake.
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+
+import tensorflow as tf
+from google.protobuf import json_format
+from tensorflow.core.framework.tensor_pb2 import TensorProto
+from tensorflow.core.protobuf import error_codes_pb2
+from tensorflow.core.protobuf.config_pb2 import CallableOptions
+
+tf.get_logger().setLevel(logging.ERROR)  # It calls the loader that we need deprecated.
+log = logging.getLogger("tensorgate")
+
+_VARIABLES_INDEX = "variables/variables.index"
+_NODE_MARKUP = re.compile(r"^\s*\[\[.*\]\]$", re.MULTILINE)
+_INTERNAL_PREFIX = "__saved_model_"
+_FAULTS: dict[int, type[Fault]] = {
+    tf.errors.INVALID_ARGUMENT: errors.InvalidInput,
+    tf.errors.FAILED_PRECONDITION: errors.InvalidInput,
+    tf.errors.OUT_OF_RANGE: errors.InvalidInput,
+    tf.errors.NOT_FOUND: errors.NotFound,
+    tf.errors.RESOURCE_EXHAUSTED: errors.ResourceExhausted,
+    tf.errors.UNIMPLEMENTED: errors.Unsupported,
+    tf.errors.UNAVAILABLE: errors.Unavailable,
+    tf.errors.DEADLINE_EXCEEDED: errors.DeadlineExceeded,
+}
+
+
+class SavedModelRuntime(Runtime):
+    def __init__(self, source: ModelSource) -> None:
+        self._source = source
+        self._session = tf.compat.v1.Session(graph=tf.Graph(), config=_session_config(source))
+        self._functions: dict[str, _Function] = {}
+
+    async def start(self) -> None:
+        folder, options = self._source.file.parent, self._source.config.saved_model
+        try:
+            with self._session.graph.as_default():
+                meta_graph = tf.compat.v1.saved_model.load(self._session, options.tags, str(folder))
+        except tf.errors.OpError as error:
+            code = error_codes_pb2.Code.Name(error.error_code)
+            raise LoadFailure(f"{folder}: {_message(error)}", code=code) from None
+        except ValueError as error:
+            if (folder / _VARIABLES_INDEX).exists():
+                raise
+            raise LoadFailure(f"{folder} has no {_VARIABLES_INDEX}", code="NOT_FOUND") from error
+        self.description = self._describe(meta_graph.signature_def)
+        if options.warmup_passes and (folder / WARMUP_FILE).exists():
+            self.warmups = _warmups(str(folder / WARMUP_FILE), options.warmup_passes)
+
+    def _describe(self, definitions: Any) -> Description:
+        signatures, unusable = {}, {}
+        for name in sorted(definitions):
+            if name.startswith(_INTERNAL_PREFIX):
+                continue
+            try:
+                self._functions[name] = function = _Function(self._session, name, definitions[name])
+                signatures[name] = function.signature
+            except ValueError as error:
+                unusable[name] = f"signature {quote(name)} cannot be served: {error}"
+        if DEFAULT_SIGNATURE in unusable or not signatures:
+            reason = unusable.get(DEFAULT_SIGNATURE) or next(iter(unusable.values()), "")
+            raise LoadFailure(f"{self._source.file}: {reason or 'it was saved with no signatures'}")
+        for reason in unusable.values():
+            log.warning("%s: %s", self._source.file, reason)
+        as_json = {
+            name: json_format.MessageToDict(
+                definition,
+                always_print_fields_with_no_presence=True,
+                preserving_proto_field_name=True,
+            )
+            for name, definition in definitions.items()
+        }
+        return Description("tensorflow_savedmodel", signatures, unusable, signature_defs=as_json)
+
+    def run(self, request: Request) -> Tensors:
+        outputs = self._functions[request.signature](request.inputs)
+        return {name: outputs[name] for name in request.outputs}
+
+    async def close(self) -> None:
+        self._functions.clear()
+        self._session.close()
+
+
+class _Function:
+    """One signature, ready to call. Raises ValueError if it has a tensor that we cannot carry."""
+
+    def __init__(self, session: Any, name: str, definition: Any) -> None:
+        inputs, outputs = sorted(definition.inputs.items()), sorted(definition.outputs.items())
+        self.signature = Signature.of(
+            [_spec(session.graph, *item) for item in inputs],
+            [_spec(session.graph, *item) for item in outputs],
+            name,
+            checks_shapes=False,
+        )
+        self._feeds = {key: info.name for key, info in inputs}
+        self._outputs = {key: info.name for key, info in outputs}
+        # A callable refuses to fetch a tensor that it is fed, so those are passed through.
+        self._fetches = sorted(set(self._outputs.values()) - set(self._feeds.values()))
+        options = CallableOptions(feed=self._feeds.values(), fetch=self._fetches)
+        try:
+            self._call = session._make_callable_from_options(options) if self._fetches else None
+        except tf.errors.OpError as error:
+            raise ValueError(_message(error)) from None
+
+    def __call__(self, inputs: Tensors) -> Tensors:
+        values = {tensor: inputs[key] for key, tensor in self._feeds.items()}
+        try:
+            results = self._call(*values.values()) if self._call else ()
+        except tf.errors.OpError as error:
+            kind = _FAULTS.get(error.error_code, ModelFailure)
+            hint = self._shape_hint(inputs) if kind is errors.InvalidInput else ""
+            raise kind(f"signature {quote(self.signature.name)}: {_message(error)}{hint}") from None
+        for tensor, result in zip(self._fetches, results, strict=True):
+            values[tensor] = np.asarray(result, object if isinstance(result, bytes) else None)
+        return {key: values[tensor] for key, tensor in self._outputs.items()}
+
+    def _shape_hint(self, inputs: Tensors) -> str:
+        """Once the graph has refused, a shape unlike the declared one is the likely cause."""
+        for name, spec in self.signature.inputs.items():
+            if not fits(inputs[name].shape, spec.shape):
+                return f"; input {quote(name)}: {shape_mismatch(inputs[name].shape, spec.shape)}"
+        return ""
+
+
+def _spec(graph: Any, key: str, info: Any) -> TensorSpec:
+    if not info.name:
+        raise ValueError(f"tensor {quote(key)} is sparse or ragged")
+    try:  # The graph knows the real type; a signature may misstate it.
+        dtype = graph.as_graph_element(info.name, allow_operation=False).dtype.base_dtype
+    except KeyError:
+        raise ValueError(f"the graph has no tensor {quote(info.name)}") from None
+    is_plain = dtype.is_numpy_compatible and not dtype.is_quantized
+    datatype = BY_DTYPE.get(np.dtype(dtype.as_numpy_dtype)) if is_plain else None
+    if datatype is None:
+        name = "BF16" if dtype == tf.bfloat16 else dtype.name
+        raise ValueError(f"tensor {quote(key)} has the unsupported datatype {name}")
+    has_rank = info.HasField("tensor_shape") and not info.tensor_shape.unknown_rank
+    shape = [dim.size for dim in info.tensor_shape.dim] if has_rank else None
+    return TensorSpec(key, datatype.name, shape)
+
+
+def _session_config(source: ModelSource) -> Any:
+    options = source.config.saved_model
+    config = tf.compat.v1.ConfigProto(
+        intra_op_parallelism_threads=options.intra_op_threads or source.threads,
+        inter_op_parallelism_threads=options.inter_op_threads or source.threads,
+        allow_soft_placement=True,
+    )
+    config.gpu_options.per_process_gpu_memory_fraction = options.gpu_memory_fraction
+    config.gpu_options.allow_growth = not options.gpu_memory_fraction
+    if source.config.device == "cpu":
+        config.device_count["GPU"] = 0
+    elif source.config.device != "auto":
+        if not tf.config.list_physical_devices("GPU"):
+            raise LoadFailure(
+                f"{source.file}: device is {source.config.device!r}, but TensorFlow sees no GPU; "
+                "install tensorflow[and-cuda] in place of tensorflow-cpu, and check the driver"
+            )
+        config.gpu_options.visible_device_list = source.config.device.partition(":")[2]
+    return config
+
+
+def _warmups(file: str, passes: int) -> list[tuple[str, Request]]:
+    try:
+        records = read_warmup_records(tf.compat.v1.io.tf_record_iterator(file), _to_array)
+    except (ValueError, tf.errors.OpError) as error:
+        raise LoadFailure(f"{file}: {_message(error)}") from None
+    return [
+        (f"{WARMUP_FILE}: record {number}", request)
+        for number, requests in enumerate(records, 1)
+        for request in requests * passes
+    ]
+
+
+def _to_array(serialized: bytes) -> Any:
+    return tf.make_ndarray(TensorProto.FromString(serialized))
+
+
+def _message(error: Exception) -> str:
+    text = getattr(error, "message", str(error))
+    # TensorFlow may put the Python stack that built the graph between the node and the cause.
+    cause = text.rpartition("\nNode: ")[2].partition("\n\nOriginal stack trace")[0]
+    return shorten(" ".join(_NODE_MARKUP.sub("", cause).split()), 400)

@@ -1,0 +1,1 @@
+"""Steps around a model of any format: decoding images, and labelling classes."""

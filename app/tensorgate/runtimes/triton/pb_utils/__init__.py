@@ -1,0 +1,1 @@
+"""The implementation of `triton_python_backend_utils`."""

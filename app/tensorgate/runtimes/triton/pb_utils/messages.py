@@ -1,0 +1,163 @@
+"""The Python backend's tensors, errors and responses. None of them needs a server."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from tensorgate import errors
+from tensorgate.contract import Outcome, Tensors
+from tensorgate.errors import Fault
+from tensorgate.runtimes.triton.schema import DATA_TYPES
+from tensorgate.tensors.datatypes import BY_DTYPE, Array, object_array
+
+
+class TritonModelException(Exception):
+    def message(self) -> str:
+        return str(self)
+
+
+class TritonError:
+    UNKNOWN, INTERNAL, NOT_FOUND, INVALID_ARG = range(4)
+    UNAVAILABLE, UNSUPPORTED, ALREADY_EXISTS, CANCELLED = range(4, 8)
+
+    def __init__(self, message: str, code: int = INTERNAL) -> None:
+        self._message, self._code = str(message), code
+
+    def message(self) -> str:
+        return self._message
+
+    def code(self) -> int:
+        return self._code
+
+    def __repr__(self) -> str:
+        return f"TritonError({self._message!r})"
+
+
+_FAULTS: dict[int, type[Fault]] = {
+    TritonError.INTERNAL: errors.ModelFailure,
+    TritonError.NOT_FOUND: errors.NotFound,
+    TritonError.INVALID_ARG: errors.InvalidInput,
+    TritonError.UNAVAILABLE: errors.Unavailable,
+    TritonError.UNSUPPORTED: errors.Unsupported,
+}
+
+
+def numpy_to_triton_type(data_type: Any) -> int | None:
+    dtype = np.dtype(data_type)
+    if dtype.kind in "OS":
+        return DATA_TYPES.index("TYPE_STRING")
+    return DATA_TYPES.index(f"TYPE_{BY_DTYPE[dtype].name}") if dtype in BY_DTYPE else None
+
+
+class Tensor:
+    def __init__(self, name: str, numpy_array: Array) -> None:
+        if not name:
+            raise TritonModelException("a Tensor needs a name")
+        if not isinstance(numpy_array, np.ndarray):
+            raise TypeError(
+                f"Tensor {name!r} takes a NumPy array, got {type(numpy_array).__name__}"
+            )
+        if numpy_array.dtype not in BY_DTYPE and numpy_array.dtype.kind != "S":
+            fix = "; build strings with dtype=object" if numpy_array.dtype.kind == "U" else ""
+            raise TritonModelException(
+                f"Tensor {name!r}: {numpy_array.dtype} is not supported{fix}"
+            )
+        self._name, self._array = name, numpy_array
+
+    @staticmethod
+    def from_dlpack(name: str, source: Any) -> "Tensor":
+        """`source` is a CPU tensor of another library, or a capsule from its `to_dlpack`."""
+        if hasattr(source, "__dlpack__"):
+            return Tensor(name, np.from_dlpack(source))
+        return Tensor(name, np.from_dlpack(_Capsule(source)))
+
+    def name(self) -> str:
+        return self._name
+
+    def as_numpy(self) -> Array:
+        return self._array
+
+    def shape(self) -> list[int]:
+        return list(self._array.shape)
+
+    def triton_dtype(self) -> int | None:
+        return numpy_to_triton_type(self._array.dtype)
+
+    def is_cpu(self) -> bool:
+        return True
+
+    def to_dlpack(self) -> Any:
+        return self._array.__dlpack__()
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return self._array.__dlpack__(**options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return self._array.__dlpack_device__()
+
+    def __repr__(self) -> str:
+        return f"Tensor({self._name!r}, {self._array!r})"
+
+
+class _Capsule:
+    def __init__(self, capsule: object) -> None:
+        self._capsule = capsule
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return self._capsule
+
+
+class InferenceResponse:
+    def __init__(
+        self,
+        output_tensors: Iterable[Tensor] | None = None,
+        error: TritonError | str | None = None,
+        parameters: Mapping[str, object] | None = None,
+    ) -> None:
+        self._tensors = list(output_tensors or ())
+        if not all(isinstance(tensor, Tensor) for tensor in self._tensors):
+            raise TypeError("output_tensors must be a list of Tensor")
+        self._error = error if isinstance(error, TritonError | None) else TritonError(error)
+        self._parameters = dict(parameters or {})
+
+    def output_tensors(self) -> list[Tensor]:
+        return self._tensors
+
+    def has_error(self) -> bool:
+        return self._error is not None
+
+    def error(self) -> TritonError | None:
+        return self._error
+
+    def parameters(self) -> dict[str, object]:
+        return self._parameters
+
+
+def to_arrays(tensors: Iterable[Tensor]) -> Tensors:
+    """Copies, because the model may write to its arrays again."""
+    return {tensor.name(): _to_array(tensor.as_numpy()) for tensor in tensors}
+
+
+def _to_array(array: Array) -> Array:
+    if array.dtype.kind not in "OS":
+        return np.array(array, order="C")
+    items = array.ravel().tolist()
+    if set(map(type, items)) - {bytes}:
+        items = [bytes(x) if isinstance(x, bytes) else str(x).encode() for x in items]
+    return object_array(items).reshape(array.shape)
+
+
+def to_outcome(response: object, wanted: Iterable[str]) -> Outcome:
+    if not isinstance(response, InferenceResponse):
+        return errors.ModelFailure(f"expected an InferenceResponse, got {type(response).__name__}")
+    if error := response.error():
+        return _FAULTS.get(error.code(), errors.InvalidInput)(error.message())
+    return to_arrays(tensor for tensor in response.output_tensors() if tensor.name() in wanted)
+
+
+def to_response(outcome: Outcome) -> InferenceResponse:
+    if not isinstance(outcome, Fault):
+        return InferenceResponse([Tensor(name, array) for name, array in outcome.items()])
+    codes = (code for code, kind in _FAULTS.items() if isinstance(outcome, kind))
+    return InferenceResponse(error=TritonError(str(outcome), next(codes, TritonError.INTERNAL)))

@@ -1,0 +1,181 @@
+"""The Python backend's requests: those that a model is given, and those that it makes (BLS)."""
+
+import json
+import weakref
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from tensorgate.contract import Address, Request, SequenceStep
+from tensorgate.errors import Fault
+from tensorgate.runtimes.server_client import Backchannel
+from tensorgate.runtimes.triton.pb_utils.host import find_host, require_host
+from tensorgate.runtimes.triton.pb_utils.messages import (
+    InferenceResponse,
+    Tensor,
+    TritonModelException,
+    to_arrays,
+    to_response,
+)
+
+TRITONSERVER_RESPONSE_COMPLETE_FINAL = 1
+TRITONSERVER_REQUEST_FLAG_SEQUENCE_START = 1
+TRITONSERVER_REQUEST_FLAG_SEQUENCE_END = 2
+TRITONSERVER_MEMORY_CPU, TRITONSERVER_MEMORY_GPU = 0, 2
+
+
+class PreferredMemory:
+    """Taken for compatibility: tensors are always in the CPU's memory."""
+
+    def __init__(self, preferred_memory_type: int, preferred_device_id: int = 0) -> None:
+        pass
+
+
+class ResponseSender:
+    """This one keeps what is sent in `responses`, where a test with no server can read it."""
+
+    def __init__(self) -> None:
+        self.responses: list[InferenceResponse] = []
+        self.is_closed = False
+        self.was_taken = False
+
+    def send(self, response: InferenceResponse | None = None, flags: int = 0) -> None:
+        is_last = flags == TRITONSERVER_RESPONSE_COMPLETE_FINAL
+        if self.is_closed:
+            raise TritonModelException("the final response has been sent already")
+        if response is None and not is_last:
+            raise TritonModelException("send needs a response, or the COMPLETE_FINAL flag")
+        self._deliver(response, is_last)
+        if is_last:
+            self._close()
+
+    def _close(self) -> None:
+        self.is_closed = True
+
+    def _deliver(self, response: InferenceResponse | None, is_last: bool) -> None:
+        if response is not None:
+            self.responses.append(response)
+
+    def is_cancelled(self) -> bool:
+        return False
+
+
+class InferenceRequest:
+    def __init__(
+        self,
+        request_id: str | bytes = "",
+        correlation_id: int | str = 0,
+        inputs: Iterable[Tensor] = (),
+        requested_output_names: Iterable[str | bytes] = (),
+        model_name: str | bytes = "",
+        model_version: int = -1,
+        flags: int = 0,
+        timeout: int = 0,
+        preferred_memory: PreferredMemory | None = None,
+        trace: object = None,
+        parameters: Mapping[str, object] | None = None,
+        *,
+        sender: ResponseSender | None = None,
+    ) -> None:
+        self._id, self._correlation_id = _text(request_id), correlation_id
+        self._inputs = list(inputs)
+        if not all(isinstance(tensor, Tensor) for tensor in self._inputs):
+            raise TypeError("inputs must be a list of Tensor")
+        self._output_names = list(map(_text, requested_output_names))
+        self._address = Address(_text(model_name), None if model_version < 0 else model_version)
+        self._flags, self._timeout = flags, timeout
+        self._parameters = dict(parameters or {})
+        self._sender = sender or ResponseSender()
+        self._host = None if sender else find_host()
+
+    def inputs(self) -> list[Tensor]:
+        return self._inputs
+
+    def request_id(self) -> str:
+        return self._id
+
+    def correlation_id(self) -> int | str:
+        return self._correlation_id
+
+    def flags(self) -> int:
+        return self._flags
+
+    def set_flags(self, flags: int) -> None:
+        self._flags = flags
+
+    def timeout(self) -> int:
+        return self._timeout
+
+    def parameters(self) -> str:
+        return json.dumps(self._parameters, separators=(",", ":"), ensure_ascii=False)
+
+    def requested_output_names(self) -> set[str]:
+        return set(self._output_names)
+
+    def trace(self) -> None:
+        """There is no trace object to pass on; `InferenceRequest` takes this one."""
+
+    def get_response_sender(self) -> ResponseSender:
+        self._sender.was_taken = True
+        return self._sender
+
+    def is_cancelled(self) -> bool:
+        return self._sender.is_cancelled()
+
+    def exec(self, decoupled: bool = False) -> Any:
+        server, request = self._outgoing()
+        try:
+            answer = server.ask("open_stream" if decoupled else "infer", self._address, request)
+        except Fault as fault:
+            answer = fault
+        return _responses(server, answer) if decoupled else to_response(answer)
+
+    async def async_exec(self, decoupled: bool = False) -> Any:
+        server, request = self._outgoing()
+        try:
+            asking = server.ask_async(
+                "open_stream" if decoupled else "infer", self._address, request
+            )
+            answer = await asking
+        except Fault as fault:
+            answer = fault
+        return _responses(server, answer) if decoupled else to_response(answer)
+
+    def _outgoing(self) -> tuple[Backchannel, Request]:
+        host = self._host or require_host("calling another model")
+        request = Request(
+            to_arrays(self._inputs),
+            tuple(self._output_names),
+            id=self._id,
+            parameters=self._parameters,
+            timeout_s=self._timeout / 1e6 or None,
+            deadline=host.deadline,
+        )
+        if self._correlation_id:
+            starts = self._flags & TRITONSERVER_REQUEST_FLAG_SEQUENCE_START
+            ends = self._flags & TRITONSERVER_REQUEST_FLAG_SEQUENCE_END
+            request.sequence = SequenceStep(self._correlation_id, bool(starts), bool(ends))
+        return host.server, request
+
+
+def _text(name: str | bytes) -> str:
+    """Triton takes either, and models pass the elements of BYTES tensors as names."""
+    return name.decode() if isinstance(name, bytes) else name
+
+
+def _responses(server: Backchannel, stream: int | Fault) -> Iterator[InferenceResponse]:
+    return iter([to_response(stream)]) if isinstance(stream, Fault) else _Responses(server, stream)
+
+
+class _Responses(Iterator[InferenceResponse]):
+    def __init__(self, server: Backchannel, stream: int) -> None:
+        self._server, self._stream = server, stream
+        self._close = weakref.finalize(self, server.tell, "close_stream", stream)
+        self._close.atexit = False
+
+    def __next__(self) -> InferenceResponse:
+        for outcome in self._server.ask("next_response", self._stream):
+            return to_response(outcome)
+        raise StopIteration
+
+    def cancel(self) -> None:
+        self._close()

@@ -1,0 +1,1 @@
+"""The process: listeners, signals, workers, and the order of start-up and shutdown."""

@@ -1,0 +1,270 @@
+"""The parent of `--workers N`. It holds the socket and the controller, and runs no model code.
+
+It is the controller's `Fleet`: a load succeeds only when every member holds it. A worker becomes
+a member, and accepts connections, only once it holds every load that has succeeded.
+"""
+
+import asyncio
+import contextlib
+import logging
+import socket
+from dataclasses import dataclass, field
+from subprocess import Popen
+from time import monotonic
+
+from tensorgate.config.settings import Settings
+from tensorgate.contract import Description
+from tensorgate.errors import ConfigError, Fault, LoadFailure
+from tensorgate.ipc.rpc import Link, LinkClosed
+from tensorgate.ipc.spawn import (
+    STEADY_AFTER_S,
+    backoff_s,
+    how_it_ended,
+    kill,
+    memory_file,
+    spawn,
+)
+from tensorgate.lifecycle.controller import Controller
+from tensorgate.lifecycle.plan import Load
+from tensorgate.lifecycle.view import ModelView
+from tensorgate.repository.fingerprint import fingerprint
+from tensorgate.repository.scan import Source
+from tensorgate.runtimes.faults import as_load_failure
+from tensorgate.telemetry import metrics
+from tensorgate.util.aio import Tasks
+
+log = logging.getLogger("tensorgate")
+
+_LOOK_EVERY_S = 0.05
+_SHORTEST_SILENCE_S = 2.0  # Several heartbeats, however low stuck_timeout_s is.
+_REPORT_WAIT_S = 1.0
+_EXIT_ALLOWANCE_S = 15.0
+_IMPORT_ALLOWANCE_S = 30.0
+
+
+@dataclass(eq=False)
+class _Worker:
+    process: Popen[bytes]
+    link: Link
+    heard_at: float
+    held: set[int] = field(default_factory=set)
+    samples: metrics.Samples = field(default_factory=dict)
+
+    def heartbeat(self, samples: metrics.Samples) -> None:
+        self.heard_at, self.samples = monotonic(), samples
+
+    async def load(self, serial: int, load: Load) -> Description:
+        description: Description = await self.link.call("load", serial, load)
+        self.held.add(serial)
+        return description
+
+    async def ask(self, method: str, *arguments: object) -> None:
+        """For calls that a dead worker has no more need of."""
+        with contextlib.suppress(LinkClosed):
+            await self.link.call(method, *arguments)
+
+
+class Supervisor:
+    def __init__(
+        self, settings: Settings, source: Source, listeners: list[socket.socket], worker_module: str
+    ) -> None:
+        self.controller = Controller(settings, source, self)
+        self._settings = settings
+        self._listeners = listeners
+        self._board = memory_file()
+        """Where the workers tell each other how many connections they have."""
+        self._worker_module = worker_module
+        self._workers: set[_Worker] = set()
+        self._members: set[_Worker] = set()
+        self._loaded: dict[int, Load] = {}
+        self._loading: set[int] = set()
+        self._views: dict[str, ModelView] = {}
+        self._is_ready = False
+        self._is_closing = False
+        self._restarts = 0
+        self._departed: metrics.Samples = {}
+        self._joined = asyncio.Event()
+        self._tasks = Tasks()
+
+    async def start(self) -> None:
+        for place in range(self._settings.workers):
+            self._tasks.start(self._keep_a_worker(place))
+        while len(self._members) < self._settings.workers:
+            if self._restarts > 2 * self._settings.workers:
+                raise ConfigError("the workers keep ending as they start; see the log above")
+            await asyncio.sleep(_LOOK_EVERY_S)
+        await self.controller.start()
+
+    async def close(self) -> None:
+        self._is_closing = True
+        await self.controller.close()
+        for listener in self._listeners:
+            listener.close()
+        for worker in self._workers:
+            worker.process.terminate()
+        drain_s = self._settings.drain_delay_s + self._settings.shutdown_timeout_s
+        deadline = monotonic() + drain_s + _EXIT_ALLOWANCE_S
+        while self._workers and monotonic() < deadline:  # noqa: ASYNC110
+            await asyncio.sleep(_LOOK_EVERY_S)
+        await self._tasks.cancel()
+        self._board.close()
+
+    async def load(self, serial: int, load: Load) -> Description:
+        self._loading.add(serial)
+        description = None
+        while serial in self._loading:
+            lacking = [worker for worker in self._members if serial not in worker.held]
+            if lacking:
+                description = await _load_in_all(lacking, serial, load) or description
+                if description is None:
+                    raise LoadFailure(
+                        f"{load.location}: every worker died while loading it; "
+                        'execution = "process" would contain that'
+                    )
+            elif description:
+                self._loading.remove(serial)
+                self._loaded[serial] = load
+                return description
+            else:
+                self._joined.clear()
+                await self._joined.wait()
+        raise LoadFailure("the load was given up")
+
+    def publish(self, name: str, view: ModelView) -> None:
+        self._views[name] = view
+        for worker in self._workers:
+            worker.link.notify("publish", name, view)
+
+    async def unload(self, serial: int) -> None:
+        self._loading.discard(serial)
+        self._loaded.pop(serial, None)
+        await asyncio.gather(*(worker.ask("unload", serial) for worker in self._workers))
+        for worker in self._workers:
+            worker.held.discard(serial)
+
+    async def settle(self, ready: bool) -> None:
+        self._is_ready |= ready
+        await asyncio.gather(*(worker.ask("settle", ready) for worker in self._members))
+
+    async def totals(self) -> metrics.Samples:
+        """A worker that is slow to report is counted as of its last heartbeat."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_REPORT_WAIT_S):
+                await asyncio.gather(*(worker.ask("report") for worker in self._members))
+        total = metrics.add_up([self._departed, *(worker.samples for worker in self._workers)])
+        total[metrics.RESTARTS, ("worker", "")] = [self._restarts]
+        total[metrics.WORKERS, ()] = [len(self._members)]
+        return total
+
+    async def _keep_a_worker(self, place: int) -> None:
+        failures_in_a_row = 0
+        while not self._is_closing:
+            born = monotonic()
+            try:
+                ending = await self._run_a_worker(place)
+            except OSError as error:
+                ending = f"could not be started: {error}"
+            if self._is_closing:
+                return
+            log.error("a worker %s; starting another", ending)
+            self._restarts += 1
+            failures_in_a_row = 1 if monotonic() - born > STEADY_AFTER_S else failures_in_a_row + 1
+            await asyncio.sleep(backoff_s(failures_in_a_row))
+
+    async def _run_a_worker(self, place: int) -> str:
+        """Return how it ended."""
+        descriptors = [listener.fileno() for listener in self._listeners]
+        process, connection = spawn(self._worker_module, self._board.fileno(), *descriptors)
+        worker = _Worker(process, await Link.over(connection), monotonic() + _IMPORT_ALLOWANCE_S)
+        worker.link.notify("setup", self._settings, place, self._board.fileno(), descriptors)
+        for name, view in self._views.items():
+            worker.link.notify("publish", name, view)
+        self._workers.add(worker)
+        tasks = Tasks()
+        tasks.start(self._listen_to(worker))
+        tasks.start(self._admit(worker))
+        if self._is_closing:  # `close` came while this one was starting.
+            process.terminate()
+        try:
+            return f"(pid {process.pid}) {await self._watch(worker)}"
+        finally:
+            kill(process)
+            self._members.discard(worker)
+            self._workers.discard(worker)
+            last_counts = metrics.cumulative_only(worker.samples)
+            self._departed = metrics.add_up([self._departed, last_counts])
+            await tasks.cancel()
+            await asyncio.to_thread(process.wait)
+
+    async def _watch(self, worker: _Worker) -> str:
+        """Return once the worker has ended, or must be."""
+        allowance_s = max(self._settings.stuck_timeout_s, _SHORTEST_SILENCE_S)
+        while (returncode := worker.process.poll()) is None:
+            looked_at = monotonic()
+            if (silence := looked_at - worker.heard_at) > allowance_s:
+                return f"was silent for {silence:.0f} s, and was killed"
+            await asyncio.sleep(_LOOK_EVERY_S)
+            # A pause of this process, or of the whole container, is not the worker's silence.
+            if monotonic() - looked_at > _SHORTEST_SILENCE_S / 2:
+                worker.heard_at = max(worker.heard_at, monotonic())
+        return how_it_ended(returncode)
+
+    async def _listen_to(self, worker: _Worker) -> None:
+        controller = self.controller
+        await worker.link.serve(
+            {
+                "heartbeat": worker.heartbeat,
+                "load_model": controller.load_model,
+                "unload_model": controller.unload_model,
+                "refresh": controller.refresh,
+                "loadable_models": controller.loadable_models,
+                "totals": self.totals,
+            }
+        )
+        self._members.discard(worker)
+        worker.heard_at = monotonic() + _EXIT_ALLOWANCE_S  # It unloads its models in silence.
+
+    async def _admit(self, worker: _Worker) -> None:
+        with contextlib.suppress(LinkClosed):
+            await worker.link.call("report")
+            failures = 0
+            while missing := self._loaded.keys() - worker.held:
+                await asyncio.gather(*(self._catch_up(worker, serial) for serial in missing))
+                # Only a failure earns a pause, or a run of rollouts would keep the worker out.
+                if (missing & self._loaded.keys()) - worker.held:
+                    failures += 1
+                    await asyncio.sleep(backoff_s(failures + 1))
+            self._members.add(worker)
+            worker.link.notify("settle", self._is_ready)
+            worker.link.notify("accept")
+            self._joined.set()
+
+    async def _catch_up(self, worker: _Worker, serial: int) -> None:
+        if (load := self._loaded.get(serial)) is None:
+            return
+        try:
+            if await asyncio.to_thread(fingerprint, load.location) != load.fingerprint:
+                self._tasks.start(self.controller.refresh(load.name))
+                raise LoadFailure(f"{load.location}: its files changed after it was loaded")
+            if serial in self._loaded:
+                await worker.load(serial, load)
+        except LinkClosed:
+            raise
+        except Fault as fault:
+            failure = as_load_failure(fault, load.location)
+            await worker.ask("unload", serial)
+            if self._members:
+                log.warning("a new worker waits, as it cannot load %r: %s", load.name, failure)
+            elif serial in self._loaded:
+                self.controller.reconciler.lose(load, failure)
+
+
+async def _load_in_all(workers: list[_Worker], serial: int, load: Load) -> Description | None:
+    """None if all of them died; if only some did, the load is not to blame."""
+
+    async def load_in(worker: _Worker) -> Description | None:
+        with contextlib.suppress(LinkClosed):
+            return await worker.load(serial, load)
+        return None
+
+    return next(filter(None, await asyncio.gather(*map(load_in, workers))), None)

@@ -1,0 +1,116 @@
+from pathlib import Path
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tensorgate.config.model_toml import Latest, ModelConfig
+from tensorgate.lifecycle.plan import Actual, Load, Wanted, absent_versions, plan
+from tensorgate.lifecycle.status import State
+
+LATEST = Latest(latest=1)
+
+
+def load(version, files="a", **config):
+    return Load("m", version, Path(str(version)), files, ModelConfig(**config))
+
+
+ONE, TWO, THREE = map(load, (1, 2, 3))
+
+
+def test_policies_choose_what_to_load():
+    def loaded(policy, **labels):
+        return [x.version for x in plan(Wanted((ONE, TWO, THREE), policy, labels), Actual()).load]
+
+    assert loaded(LATEST) == [3]
+    assert loaded(Latest(latest=2)) == [3, 2]
+    assert loaded("all") == [3, 2, 1]
+    assert loaded([1, 3, 9]) == [3, 1]
+    assert loaded(LATEST, stable=1) == [3, 1]
+
+
+def test_the_old_version_serves_until_the_new_one_is_ready():
+    waiting = plan(Wanted((TWO,)), Actual({ONE: State.SERVING, TWO: State.LOADING}))
+    assert (waiting.serve, waiting.unload) == ({1: ONE}, [])
+    ready = plan(Wanted((TWO,)), Actual({ONE: State.SERVING, TWO: State.LOADED}))
+    assert (ready.serve, ready.unload) == ({2: TWO}, [ONE])
+
+
+def test_a_failed_version_gives_way_to_the_next():
+    assert plan(Wanted((ONE, TWO, THREE)), Actual({THREE: State.FAILED})).load == [TWO]
+
+
+def test_a_label_stays_until_its_new_version_can_answer():
+    wanted = Wanted((ONE, TWO, THREE), LATEST, {"stable": 2})
+    states = {ONE: State.SERVING, TWO: State.FAILED, THREE: State.SERVING}
+    step = plan(wanted, Actual(states, {"stable": 1}))
+    assert (step.labels, list(step.serve)) == ({"stable": 1}, [1, 3])
+
+
+def test_versions_that_are_named_and_missing_are_reported():
+    assert absent_versions(Wanted((ONE,), [1, 4], {"next": 7})) == [4, 7]
+
+
+def test_settings_are_compared_as_a_model_would_see_them():
+    assert load(1, parameters={"x": float("nan")}) == load(1, parameters={"x": float("nan")})
+    assert load(1, parameters={"x": 1}) != load(1, parameters={"x": True})
+
+
+NUMBERS = st.integers(1, 4)
+FILES = st.dictionaries(NUMBERS, st.sampled_from(["a", "b", "broken"]))
+WANTED = st.just(Wanted(problem="unreadable")) | st.builds(
+    Wanted,
+    FILES.map(lambda files: tuple(load(*item) for item in sorted(files.items()))),
+    st.sampled_from([LATEST, Latest(latest=2), "all"]) | st.lists(NUMBERS, max_size=2),
+    st.dictionaries(st.sampled_from(["stable", "canary"]), NUMBERS),
+)
+
+
+class Rollout:
+    """Carries out plans, and checks at each step what must always hold."""
+
+    def __init__(self):
+        self.wanted, self.states, self.labels, self.serve = Wanted(), {}, {}, {}
+
+    def advance(self):
+        step = plan(self.wanted, Actual(self.states, self.labels))
+        assert all(self.states[x] in (State.LOADED, State.SERVING) for x in step.serve.values())
+        assert set(step.labels.values()) <= step.serve.keys()
+        assert self.labels.keys() & self.wanted.labels.keys() <= step.labels.keys()
+        assert not set(step.unload) & {*step.load, *step.serve.values()}
+        if self.serve and (self.wanted.loads or self.wanted.problem):
+            assert step.serve
+        self.states |= dict.fromkeys(step.load, State.LOADING)
+        self.states |= dict.fromkeys(step.serve.values(), State.SERVING)
+        self.states |= dict.fromkeys(step.unload, State.RETIRED)
+        self.labels, self.serve = step.labels, step.serve
+        return step
+
+    def finish_one(self, choice):
+        loading = [x for x, state in self.states.items() if state is State.LOADING]
+        if loading:
+            done = loading[choice % len(loading)]
+            self.states[done] = State.FAILED if done.fingerprint == "broken" else State.LOADED
+            self.advance()
+
+
+@given(st.lists(WANTED | st.integers(0, 3), max_size=25))
+def test_any_history_keeps_serving_and_comes_to_rest(history):
+    rollout = Rollout()
+    for event in history:
+        if isinstance(event, Wanted):
+            rollout.wanted = event
+            rollout.advance()
+        else:
+            rollout.finish_one(event)
+    for _ in range(5):
+        rollout.finish_one(0)
+
+    held = {x for x, state in rollout.states.items() if state not in (State.RETIRED, State.FAILED)}
+    assert held == set(rollout.serve.values())
+    step = rollout.advance()
+    assert (step.load, step.unload) == ([], [])
+    sound = [x for x in rollout.wanted.loads if x.fingerprint != "broken"]
+    if rollout.wanted.policy == "all":
+        assert set(sound) <= held
+    elif sound and isinstance(rollout.wanted.policy, Latest):
+        assert max(rollout.serve) >= sound[-1].version

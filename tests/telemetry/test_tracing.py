@@ -1,0 +1,72 @@
+"""Spans reach a collector on loopback."""
+
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from unittest.mock import patch
+
+import pytest
+
+from tensorgate.telemetry import tracing
+from tests.http.fixtures import ECHO, PREDICT, RAISES, ROWS
+from tests.support import write_model
+
+TRACE, PARENT = "12" * 16, "34" * 8
+
+
+@pytest.fixture
+def collector():
+    otlp = pytest.importorskip("opentelemetry.proto.collector.trace.v1.trace_service_pb2")
+    spans = []
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            body = self.rfile.read(int(self.headers["content-length"]))
+            for resource in otlp.ExportTraceServiceRequest.FromString(body).resource_spans:
+                spans.extend(span for scope in resource.scope_spans for span in scope.spans)
+            self.send_response(200)
+            self.end_headers()
+
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        thread = threading.Thread(target=server.serve_forever, args=[0.02])
+        thread.start()
+        yield f"http://127.0.0.1:{server.server_port}", spans
+        server.shutdown()
+        thread.join()
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_spans_continue_the_caller_s_trace(serve, repository, collector, workers):
+    url, spans = collector
+    write_model(repository, "echo", ECHO)
+    write_model(repository, "raises", RAISES)
+    env = {"OTEL_EXPORTER_OTLP_ENDPOINT": url, "no_proxy": "127.0.0.1"}
+    server = serve(repository, f"--workers={workers}", env=env)
+    server.http.post(PREDICT, json=ROWS, headers={"traceparent": f"00-{TRACE}-{PARENT}-01"})
+    server.http.post(PREDICT, json=ROWS, headers={"traceparent": f"00-{TRACE}-{PARENT}-00"})
+    server.predict("raises", instances=["a"])
+    server.http.post("/v2/models/invented/infer", headers={"traceparent": "nonsense"})
+    server.stop()  # It sends what it has on the way out.
+
+    stages = ["decode", "queue", "model", "encode"]
+    by_name = {span.name: span for span in spans}
+    assert sorted(x.name for x in spans) == sorted(
+        [*stages, "predict echo", "predict raises", "infer"]
+    )
+    root = by_name["predict echo"]
+    assert (root.trace_id.hex(), root.parent_span_id.hex()) == (TRACE, PARENT)
+    moments = [root.start_time_unix_nano]
+    for stage in map(by_name.get, stages):
+        assert stage.parent_span_id == root.span_id
+        moments += stage.start_time_unix_nano, stage.end_time_unix_nano
+    moments.append(root.end_time_unix_nano)
+    assert moments == sorted(moments)
+    status = by_name["predict raises"].status
+    assert status.code == status.STATUS_CODE_ERROR
+
+
+def test_without_the_extra_only_asking_for_tracing_is_an_error(monkeypatch):
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", "http://127.0.0.1:1")
+    with patch.object(tracing, "find_spec", side_effect=ModuleNotFoundError):
+        assert not tracing.is_wanted(None)
+        with pytest.raises(ValueError, match=r"pip install '\.\[otel\]'"):
+            tracing.is_wanted(True)
