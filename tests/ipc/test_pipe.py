@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tensorgate.contract import Request, SequenceStep
-from tensorgate.engine.instances.packing import (
+from tensorgate.engine.instances.child_main import (
     pack_outcome,
     pack_request,
     unpack_outcome,

@@ -4,8 +4,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tensorgate.config.model_toml import Latest, ModelConfig
-from tensorgate.lifecycle.plan import Actual, Load, Wanted, absent_versions, plan
+from tensorgate.lifecycle.plan import Actual, absent_versions, plan
 from tensorgate.lifecycle.status import State
+from tensorgate.repository.wanted import Load, Wanted
 
 LATEST = Latest(latest=1)
 

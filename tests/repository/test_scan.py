@@ -7,7 +7,8 @@ from tensorgate.config.settings import Settings
 from tensorgate.errors import ConfigError
 from tensorgate.repository import fingerprint as fingerprints
 from tensorgate.repository.fingerprint import fingerprint
-from tensorgate.repository.scan import Repository, file_to_load
+from tensorgate.repository.layout import file_to_load
+from tensorgate.repository.scan import Repository
 
 
 def lay_out(root, *files):

@@ -7,8 +7,7 @@ import click
 from tensorgate.cli.check.command import command as check
 from tensorgate.cli.compare.command import command as compare
 from tensorgate.cli.launch import Command, Launch, run
-from tensorgate.cli.options import given, setting_options
-from tensorgate.cli.source import with_one_source
+from tensorgate.cli.options import given, setting_options, with_one_source
 from tensorgate.cli.tfserving.command import command as tfserving
 from tensorgate.cli.triton import command as triton
 from tensorgate.config.settings import Settings

@@ -60,3 +60,10 @@ def foreign_flag(name: str, kind: Any, help: str, multiple: bool = False) -> cli
     if kind is bool:
         return click.Option(declarations, type=bool, is_flag=False, flag_value=True, help=help)
     return click.Option(declarations, type=kind, multiple=multiple, help=help)
+
+
+def with_one_source(chosen: dict[str, Any]) -> dict[str, Any]:
+    """PATH and --demo each override the other's variable."""
+    if "path" in chosen or chosen.get("demo"):
+        return {"path": None, "demo": False, **chosen}
+    return chosen

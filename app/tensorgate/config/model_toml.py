@@ -9,8 +9,7 @@ from pydantic_core import ErrorDetails
 
 from tensorgate.errors import ConfigError
 from tensorgate.tensors.spec import TensorSpec
-from tensorgate.text_files import read_utf8
-from tensorgate.util.text import quote, shorten, suggestion
+from tensorgate.util.text import quote, read_utf8, shorten, suggestion
 
 _TOML_VALUES = '; text goes in "quotes", and true and false are in lower case'
 

@@ -15,9 +15,9 @@ from tensorgate.engine.stream import Stream
 from tensorgate.engine.version import Version
 from tensorgate.errors import Fault, Unavailable, Unsupported
 from tensorgate.lifecycle.controller import Control
-from tensorgate.lifecycle.plan import Load
 from tensorgate.lifecycle.status import State
 from tensorgate.lifecycle.view import ModelView
+from tensorgate.repository.wanted import Load
 from tensorgate.telemetry import metrics
 from tensorgate.util.aio import Tasks
 from tensorgate.util.text import quote

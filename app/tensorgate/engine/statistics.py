@@ -10,8 +10,7 @@ from collections import defaultdict
 from tensorgate.contract import Description, Outcome
 from tensorgate.engine.queue import Job
 from tensorgate.engine.routing import RoutingTable
-from tensorgate.lifecycle.status import VersionStatistics
-from tensorgate.telemetry.metrics import ModelMetrics, Samples, Series
+from tensorgate.telemetry.metrics import ModelMetrics, Samples, Series, VersionStatistics
 
 _COUNTS = Series("counts", "private", ("serial",), "")
 _BATCHES = Series("batches", "private", ("serial", "size"), "")

@@ -26,7 +26,7 @@ from tensorgate.engine.sequences import Place, Sequences
 from tensorgate.engine.statistics import Statistics
 from tensorgate.engine.stream import Stream
 from tensorgate.errors import InvalidInput, LoadFailure, Unavailable
-from tensorgate.lifecycle.plan import Load
+from tensorgate.repository.wanted import Load
 from tensorgate.util.aio import Tasks
 from tensorgate.util.text import quote
 

@@ -6,11 +6,10 @@ from typing import Protocol
 
 from tensorgate.config.settings import Settings
 from tensorgate.errors import ConfigError, InvalidInput, NotFound, Unavailable
-from tensorgate.lifecycle.plan import Wanted
 from tensorgate.lifecycle.reconciler import Fleet, Reconciler
 from tensorgate.repository.scan import Source
-from tensorgate.util.aio import Tasks
-from tensorgate.util.background import in_background
+from tensorgate.repository.wanted import Wanted
+from tensorgate.util.aio import Tasks, in_background
 from tensorgate.util.text import quote, unknown
 
 log = logging.getLogger("tensorgate")

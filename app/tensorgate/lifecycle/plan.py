@@ -6,55 +6,10 @@ fail to load replace nothing.
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import TYPE_CHECKING
 
-from tensorgate.config.model_toml import Latest, ModelConfig
+from tensorgate.config.model_toml import Latest
 from tensorgate.lifecycle.status import State
-from tensorgate.runtimes.triton.config import TritonModel
-
-if TYPE_CHECKING:
-    from tensorgate.repository.remote.download import Download
-
-
-@dataclass(frozen=True, slots=True)
-class Load:
-    """One version's files as they were at one moment, and the settings to run them with."""
-
-    name: str
-    version: int
-    location: Path
-    fingerprint: str
-    config: ModelConfig = field(compare=False)
-    triton: TritonModel | None = field(default=None, compare=False)
-    download: "Download | None" = field(default=None, compare=False, repr=False)
-    """What brings its files to `location`, if they are in a store. Only the reconciler has it."""
-
-    _config_text: str = field(init=False, repr=False)
-
-    def __post_init__(self) -> None:
-        # Compared as text, because in Python nan differs from itself, and 1 equals true.
-        object.__setattr__(self, "_config_text", repr((self.config, self.triton)))
-
-
-@dataclass(frozen=True, slots=True)
-class Wanted:
-    """One model as its files describe it. With a `problem`, they could not be understood."""
-
-    loads: tuple[Load, ...] = ()
-    policy: Latest | str | list[int] = field(default_factory=lambda: Latest(latest=1))
-    labels: Mapping[str, int] = field(default_factory=dict)
-    problem: str = ""
-    is_awaited: bool = False
-    """The problem is only that its files have not come yet, which is no reason to end a start."""
-
-    notes: tuple[str, ...] = ()
-    """Warnings about its files."""
-
-    @property
-    def steps(self) -> set[str]:
-        """The models that this one is made of, if it is an ensemble."""
-        return {name for load in self.loads if load.triton for name in load.triton.steps}
+from tensorgate.repository.wanted import Load, Wanted
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,19 +6,17 @@ import logging
 import time
 from collections import Counter
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
 from tensorgate.contract import Description
 from tensorgate.errors import LoadFailure
-from tensorgate.lifecycle.plan import Actual, Load, Wanted, plan
+from tensorgate.lifecycle.plan import Actual, plan
 from tensorgate.lifecycle.status import TRANSITIONS, State
 from tensorgate.lifecycle.view import LoadStatus, ModelView, problems, statuses
+from tensorgate.repository.wanted import Download, Load, Wanted
 from tensorgate.runtimes.faults import as_load_failure
 from tensorgate.telemetry.logs import fields
 from tensorgate.util.aio import Tasks
-
-if TYPE_CHECKING:
-    from tensorgate.repository.remote.download import Download
 
 log = logging.getLogger("tensorgate")
 
@@ -186,7 +184,7 @@ class Reconciler:
                 log.info("loaded %r version %d in %.2f s", load.name, load.version, seconds)
         self._advance(load.name)
 
-    async def _download(self, record: _Record, download: "Download") -> bool:
+    async def _download(self, record: _Record, download: Download) -> bool:
         """Whether the files are there, and still wanted."""
         record.downloading = asyncio.current_task()
         try:

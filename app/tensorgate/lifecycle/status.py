@@ -6,7 +6,7 @@ files, or a request to load, make a new load.
 """
 
 import enum
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 
 class State(enum.Enum):
@@ -36,26 +36,3 @@ class VersionStatus:
     state: State
     reason: str = ""
     code: str = "UNKNOWN"
-
-
-@dataclass(slots=True)
-class VersionStatistics:
-    """What a serving version has done since it was loaded, over all workers."""
-
-    name: str
-    version: int
-    rows: int = 0
-    successes: int = 0
-    failures: int = 0
-    queue_s: float = 0
-    model_s: float = 0
-    failure_s: float = 0
-    last_ms: int = 0
-    """When it last answered, since the epoch."""
-
-    batches: dict[int, tuple[int, float]] = field(default_factory=dict)
-    """Calls and their seconds, by batch size."""
-
-    @property
-    def calls(self) -> int:
-        return sum(count for count, _ in self.batches.values())

@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tensorgate.errors import LoadFailure
-from tensorgate.lifecycle.plan import Wanted, absent_versions
+from tensorgate.lifecycle.plan import absent_versions
 from tensorgate.lifecycle.status import State, VersionStatus
+from tensorgate.repository.wanted import Wanted
 
 _ENDED = (State.RETIRED, State.FAILED)
 _SHOWN_FIRST = [

@@ -17,8 +17,8 @@ from tensorgate.errors import LoadFailure, Unsupported
 from tensorgate.http.app import App
 from tensorgate.http.request_id import HEADER as REQUEST_ID_HEADER
 from tensorgate.lifecycle.controller import Control
-from tensorgate.lifecycle.plan import Load
 from tensorgate.repository.scan import Repository
+from tensorgate.repository.wanted import Load
 from tensorgate.telemetry import logs
 from tensorgate.telemetry.metrics import Samples
 from tensorgate.util.text import counted

@@ -4,8 +4,9 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from tensorgate.errors import ConfigError
+from tensorgate.errors import ConfigError, LoadFailure
 from tensorgate.repository.fingerprint import CONFIG_FILE, entries
+from tensorgate.repository.wanted import Load
 from tensorgate.runtimes.registry import (
     FILE_NAMES,
     freely_named,
@@ -125,3 +126,20 @@ def overlooked(folder: Path) -> Iterator[str]:
         number = _VERSION_LIKE.fullmatch(entry.name)
         if number and not is_number(entry.name) and entry.is_dir():
             yield f"{entry.path} is ignored; name that version's folder {number[1]}"
+
+
+def file_to_load(load: Load) -> Path:
+    folder = load.location
+    if not folder.is_dir():
+        return folder
+    if load.triton and load.triton.backend == "ensemble":
+        return model_folder(folder) / triton_config.CONFIG_FILE
+    name = load.triton.config["default_model_filename"] if load.triton else None
+    file = model_file(folder) if name is None else folder / name
+    if file and file.is_dir():  # Triton's place for a graph whose weights are beside it.
+        file /= "model.onnx"
+    if not (file and file.exists()):
+        found = f"it holds {listing([entry.name for entry in entries(folder)])}"
+        lack = f"model file; {why_no_model(folder)}" if name is None else f"{name}; {found}"
+        raise LoadFailure(f"{folder} has no {lack}", code="NOT_FOUND")
+    return file

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Protocol
 
 from tensorgate.config.settings import Settings
-from tensorgate.lifecycle.plan import Wanted
+from tensorgate.repository.wanted import Wanted
 
 
 class Place(Protocol):

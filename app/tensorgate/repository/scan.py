@@ -8,8 +8,7 @@ from typing import Any, Protocol
 
 from tensorgate.config.model_toml import ModelConfig, read_model_config
 from tensorgate.config.settings import Settings
-from tensorgate.errors import ConfigError, LoadFailure
-from tensorgate.lifecycle.plan import Load, Wanted
+from tensorgate.errors import ConfigError
 from tensorgate.repository.fingerprint import CONFIG_FILE, entries, fingerprint, shared_fingerprint
 from tensorgate.repository.layout import (
     file_named,
@@ -17,12 +16,12 @@ from tensorgate.repository.layout import (
     is_number,
     is_one_model,
     model_file,
-    model_folder,
     overlooked,
     version_locations,
     why_no_model,
 )
 from tensorgate.repository.location import Place, open_place
+from tensorgate.repository.wanted import Load, Wanted
 from tensorgate.runtimes.registry import FILE_NAMES, format_of
 from tensorgate.runtimes.triton import config as triton_config
 from tensorgate.util.text import listing
@@ -163,20 +162,3 @@ def _triton_model(
         shared = shared_fingerprint(folder) if location.is_dir() and location != folder else ""
         return triton_config.read_triton_model(name, config_file, file.name if file else "", shared)
     return None
-
-
-def file_to_load(load: Load) -> Path:
-    folder = load.location
-    if not folder.is_dir():
-        return folder
-    if load.triton and load.triton.backend == "ensemble":
-        return model_folder(folder) / triton_config.CONFIG_FILE
-    name = load.triton.config["default_model_filename"] if load.triton else None
-    file = model_file(folder) if name is None else folder / name
-    if file and file.is_dir():  # Triton's place for a graph whose weights are beside it.
-        file /= "model.onnx"
-    if not (file and file.exists()):
-        found = f"it holds {listing([entry.name for entry in entries(folder)])}"
-        lack = f"model file; {why_no_model(folder)}" if name is None else f"{name}; {found}"
-        raise LoadFailure(f"{folder} has no {lack}", code="NOT_FOUND")
-    return file

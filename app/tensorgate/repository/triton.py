@@ -5,9 +5,9 @@ from pathlib import Path
 
 from tensorgate.config.settings import Settings
 from tensorgate.errors import ConfigError
-from tensorgate.lifecycle.plan import Wanted
 from tensorgate.repository.location import Place, open_place
 from tensorgate.repository.scan import ModelFolders, read_model
+from tensorgate.repository.wanted import Wanted
 
 
 class TritonRepositories:

@@ -14,8 +14,8 @@ from tensorgate.engine.engine import Service
 from tensorgate.engine.stream import Stream
 from tensorgate.errors import Fault, ModelFailure, Unavailable
 from tensorgate.lifecycle.controller import Controller
-from tensorgate.lifecycle.plan import Load, Wanted
 from tensorgate.repository.scan import Repository
+from tensorgate.repository.wanted import Load, Wanted
 from tensorgate.tensors.conform import to_tensor
 
 T = TypeVar("T")

@@ -25,10 +25,10 @@ from tensorgate.ipc.spawn import (
     spawn,
 )
 from tensorgate.lifecycle.controller import Controller
-from tensorgate.lifecycle.plan import Load
 from tensorgate.lifecycle.view import ModelView
 from tensorgate.repository.fingerprint import fingerprint
 from tensorgate.repository.scan import Source
+from tensorgate.repository.wanted import Load
 from tensorgate.runtimes.faults import as_load_failure
 from tensorgate.telemetry import metrics
 from tensorgate.util.aio import Tasks

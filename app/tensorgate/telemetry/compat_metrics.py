@@ -2,8 +2,7 @@
 
 from collections.abc import Iterable
 
-from tensorgate.lifecycle.status import VersionStatistics
-from tensorgate.telemetry.metrics import QUEUE_DEPTH, Samples, Series, record
+from tensorgate.telemetry.metrics import QUEUE_DEPTH, Samples, Series, VersionStatistics, record
 
 _TF_BOUNDS = tuple(round(10 * 1.8**power, 3) for power in range(33))
 _TF_REQUESTS = Series(

@@ -137,3 +137,26 @@ def add_up(parts: Iterable[Samples]) -> Samples:
 def cumulative_only(samples: Samples) -> Samples:
     """What still counts after its worker has gone."""
     return {key: values for key, values in samples.items() if key[0].kind != "gauge"}
+
+
+@dataclass(slots=True)
+class VersionStatistics:
+    """What a serving version has done since it was loaded, over all workers."""
+
+    name: str
+    version: int
+    rows: int = 0
+    successes: int = 0
+    failures: int = 0
+    queue_s: float = 0
+    model_s: float = 0
+    failure_s: float = 0
+    last_ms: int = 0
+    """When it last answered, since the epoch."""
+
+    batches: dict[int, tuple[int, float]] = field(default_factory=dict)
+    """Calls and their seconds, by batch size."""
+
+    @property
+    def calls(self) -> int:
+        return sum(count for count, _ in self.batches.values())

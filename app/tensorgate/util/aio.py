@@ -1,14 +1,18 @@
-"""Background tasks that are kept alive, never fail unseen, and end with their owner."""
+"""Background work for an event loop: tasks, and blocking calls on threads."""
 
 import asyncio
 import logging
-from collections.abc import Coroutine
-from typing import Any
+import threading
+from collections.abc import Callable, Coroutine
+from concurrent.futures import Future
+from typing import Any, TypeVar
 
 log = logging.getLogger("tensorgate")
 
 
 class Tasks:
+    """Background tasks that are kept alive, never fail unseen, and end with their owner."""
+
     def __init__(self) -> None:
         self._running: set[asyncio.Task[Any]] = set()
 
@@ -26,3 +30,21 @@ class Tasks:
         for task in self._running:
             task.cancel()
         await asyncio.gather(*self._running, return_exceptions=True)
+
+
+T = TypeVar("T")
+
+
+async def in_background(work: Callable[[], T]) -> T:
+    """Like `asyncio.to_thread`, but neither the loop's end nor the process's waits for it."""
+    outcome: Future[T] = Future()
+    outcome.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            outcome.set_result(work())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=run, name="tensorgate-background", daemon=True).start()
+    return await asyncio.wrap_future(outcome)

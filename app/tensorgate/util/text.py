@@ -1,8 +1,11 @@
-"""Pieces of error messages. All are short and printable, whatever the caller sent."""
+"""Reading operators' text files, and pieces of messages that stay short and printable."""
 
 import difflib
 from collections.abc import Collection, Iterable
 from itertools import islice
+from pathlib import Path
+
+from tensorgate.errors import ConfigError
 
 _LONGEST_QUOTE = 80
 _MOST_NAMES = 8
@@ -42,3 +45,12 @@ def how_to_install(extra: str) -> str:
 
 def unknown(noun: str, name: str, known: Collection[str], owner: str = "the model") -> str:
     return f"unknown {noun} {quote(name)}{suggestion(name, known)}; {owner} has {listing(known)}"
+
+
+def read_utf8(file: Path) -> str:
+    try:
+        return file.read_text("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise ConfigError(f"{file}: not UTF-8 (at byte {error.start}); save it as UTF-8") from None
+    except OSError as error:
+        raise ConfigError(f"cannot read {file}: {error.strerror}") from None

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tensorgate.errors import InvalidInput
-from tensorgate.protocols.tf_example_encoding import encode_example
+from tensorgate.protocols.tfserving.example import encode_example
 
 texts = st.text() | st.binary().map(lambda data: {"b64": base64.b64encode(data).decode()})
 integers = st.integers(-(2**63), 2**63 - 1) | st.booleans()

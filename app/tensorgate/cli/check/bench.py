@@ -15,7 +15,7 @@ from tensorgate.engine.engine import Service
 from tensorgate.engine.version import Version
 from tensorgate.errors import DeadlineExceeded, Fault, LoadFailure, NotFound
 from tensorgate.lifecycle.controller import Controller
-from tensorgate.lifecycle.plan import Load, Wanted
+from tensorgate.repository.wanted import Load, Wanted
 from tensorgate.util.text import quote, unknown
 
 _MOST_RESPONSES = 16

@@ -9,9 +9,8 @@ from typing import Any
 import click
 
 from tensorgate.cli.launch import Command
-from tensorgate.cli.options import given, setting_options
+from tensorgate.cli.options import given, setting_options, with_one_source
 from tensorgate.cli.reporting import json_option, tolerance_options
-from tensorgate.cli.source import with_one_source
 from tensorgate.config.settings import read_settings
 from tensorgate.util.host import size_native_pools
 

@@ -11,9 +11,9 @@ import numpy as np
 
 from tensorgate.contract import Description, Request, Signature, Tensors
 from tensorgate.engine.instances.runner import warmup_request
-from tensorgate.lifecycle.plan import Load
 from tensorgate.protocols.samples import sample_inputs
 from tensorgate.repository.layout import model_folder
+from tensorgate.repository.wanted import Load
 from tensorgate.runtimes.triton.interface import Interface
 from tensorgate.tensors.datatypes import Array, blank, object_array
 

@@ -8,9 +8,9 @@ from pathlib import Path
 from tensorgate.cli.check.report import Finding, Level
 from tensorgate.config.settings import Settings
 from tensorgate.errors import ConfigError
-from tensorgate.lifecycle.plan import Wanted
 from tensorgate.repository.layout import is_number
 from tensorgate.repository.scan import Repository
+from tensorgate.repository.wanted import Wanted
 from tensorgate.runtimes.registry import FILE_NAMES
 from tensorgate.util.text import quote
 

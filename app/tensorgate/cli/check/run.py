@@ -16,11 +16,11 @@ from tensorgate.cli.tolerance import Tolerance
 from tensorgate.config.settings import Settings
 from tensorgate.contract import DEFAULT_SIGNATURE, Address, Request, Signature
 from tensorgate.errors import Fault
-from tensorgate.lifecycle.plan import Load, Wanted
 from tensorgate.protocols.base import Body, Decoder
 from tensorgate.protocols.kserve import generate, infer
 from tensorgate.protocols.samples import Example, examples
 from tensorgate.protocols.tfserving import predict
+from tensorgate.repository.wanted import Load, Wanted
 from tensorgate.runtimes.tensorflow.warmup import WARMUP_FILE
 from tensorgate.util.host import available_cpus
 from tensorgate.util.text import counted

@@ -9,8 +9,7 @@ from urllib.parse import quote
 
 from tensorgate.errors import ConfigError
 from tensorgate.tensors.json import b64
-from tensorgate.text_files import read_utf8
-from tensorgate.util.text import shorten, unknown
+from tensorgate.util.text import read_utf8, shorten, unknown
 
 _KEYS = ("path", "body", "body_b64", "headers", "method")
 _FORM = '{"path": "/v1/models/NAME:predict", "body": {...}}'

@@ -9,10 +9,10 @@ from typing import Any
 from tensorgate.cli.tfserving.config_files import ModelEntry, read_models
 from tensorgate.config.settings import Settings
 from tensorgate.errors import ConfigError
-from tensorgate.lifecycle.plan import Wanted
 from tensorgate.repository.layout import why_no_model
 from tensorgate.repository.location import Place, open_place
 from tensorgate.repository.scan import read_model
+from tensorgate.repository.wanted import Wanted
 
 log = logging.getLogger("tensorgate")
 

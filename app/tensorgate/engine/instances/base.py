@@ -16,7 +16,7 @@ from tensorgate.engine.instances.runner import Setup
 from tensorgate.engine.model_services import Desk
 from tensorgate.engine.queue import Job, JobQueue
 from tensorgate.errors import LoadFailure
-from tensorgate.lifecycle.plan import Load
+from tensorgate.repository.wanted import Load
 from tensorgate.telemetry.logs import fields
 
 log = logging.getLogger("tensorgate")

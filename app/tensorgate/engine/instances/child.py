@@ -8,7 +8,7 @@ from time import monotonic
 
 from tensorgate.contract import Description, Outcome
 from tensorgate.engine.instances import child_main
-from tensorgate.engine.instances.packing import pack_request, unpack_outcome
+from tensorgate.engine.instances.child_main import pack_request, unpack_outcome
 from tensorgate.engine.instances.runner import Setup
 from tensorgate.engine.queue import Job
 from tensorgate.errors import LoadFailure

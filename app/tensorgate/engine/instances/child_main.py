@@ -13,19 +13,24 @@ import os
 import signal
 import socket
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
+from operator import attrgetter
+from pickle import PickleBuffer
 from time import monotonic
-from typing import Any
+from typing import Any, TypeAlias
 
-from tensorgate.allocator import reuse_large_buffers
-from tensorgate.engine.instances.packing import pack_outcome, unpack_request
+import numpy as np
+
+from tensorgate.contract import Outcome, Request, Tensors
 from tensorgate.engine.instances.runner import Driver, LoadedModel, Setup
-from tensorgate.errors import LoadFailure
+from tensorgate.errors import Fault, LoadFailure
 from tensorgate.ipc.pipe import Channel
 from tensorgate.ipc.rpc import BlockingLink
 from tensorgate.ipc.spawn import adopt
 from tensorgate.runtimes.server_client import Backchannel
 from tensorgate.telemetry import logs
+from tensorgate.tensors.datatypes import object_array
+from tensorgate.util.host import reuse_large_buffers
 
 # After this, the rest of a list goes back to the queue, where what has been given up is dropped.
 _LONGEST_LIST_S = 0.02
@@ -81,3 +86,43 @@ def _answer(calls: list[list[Any]], channel: Channel, model: LoadedModel, driver
         channel.send((list(map(pack_outcome, outcomes)), goes_on))
         if not goes_on:
             return
+
+
+Packed: TypeAlias = list[tuple[str, str, tuple[int, ...], Any]]
+
+_all_but_inputs = attrgetter(*(field.name for field in fields(Request)[1:]))
+
+
+def pack_request(request: Request) -> tuple[Packed, tuple[Any, ...]]:
+    """As plain tuples, which pickle several times faster than the objects do."""
+    return _pack(request.inputs), _all_but_inputs(request)
+
+
+def unpack_request(packed: tuple[Packed, tuple[Any, ...]]) -> Request:
+    return Request(_unpack(packed[0]), *packed[1])
+
+
+def pack_outcome(outcome: Outcome) -> Packed | Fault:
+    return _pack(outcome) if isinstance(outcome, dict) else outcome
+
+
+def unpack_outcome(packed: Packed | Fault) -> Outcome:
+    return _unpack(packed) if isinstance(packed, list) else packed
+
+
+def _pack(tensors: Tensors) -> Packed:
+    packed: Packed = []
+    for name, array in tensors.items():
+        code, flat = array.dtype.char, array.ravel()
+        packed.append(
+            (name, code, array.shape, flat.tolist() if code == "O" else PickleBuffer(flat.data))
+        )
+    return packed
+
+
+def _unpack(packed: Packed) -> Tensors:
+    tensors = {}
+    for name, code, shape, data in packed:
+        flat = object_array(data) if code == "O" else np.frombuffer(data, code)
+        tensors[name] = flat.reshape(shape)
+    return tensors

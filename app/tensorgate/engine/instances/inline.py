@@ -15,7 +15,7 @@ from tensorgate.engine.instances.base import Instance
 from tensorgate.engine.instances.runner import Driver, LoadedModel
 from tensorgate.engine.queue import Job
 from tensorgate.runtimes.faults import as_load_failure
-from tensorgate.util.background import in_background
+from tensorgate.util.aio import in_background
 
 T = TypeVar("T")
 

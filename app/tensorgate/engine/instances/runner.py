@@ -16,9 +16,8 @@ from tensorgate.config.model_toml import ModelConfig, Warmup
 from tensorgate.contract import Batching, Description, Outcome, Request
 from tensorgate.engine.batching import alike, run_merged
 from tensorgate.errors import Fault, InvalidInput, LoadFailure, ModelFailure
-from tensorgate.lifecycle.plan import Load
-from tensorgate.repository.layout import model_folder
-from tensorgate.repository.scan import file_to_load
+from tensorgate.repository.layout import file_to_load, model_folder
+from tensorgate.repository.wanted import Load
 from tensorgate.runtimes.base import ModelSource
 from tensorgate.runtimes.faults import as_call_fault, as_load_failure, cause_of, trace_of
 from tensorgate.runtimes.registry import runtime_for

@@ -9,7 +9,7 @@ from tensorgate.http.inference.handler import V2_GENERATE, V2_GENERATE_STREAM, I
 from tensorgate.http.routes.kserve import MODEL_PATHS
 from tensorgate.http.routes.openapi import InferenceResponse, Routes, address_in, json_response
 from tensorgate.http.routes.schemas import ref
-from tensorgate.protocols import v2_config, v2_statistics
+from tensorgate.protocols.kserve import metadata
 
 _GENERATE_EXAMPLES = {"One flower": {"measurements": [5.1, 3.5, 1.4, 0.2]}}
 _NOT_SUPPORTED = {
@@ -54,7 +54,7 @@ def add_routes(router: APIRouter, service: Service, inference: Inference) -> Non
     async def config(request: Request) -> Response:
         version = service.find(address_in(request))
         load = version.load
-        return json_response(v2_config.model_config(load.name, version.description, load.config))
+        return json_response(metadata.model_config(load.name, version.description, load.config))
 
     paths = ["/v2/models/stats", *under_models("stats")]
 
@@ -67,7 +67,7 @@ def add_routes(router: APIRouter, service: Service, inference: Inference) -> Non
             rows = [
                 x for x in rows if x.name == address.name and address.version in (None, x.version)
             ]
-        return json_response(v2_statistics.model_statistics(rows))
+        return json_response(metadata.model_statistics(rows))
 
     for path, reason in _NOT_SUPPORTED.items():
         _refuse(router, path, reason)

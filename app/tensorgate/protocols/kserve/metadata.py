@@ -1,10 +1,13 @@
-"""KServe v2's small documents: model metadata and the repository index."""
+"""KServe v2's small documents: metadata, the repository index, config and statistics."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from tensorgate.config.model_toml import ModelConfig
 from tensorgate.contract import DEFAULT_SIGNATURE, Description, Signature
 from tensorgate.lifecycle.status import State, VersionStatus
+from tensorgate.telemetry.metrics import VersionStatistics
+from tensorgate.tensors.datatypes import DATATYPES
 from tensorgate.tensors.spec import TensorSpec
 
 EXTENSIONS = [
@@ -57,3 +60,75 @@ def repository_index(
             if status.state is State.SERVING or not only_ready:
                 rows.append(row)
     return rows
+
+
+def model_config(name: str, description: Description, config: ModelConfig) -> Mapping[str, Any]:
+    """Triton's config extension. A model with no config.pbtxt gets one made up for it."""
+    if description.triton_config is not None:
+        return description.triton_config
+    signature = description.signatures.get(DEFAULT_SIGNATURE) or Signature.of((), ())
+    is_batched = description.is_batched
+    document = {
+        "name": name,
+        "platform": description.platform,
+        "backend": description.platform.partition("_")[0],
+        "max_batch_size": description.batching.max_rows if is_batched else 0,
+        "input": [
+            {**_config_tensor(spec, is_batched), "optional": spec.optional}
+            for spec in signature.inputs.values()
+        ],
+        "output": [_config_tensor(spec, is_batched) for spec in signature.outputs.values()],
+        "instance_group": [{"name": name, "kind": "KIND_MODEL", "count": config.instances}],
+        "model_transaction_policy": {"decoupled": description.streams},
+        "parameters": {},  # model.toml's are the model's own business, and may be secret.
+    }
+    if is_batched:
+        delay_us = round(description.batching.delay_s * 1e6)
+        document["dynamic_batching"] = {"max_queue_delay_microseconds": delay_us}
+    return document
+
+
+def _config_tensor(spec: TensorSpec, is_batched: bool) -> dict[str, Any]:
+    return {
+        "name": spec.name,
+        "data_type": DATATYPES[spec.datatype].config_name,
+        "dims": list([-1] if spec.shape is None else spec.shape)[is_batched:],
+    }
+
+
+def model_statistics(rows: Iterable[VersionStatistics]) -> dict[str, Any]:
+    """Triton's statistics. Clients read every pair unchecked, so those we lack are zeros."""
+    return {"model_stats": list(map(_row, rows))}
+
+
+def _row(row: VersionStatistics) -> dict[str, Any]:
+    return {
+        "name": row.name,
+        "version": str(row.version),
+        "last_inference": row.last_ms,
+        "inference_count": row.rows,
+        "execution_count": row.calls,
+        "inference_stats": {
+            "success": _pair(row.successes, row.queue_s + row.model_s),
+            "fail": _pair(row.failures, row.failure_s),
+            "queue": _pair(row.successes, row.queue_s),
+            **_compute(row.successes, row.model_s),
+            "cache_hit": _pair(0, 0),
+            "cache_miss": _pair(0, 0),
+        },
+        "batch_stats": [
+            {"batch_size": size, **_compute(*row.batches[size])} for size in sorted(row.batches)
+        ],
+    }
+
+
+def _compute(count: int, seconds: float) -> dict[str, Any]:
+    return {
+        "compute_input": _pair(count, 0),
+        "compute_infer": _pair(count, seconds),
+        "compute_output": _pair(count, 0),
+    }
+
+
+def _pair(count: int, seconds: float) -> dict[str, int]:
+    return {"count": count, "ns": round(seconds * 1e9)}

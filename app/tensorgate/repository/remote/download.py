@@ -9,11 +9,11 @@ from tensorgate.errors import LoadFailure
 from tensorgate.storage.cache import Cache
 from tensorgate.storage.progress import Progress
 from tensorgate.storage.store import RemoteFile, Store
-from tensorgate.util.background import in_background
+from tensorgate.util.aio import in_background
 
 
 @dataclass(frozen=True, slots=True)
-class Download:
+class StoreDownload:
     cache: Cache
     store: Store
     files: Sequence[RemoteFile]

@@ -3,9 +3,9 @@
 from pathlib import Path
 
 from tensorgate.errors import LoadFailure
-from tensorgate.lifecycle.plan import Load
 from tensorgate.repository.fingerprint import CONFIG_FILE
 from tensorgate.repository.layout import file_named, is_number, model_file, version_folders
+from tensorgate.repository.wanted import Load
 from tensorgate.runtimes.registry import format_of, has_standard_name
 from tensorgate.runtimes.triton import config as triton_config
 from tensorgate.storage.url import is_plain_key

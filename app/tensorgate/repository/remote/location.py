@@ -12,13 +12,12 @@ from pathlib import Path, PurePosixPath
 
 from tensorgate.config.settings import Settings
 from tensorgate.errors import ConfigError, LoadFailure
-from tensorgate.lifecycle.plan import Load, Wanted
 from tensorgate.repository.fingerprint import SNAPSHOT_SUFFIX, is_companion
-from tensorgate.repository.layout import is_number, model_folder
+from tensorgate.repository.layout import file_to_load, is_number, model_folder
 from tensorgate.repository.remote import hub_rules
-from tensorgate.repository.remote.download import Download
+from tensorgate.repository.remote.download import StoreDownload
 from tensorgate.repository.remote.skeleton import Outline
-from tensorgate.repository.scan import file_to_load
+from tensorgate.repository.wanted import Load, Wanted
 from tensorgate.storage.cache import Cache, digest
 from tensorgate.storage.progress import Progress
 from tensorgate.storage.store import RemoteFile, open_store
@@ -118,7 +117,7 @@ class RemotePlace:
         place = location.relative_to(self._outline.root)
         root = self._snapshot(place, [(x.key, x.identity, x.size) for x in files], str(refusal))
         folders = [f"{place}/"] if location.is_dir() else []
-        download = Download(
+        download = StoreDownload(
             self._cache,
             self._store,
             files,

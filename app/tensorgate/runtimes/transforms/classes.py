@@ -10,8 +10,7 @@ from tensorgate.errors import ConfigError, LoadFailure, ModelFailure
 from tensorgate.runtimes.base import ModelSource
 from tensorgate.tensors.datatypes import DATATYPES, Array, object_array
 from tensorgate.tensors.spec import TensorSpec
-from tensorgate.text_files import read_utf8
-from tensorgate.util.text import counted, quote, unknown
+from tensorgate.util.text import counted, quote, read_utf8, unknown
 
 _LABELS, _SCORES = _ADDED = ("labels", "scores")
 

@@ -14,7 +14,6 @@ import numpy as np
 
 from tensorgate.tensors.datatypes import Array, Datatype, object_array
 from tensorgate.tensors.limits import MAX_RANK
-from tensorgate.tensors.plain_text import split_plain
 
 try:
     import simdjson
@@ -159,3 +158,24 @@ def _end_of_strings(body: bytes, start: int) -> int:
 def _find(body: bytes, byte: bytes, start: int, end: int) -> int:
     found = body.find(byte, start, end)
     return end if found < 0 else found
+
+
+_QUOTE, _BACKSLASH = b'"\\'
+_NEEDS_NO_ESCAPE = bytes(set(range(32, 256)) - {_QUOTE, _BACKSLASH})
+
+
+def split_plain(text: bytes) -> list[bytes]:
+    """The items of a JSON list, given without its `["` and `"]`; none unless all are plain."""
+    if _BACKSLASH in text or not _is_utf8(text):
+        return []
+    is_spaced = text.startswith(b'", "', text.find(_QUOTE))
+    items = text.split(b'", "' if is_spaced else b'","')
+    quotes_between = 2 * (len(items) - 1)
+    return items if len(text.translate(None, _NEEDS_NO_ESCAPE)) == quotes_between else []
+
+
+def _is_utf8(text: bytes) -> bool:
+    try:
+        return text.isascii() or bool(text.decode())
+    except UnicodeDecodeError:
+        return False

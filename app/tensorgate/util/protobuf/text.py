@@ -12,9 +12,8 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from tensorgate.errors import ConfigError
-from tensorgate.text_files import read_utf8
 from tensorgate.util.protobuf.text_syntax import Block, Entry, Place, Token, parse
-from tensorgate.util.text import quote, suggestion
+from tensorgate.util.text import quote, read_utf8, suggestion
 
 Schema: TypeAlias = dict[str, Any]
 

@@ -1,0 +1,62 @@
+"""What a source says about a model: its versions, and how to serve them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Protocol
+
+from tensorgate.config.model_toml import Latest, ModelConfig
+from tensorgate.errors import LoadFailure
+from tensorgate.runtimes.triton.config import TritonModel
+
+
+class Download(Protocol):
+    """Brings a version's files from a store before its load, and frees them after its unload."""
+
+    async def fetch(self) -> None:
+        """Raises LoadFailure, or OSError if it may work later. Call `release` whatever happens."""
+
+    async def release(self) -> None: ...
+
+    def shown(self, failure: LoadFailure) -> LoadFailure:
+        """The failure, with URLs in place of the cache's paths."""
+
+
+@dataclass(frozen=True, slots=True)
+class Load:
+    """One version's files as they were at one moment, and the settings to run them with."""
+
+    name: str
+    version: int
+    location: Path
+    fingerprint: str
+    config: ModelConfig = field(compare=False)
+    triton: TritonModel | None = field(default=None, compare=False)
+    download: Download | None = field(default=None, compare=False, repr=False)
+    """What brings its files to `location`, if they are in a store. Only the reconciler has it."""
+
+    _config_text: str = field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        # Compared as text, because in Python nan differs from itself, and 1 equals true.
+        object.__setattr__(self, "_config_text", repr((self.config, self.triton)))
+
+
+@dataclass(frozen=True, slots=True)
+class Wanted:
+    """One model as its files describe it. With a `problem`, they could not be understood."""
+
+    loads: tuple[Load, ...] = ()
+    policy: Latest | str | list[int] = field(default_factory=lambda: Latest(latest=1))
+    labels: Mapping[str, int] = field(default_factory=dict)
+    problem: str = ""
+    is_awaited: bool = False
+    """The problem is only that its files have not come yet, which is no reason to end a start."""
+
+    notes: tuple[str, ...] = ()
+    """Warnings about its files."""
+
+    @property
+    def steps(self) -> set[str]:
+        """The models that this one is made of, if it is an ensemble."""
+        return {name for load in self.loads if load.triton for name in load.triton.steps}
