@@ -47,7 +47,7 @@ class Request:
     deadline: float = math.inf
     """On the monotonic clock, which all of a machine's processes share."""
 
-    ticket: int = 0
+    call_id: int = 0
     """Names the request to the server while a model runs it. A warm-up has none."""
 
 

@@ -16,7 +16,7 @@ from tensorgate.engine.instances.child_main import (
     unpack_outcome,
     unpack_request,
 )
-from tensorgate.ipc.pipe import Channel
+from tensorgate.ipc.pipe import TensorPipe
 from tensorgate.ipc.spawn import blocking_pair, memory_file
 from tensorgate.tensors.datatypes import DATATYPES
 from tests.protocols.calls import exactly
@@ -26,7 +26,7 @@ from tests.tensors.test_round_trips import arrays
 @pytest.fixture(scope="module")
 def ends():
     ours, theirs = blocking_pair()
-    parent, child = Channel(ours, is_parent=True), Channel(theirs, is_parent=False)
+    parent, child = TensorPipe(ours, is_parent=True), TensorPipe(theirs, is_parent=False)
     with ours, theirs, memory_file() as memory:
         parent.share(memory.fileno())
         child.share(memory.fileno())

@@ -6,13 +6,13 @@ from hypothesis import strategies as st
 from tensorgate.config.model_toml import Latest, ModelConfig
 from tensorgate.lifecycle.plan import Actual, absent_versions, plan
 from tensorgate.lifecycle.status import State
-from tensorgate.repository.wanted import Load, Wanted
+from tensorgate.repository.wanted import VersionSpec, Wanted
 
 LATEST = Latest(latest=1)
 
 
 def load(version, files="a", **config):
-    return Load("m", version, Path(str(version)), files, ModelConfig(**config))
+    return VersionSpec("m", version, Path(str(version)), files, ModelConfig(**config))
 
 
 ONE, TWO, THREE = map(load, (1, 2, 3))
@@ -78,7 +78,7 @@ class Rollout:
         assert set(step.labels.values()) <= step.serve.keys()
         assert self.labels.keys() & self.wanted.labels.keys() <= step.labels.keys()
         assert not set(step.unload) & {*step.load, *step.serve.values()}
-        if self.serve and (self.wanted.loads or self.wanted.problem):
+        if self.serve and (self.wanted.specs or self.wanted.problem):
             assert step.serve
         self.states |= dict.fromkeys(step.load, State.LOADING)
         self.states |= dict.fromkeys(step.serve.values(), State.SERVING)
@@ -110,7 +110,7 @@ def test_any_history_keeps_serving_and_comes_to_rest(history):
     assert held == set(rollout.serve.values())
     step = rollout.advance()
     assert (step.load, step.unload) == ([], [])
-    sound = [x for x in rollout.wanted.loads if x.fingerprint != "broken"]
+    sound = [x for x in rollout.wanted.specs if x.fingerprint != "broken"]
     if rollout.wanted.policy == "all":
         assert set(sound) <= held
     elif sound and isinstance(rollout.wanted.policy, Latest):

@@ -22,7 +22,7 @@ def scan(path, **settings):
 
 
 def versions(path, **settings):
-    return {name: [x.version for x in w.loads] for name, w in scan(path, **settings).items()}
+    return {name: [x.version for x in w.specs] for name, w in scan(path, **settings).items()}
 
 
 @pytest.mark.parametrize(
@@ -67,7 +67,7 @@ def test_a_model_keeps_its_name_when_its_link_is_swapped(repository):
 def test_model_py_wins_in_any_letter_case(repository):
     lay_out(repository, "a/1/Model.py", "a/1/model.onnx")
     (repository / "a/MODEL.TOML").write_text('execution = "Process"')
-    (load,) = scan(repository)["a"].loads
+    (load,) = scan(repository)["a"].specs
     assert (file_to_load(load).name, load.config.execution) == ("Model.py", "process")
 
 
@@ -76,15 +76,15 @@ def test_one_model_s_problem_is_its_own(repository):
     (repository / "c/model.toml").write_text("x = " + "[" * 5000)
     found = scan(repository)
     assert "both version 1" in found["a"].problem
-    assert found["b"].loads
+    assert found["b"].specs
     assert "model.toml" in found["c"].problem
 
 
 def test_labels_and_policy_are_no_reason_to_load_again(repository):
     lay_out(repository, "a/1/model.py")
-    before = scan(repository)["a"].loads
+    before = scan(repository)["a"].specs
     (repository / "a/model.toml").write_text('versions = "all"\nlabels = { stable = 1 }')
-    assert scan(repository)["a"].loads == before
+    assert scan(repository)["a"].specs == before
 
 
 def test_a_fingerprint_follows_the_model_s_files_alone(repository):
@@ -121,4 +121,4 @@ def test_a_folder_that_cannot_be_read_is_a_problem_and_not_a_removal(repository,
     monkeypatch.setattr(fingerprints.os, "scandir", refuse_a)
     found = scan(repository)
     assert found["a"].problem == "a is closed"
-    assert found["b"].loads
+    assert found["b"].specs

@@ -239,7 +239,7 @@ def test_a_model_known_by_its_first_bytes_is_found_with_no_download(store):
 def test_a_label_file_beside_the_versions_comes_too(store):
     store.put({"m/1/model.onnx": adder(1), "m/names": "cat", "m/unrelated": "x"})
     store.put({"m/model.toml": '[classes.y]\nlabels = "names"'})
-    (load,) = Repository(read_settings(path="s3://models")).scan()["m"].loads
+    (load,) = Repository(read_settings(path="s3://models")).scan()["m"].specs
     assert [file.key for file in load.download.files] == ["m/1/model.onnx", "m/names"]
 
 

@@ -12,7 +12,7 @@ from pydantic import SecretStr
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tensorgate.config.settings import Settings
-from tensorgate.engine.engine import Service
+from tensorgate.engine.engine import Engine
 from tensorgate.errors import ConfigError
 from tensorgate.http.errors import Forbidden, Unauthorized, fault_response
 from tensorgate.http.routes.table import local_path
@@ -92,10 +92,10 @@ def _presented(scope: Scope) -> bytes:
 
 
 class RequireKey:
-    def __init__(self, app: ASGIApp, keys: Keys, service: Service) -> None:
+    def __init__(self, app: ASGIApp, keys: Keys, engine: Engine) -> None:
         self._app = app
         self._keys = keys
-        self._service = service
+        self._engine = engine
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app = self._app
@@ -111,7 +111,7 @@ class RequireKey:
         is_v2 = path.endswith(("/infer", "/generate", "/generate_stream"))
         protocol = "v2" if is_v2 else "tfserving" if ":" in path else ""
         if protocol and method == "POST":
-            self._service.metrics_for("").requests[protocol, 401] += 1
+            self._engine.metrics_for("").requests[protocol, 401] += 1
 
 
 def _is_open(scope: Scope) -> bool:

@@ -9,7 +9,7 @@ from time import monotonic
 
 from starlette.types import Receive
 
-from tensorgate.engine.engine import Service
+from tensorgate.engine.engine import Engine
 from tensorgate.errors import DeadlineExceeded, Fault, Unavailable
 from tensorgate.http.errors import HungUp, UploadTimeout
 from tensorgate.util.text import quote
@@ -63,9 +63,9 @@ class Exchange:
 
 
 class Exchanges:
-    def __init__(self, service: Service) -> None:
-        self._service = service
-        self._settings = service.settings
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._settings = engine.settings
         self._first_patience_s = min(self._settings.client_timeout_s, self._settings.timeout_s)
         self._open: dict[Exchange, None] = {}  # Oldest first.
         self._sweeping_on: asyncio.AbstractEventLoop | None = None
@@ -81,7 +81,7 @@ class Exchanges:
 
     def close(self, exchange: Exchange) -> None:
         del self._open[exchange]
-        self._service.held_bytes -= exchange.held
+        self._engine.held_bytes -= exchange.held
         if exchange.listener:
             exchange.listener.cancel()
 
@@ -94,15 +94,15 @@ class Exchanges:
     def hold(self, exchange: Exchange, size: int) -> None:
         """Count bytes that have arrived; a length that is only promised takes no room."""
         limit = self._settings.max_held_size
-        if self._service.held_bytes + size > limit:
+        if self._engine.held_bytes + size > limit:
             self._drop_slow_uploads(exchange, limit - size)
-            if self._service.held_bytes + size > limit:
+            if self._engine.held_bytes + size > limit:
                 raise Unavailable(
                     f"the server is holding its limit of {limit.human_readable()} of requests "
                     "(max_held_size); try again shortly"
                 )
         exchange.held += size
-        self._service.held_bytes += size
+        self._engine.held_bytes += size
 
     def interrupt_all(self, fault: Fault) -> None:
         for exchange in self._open:
@@ -110,12 +110,12 @@ class Exchanges:
 
     def _drop_slow_uploads(self, newcomer: Exchange, target: int) -> None:
         for exchange in self._open:
-            if self._service.held_bytes <= target:
+            if self._engine.held_bytes <= target:
                 return
             is_slow = exchange.started_at < newcomer.started_at - _SLOW_UPLOAD_S
             if is_slow and exchange.held and not exchange.uploaded_at:
                 exchange.interrupt(UploadTimeout("the upload was slow, and its room was needed"))
-                self._service.held_bytes -= exchange.held
+                self._engine.held_bytes -= exchange.held
                 exchange.held = 0
 
     def _sweep(self) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import TypeAlias
 
-from tensorgate.engine.engine import Service
+from tensorgate.engine.engine import Engine
 from tensorgate.engine.queue import Job
 from tensorgate.telemetry import tracing
 from tensorgate.telemetry.compat_metrics import record_tf_request
@@ -12,26 +12,28 @@ Times: TypeAlias = tuple[float, float, float]
 """When a request's head came, when its body was in, and when its reply was ready."""
 
 
-class Recorder:
+class RequestObserver:
     """`job` is None for a request that failed or streamed."""
 
-    def __init__(self, service: Service) -> None:
-        self.tracer = tracing.Tracer() if tracing.is_wanted(service.settings.tracing) else None
-        self._service = service
-        self._as_tfserving = bool(service.settings.tfserving_metrics_path)
+    def __init__(self, engine: Engine) -> None:
+        self.tracer = tracing.Tracer() if tracing.is_wanted(engine.settings.tracing) else None
+        self._engine = engine
+        self._as_tfserving = bool(engine.settings.tfserving_metrics_path)
 
     def record(
         self, protocol: str, verb: str, name: str, status: int, times: Times, job: Job | None
     ) -> None:
         started_at, uploaded_at, now = times
-        metrics = self._service.metrics_for(name)
+        metrics = self._engine.metrics_for(name)
         metrics.requests[protocol, status] += 1
         metrics.request_time.observe(now - started_at)
         if job:
             metrics.codec_time.observe(job.queued_at - uploaded_at + now - job.ended_at)
         if self._as_tfserving and protocol == "tfserving":
             seconds = now - started_at, job.ended_at - job.started_at if job else 0
-            record_tf_request(self._service.more_samples, self._known(name), verb, status, *seconds)
+            record_tf_request(
+                self._engine.custom_metrics, self._known(name), verb, status, *seconds
+            )
 
     def trace(
         self,
@@ -58,4 +60,4 @@ class Recorder:
         self.tracer.record(headers, whole, stages, status, attributes)
 
     def _known(self, name: str) -> str:
-        return name if name in self._service.table.views else ""
+        return name if name in self._engine.table.views else ""

@@ -17,7 +17,7 @@ from tensorgate.errors import Fault, Unavailable, Unsupported
 from tensorgate.lifecycle.controller import Control
 from tensorgate.lifecycle.status import State
 from tensorgate.lifecycle.view import ModelView
-from tensorgate.repository.wanted import Load
+from tensorgate.repository.wanted import VersionSpec
 from tensorgate.telemetry import metrics
 from tensorgate.util.aio import Tasks
 from tensorgate.util.text import quote
@@ -26,7 +26,7 @@ _HEALTH_CHECK_EVERY_S = 0.25
 _LONGEST_FINAL_UNLOAD_S = 10.0
 
 
-class Service:
+class Engine:
     """It is the `Fleet` of a server with one worker."""
 
     control: Control
@@ -37,7 +37,7 @@ class Service:
         self.is_draining = False
         self.held_bytes = 0
         self.nested_calls = NestedCalls(self)
-        self.more_samples: metrics.Samples = {}
+        self.custom_metrics: metrics.MetricValues = {}
         """Series that are not ours: a model's own, and TF-Serving's."""
 
         self._metrics = {"": metrics.ModelMetrics()}
@@ -45,7 +45,7 @@ class Service:
         self._tasks = Tasks()
 
     def open(
-        self, control: Control, totals: Callable[[], Awaitable[metrics.Samples]] | None = None
+        self, control: Control, totals: Callable[[], Awaitable[metrics.MetricValues]] | None = None
     ) -> None:
         """`totals` gathers the metrics of all workers, where there are several."""
         self.control = control
@@ -94,10 +94,10 @@ class Service:
             for counts in self._metrics.values():
                 counts.fold()
 
-    async def load(self, serial: int, load: Load) -> Description:
-        self._metrics.setdefault(load.name, metrics.ModelMetrics())
-        version = Version(load, self)
-        self._versions[serial] = version
+    async def load(self, load_id: int, spec: VersionSpec) -> Description:
+        self._metrics.setdefault(spec.name, metrics.ModelMetrics())
+        version = Version(spec, self)
+        self._versions[load_id] = version
         description = await version.start()
         self._changed.set()
         return description
@@ -110,17 +110,17 @@ class Service:
         self.table = self.table.with_view(name, view)
         self._changed.set()
 
-    async def unload(self, serial: int) -> None:
-        if version := self._versions.get(serial):
+    async def unload(self, load_id: int) -> None:
+        if version := self._versions.get(load_id):
             await version.stop()
-            self._versions.pop(serial, None)
+            self._versions.pop(load_id, None)
 
     async def settle(self, ready: bool) -> None:
         if ready:
             self.table = replace(self.table, is_complete=True)
 
     def find(self, address: Address) -> Version:
-        version = self._versions.get(self.table.serial(address))
+        version = self._versions.get(self.table.load_id(address))
         if version is None or not version.is_started:  # Only in a worker that is catching up.
             raise StillLoading
         return version
@@ -183,7 +183,7 @@ class Service:
         """Names that the repository never had share one nameless series."""
         return self._metrics.get(name) or self._metrics[""]
 
-    async def totals(self) -> metrics.Samples:
+    async def totals(self) -> metrics.MetricValues:
         totals = await self._totals() if self._totals else self.samples()
         totals.setdefault((metrics.RESTARTS, ("worker", "")), [0])
         for name, view in self.table.views.items():
@@ -191,15 +191,17 @@ class Service:
                 totals[metrics.VERSION_STATE, (name, str(status.version), status.state.value)] = [1]
         return totals
 
-    def samples(self) -> metrics.Samples:
+    def samples(self) -> metrics.MetricValues:
         """This worker's part of the totals."""
         parts = [counts.samples(name) for name, counts in self._metrics.items()]
         parts += [
-            {(metrics.QUEUE_DEPTH, (version.load.name,)): [len(version.queue)]}
+            {(metrics.QUEUE_DEPTH, (version.spec.name,)): [len(version.queue)]}
             for version in self._versions.values()
         ]
-        parts += [version.statistics.samples(serial) for serial, version in self._versions.items()]
-        parts.append({key: values.copy() for key, values in self.more_samples.items()})
+        parts += [
+            version.statistics.samples(load_id) for load_id, version in self._versions.items()
+        ]
+        parts.append({key: values.copy() for key, values in self.custom_metrics.items()})
         parts.append({(metrics.HELD_BYTES, ()): [self.held_bytes], (metrics.WORKERS, ()): [1]})
         return metrics.add_up(parts)
 

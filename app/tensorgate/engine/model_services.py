@@ -1,4 +1,4 @@
-"""Answers what one running copy of a model asks of the server, over its `Backchannel`.
+"""Answers what one running copy of a model asks of the server, over its `ServerClient`.
 
 The questions are answered on the event loop. The rest is for the instance's thread.
 """
@@ -18,64 +18,64 @@ from tensorgate.contract import Address, Description, Outcome, Request, Tensors
 from tensorgate.engine.queue import Job
 from tensorgate.engine.stream import Stream
 from tensorgate.errors import Fault, ModelFailure
-from tensorgate.ipc.rpc import Link
-from tensorgate.runtimes.server_client import Backchannel, Question
+from tensorgate.ipc.rpc import RpcConnection
+from tensorgate.runtimes.server_client import Method, ServerClient
 from tensorgate.telemetry import metrics
 from tensorgate.util.text import quote
 
 if TYPE_CHECKING:
-    from tensorgate.engine.engine import Service
+    from tensorgate.engine.engine import Engine
     from tensorgate.engine.version import Version
 
 
-class Desk:
-    def __init__(self, version: "Version", service: "Service") -> None:
+class ModelServices:
+    def __init__(self, version: "Version", engine: "Engine") -> None:
         self.running: list[Job] = []
         self._version = version
-        self._service = service
-        self._name = version.load.name
+        self._engine = engine
+        self._name = version.spec.name
         self._handles = itertools.count(1)
         self._reading: dict[int, tuple[Stream, Address, float]] = {}
-        self._excused_at = 0.0
-        self._excuses = 0
+        self._resumed_at = 0.0
+        self._pauses = 0
 
     def begin(self, jobs: list[Job]) -> None:
         self.running = jobs
         for job in jobs:
-            job.desk = self
+            job.services = self
 
     def silent_since(self, started_at: float) -> float:
         """A call may last as long as it keeps responding, or waits for its reader or a callee."""
-        return monotonic() if self._excuses else max(started_at, self._excused_at)
+        return monotonic() if self._pauses else max(started_at, self._resumed_at)
 
     @contextlib.contextmanager
-    def _excused(self, deadline: float = math.inf) -> Iterator[None]:
+    def _pause_watchdog(self, deadline: float = math.inf) -> Iterator[None]:
         """Not past `deadline`, or a model that retries a call for ever would never be stopped."""
         is_in_time = monotonic() < deadline
-        self._excuses += is_in_time
+        self._pauses += is_in_time
         try:
             yield
         finally:
             if is_in_time:
-                self._excused_at = monotonic()
-                self._excuses -= 1
+                self._resumed_at = monotonic()
+                self._pauses -= 1
 
-    def backchannel(self, may_block: bool = True) -> Backchannel:
+    def client(self, may_block: bool = True) -> ServerClient:
         """For a model in this process."""
-        return Backchannel(self._submit, may_block)
+        return ServerClient(self._submit, may_block)
 
-    def _submit(self, question: Question, arguments: tuple[object, ...]) -> Future[Any]:
+    def _submit(self, method: Method, arguments: tuple[object, ...]) -> Future[Any]:
         async def answer() -> object:
-            result = getattr(self, question)(*arguments)
+            result = getattr(self, method)(*arguments)
             return await result if inspect.isawaitable(result) else result
 
         return self._version.on_the_loop(answer())
 
-    async def attend(self, connection: socket.socket) -> None:
+    async def serve_child(self, connection: socket.socket) -> None:
         """For a model in a child process; returns when that has gone."""
         try:
-            link = await Link.over(connection)
-            await link.serve({name: getattr(self, name) for name in get_args(Question)})
+            rpc = await RpcConnection.over(connection)
+            await rpc.serve({name: getattr(self, name) for name in get_args(Method)})
         finally:
             for handle in list(self._reading):
                 self.close_stream(handle)
@@ -84,7 +84,7 @@ class Desk:
                 stream.job.future.add_done_callback(partial(self._end_if_orphaned, stream))
 
     def _end_if_orphaned(self, stream: Stream, _: object) -> None:
-        if stream.job.desk is self:
+        if stream.job.services is self:
             stream.end(ModelFailure(f"the process of model {quote(self._name)} ended"))
 
     def _deadline(self, deadline: float) -> float:
@@ -100,20 +100,20 @@ class Desk:
 
     async def infer(self, address: Address, request: Request) -> Tensors:
         request.deadline = self._deadline(request.deadline)
-        with self._excused(request.deadline):
-            return await self._service.nested_calls.infer(self._name, address, request)
+        with self._pause_watchdog(request.deadline):
+            return await self._engine.nested_calls.infer(self._name, address, request)
 
     async def describe(self, address: Address) -> Description:
         """Waits for a model that is loading."""
         deadline = monotonic() + self._version.load_timeout_s
-        return await self._service.nested_calls.describe(self._name, address, deadline)
+        return await self._engine.nested_calls.describe(self._name, address, deadline)
 
     async def open_stream(
         self, address: Address, request: Request, is_bounded: bool = False
     ) -> int:
         """Unbounded unless asked, as a caller with two streams may read the second one first."""
         request.deadline = self._deadline(request.deadline)
-        calls = self._service.nested_calls
+        calls = self._engine.nested_calls
         stream = await calls.open_stream(self._name, address, request, is_bounded)
         self._reading[handle := next(self._handles)] = stream, address, request.deadline
         return handle
@@ -125,8 +125,8 @@ class Desk:
         stream, address, deadline = self._reading[handle]
         deadline = self._deadline(deadline)
         try:
-            with self._excused(deadline):
-                async with self._service.nested_calls.waiting(self._name, address, deadline):
+            with self._pause_watchdog(deadline):
+                async with self._engine.nested_calls.waiting(self._name, address, deadline):
                     outcome = await stream.get()
         except Fault as fault:
             self.close_stream(handle)
@@ -140,29 +140,31 @@ class Desk:
         if handle in self._reading:
             self._reading.pop(handle)[0].close()
 
-    async def respond(self, ticket: int, outcomes: list[Outcome], is_last: bool) -> bool:
+    async def respond(self, call_id: int, outcomes: list[Outcome], is_last: bool) -> bool:
         """False once the caller has left. A warm-up has no caller, and never leaves."""
-        stream = self._version.streams.get(ticket)
+        stream = self._version.streams.get(call_id)
         if stream is None:
-            return not ticket
-        with self._excused():
+            return not call_id
+        with self._pause_watchdog():
             if is_last:
                 stream.end(*outcomes)
             return is_last or await stream.put(outcomes)
 
-    def is_cancelled(self, ticket: int) -> bool:
+    def is_cancelled(self, call_id: int) -> bool:
         if self._version.description.streams:
-            return ticket not in self._version.streams
-        return any(job.request.ticket == ticket and job.future.cancelled() for job in self.running)
+            return call_id not in self._version.streams
+        return any(
+            job.request.call_id == call_id and job.future.cancelled() for job in self.running
+        )
 
     def is_ready(self, address: Address) -> bool:
-        return self._service.is_model_ready(address)
+        return self._engine.is_model_ready(address)
 
     async def load_model(self, name: str) -> None:
-        await self._service.control.load_model(self._another(name))
+        await self._engine.control.load_model(self._another(name))
 
     async def unload_model(self, name: str, with_steps: bool) -> None:
-        await self._service.control.unload_model(self._another(name), with_steps)
+        await self._engine.control.unload_model(self._another(name), with_steps)
 
     def _another(self, name: str) -> str:
         if name == self._name:
@@ -180,4 +182,4 @@ class Desk:
         value: float,
     ) -> None:
         series = metrics.Series(name, kind, tuple(labels), description, bounds)
-        metrics.record(self._service.more_samples, series, tuple(labels.values()), change, value)
+        metrics.record(self._engine.custom_metrics, series, tuple(labels.values()), change, value)

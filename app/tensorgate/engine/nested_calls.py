@@ -16,32 +16,32 @@ from tensorgate.tensors.datatypes import BY_DTYPE, DATATYPES, Array
 from tensorgate.util.text import quote
 
 if TYPE_CHECKING:
-    from tensorgate.engine.engine import Service
+    from tensorgate.engine.engine import Engine
 
 
 class NestedCalls:
-    def __init__(self, service: "Service") -> None:
-        self._service = service
+    def __init__(self, engine: "Engine") -> None:
+        self._engine = engine
         self._waits: Counter[tuple[str, str]] = Counter()
 
     async def infer(self, caller: str, address: Address, request: Request) -> Tensors:
         async with self.waiting(caller, address, _deadline(request)):
-            version = await self._service.find_when_loaded(address)
+            version = await self._engine.find_when_loaded(address)
             request = _checked(request, version.description, address)
-            *_, outputs = await self._service.infer(address, version, request)
+            *_, outputs = await self._engine.infer(address, version, request)
             return outputs
 
     async def open_stream(
         self, caller: str, address: Address, request: Request, is_bounded: bool
     ) -> Stream:
         async with self.waiting(caller, address, _deadline(request)):
-            version = await self._service.find_when_loaded(address)
+            version = await self._engine.find_when_loaded(address)
             request = _checked(request, version.description, address)
-            return await self._service.open_stream(address, version, request, is_bounded)
+            return await self._engine.open_stream(address, version, request, is_bounded)
 
     async def describe(self, caller: str, address: Address, deadline: float) -> Description:
         async with self.waiting(caller, address, deadline):
-            return (await self._service.find_when_loaded(address)).description
+            return (await self._engine.find_when_loaded(address)).description
 
     @contextlib.asynccontextmanager
     async def waiting(self, caller: str, address: Address, deadline: float) -> AsyncIterator[None]:

@@ -27,7 +27,7 @@ class Job:
     instance: int | None = None
     """The one instance that may take it, for a job of a sequence."""
 
-    desk: object = None
+    services: object = None
     """That of the copy of the model that took it."""
 
     started_at: float = 0.0

@@ -39,7 +39,7 @@ class RoutingTable:
             raise StillLoading
         raise NotFound(unknown("model", name, self.served_names(), "the server"))
 
-    def serial(self, address: Address) -> int:
+    def load_id(self, address: Address) -> int:
         view = self.view(address.name)
         if view.serving and address.version is None and address.label is None:
             return view.serving[max(view.serving)]

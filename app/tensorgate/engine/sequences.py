@@ -12,7 +12,7 @@ from tensorgate.errors import InvalidInput
 from tensorgate.util.text import shorten
 
 
-class Place(NamedTuple):
+class Slot(NamedTuple):
     """Slot first, so that new sequences spread over the instances before they fill one."""
 
     slot: int
@@ -23,7 +23,7 @@ class Place(NamedTuple):
 class _Sequence:
     id: int | str
     turn: asyncio.Lock = field(default_factory=asyncio.Lock)
-    place: Place | None = None
+    place: Slot | None = None
     is_open: bool = False
     requests: int = 0
     expiry: asyncio.TimerHandle | None = None
@@ -35,11 +35,11 @@ class Sequences:
         """Requests whose sequence has no slot yet."""
 
         self._idle_s = rules.idle_s
-        self._free = [Place(slot, x) for slot in range(rules.slots) for x in range(instances)]
+        self._free = [Slot(slot, x) for slot in range(rules.slots) for x in range(instances)]
         self._room = asyncio.Semaphore(len(self._free))
         self._known: dict[int | str, _Sequence] = {}
 
-    async def submit(self, step: SequenceStep, enqueue: Callable[[Place], Job]) -> Job:
+    async def submit(self, step: SequenceStep, enqueue: Callable[[Slot], Job]) -> Job:
         sequence = self._known.setdefault(step.id, _Sequence(step.id))
         sequence.requests += 1
         self.waiting += 1

@@ -10,11 +10,11 @@ from collections import defaultdict
 from tensorgate.contract import Description, Outcome
 from tensorgate.engine.queue import Job
 from tensorgate.engine.routing import RoutingTable
-from tensorgate.telemetry.metrics import ModelMetrics, Samples, Series, VersionStatistics
+from tensorgate.telemetry.metrics import MetricValues, ModelMetrics, Series, VersionStatistics
 
-_COUNTS = Series("counts", "private", ("serial",), "")
-_BATCHES = Series("batches", "private", ("serial", "size"), "")
-_LAST = Series("last", "private", ("serial", "worker"), "")
+_COUNTS = Series("counts", "private", ("load_id",), "")
+_BATCHES = Series("batches", "private", ("load_id", "size"), "")
+_LAST = Series("last", "private", ("load_id", "worker"), "")
 
 
 class Statistics:
@@ -57,8 +57,8 @@ class Statistics:
             batch[0] += 1
             batch[1] += model_s
 
-    def samples(self, serial: int) -> Samples:
-        key = str(serial)
+    def samples(self, load_id: int) -> MetricValues:
+        key = str(load_id)
         counts = [self.rows, self.successes, self.failures, self.queue_s, self.model_s]
         last_ms = self.last_at and (self.last_at + time.time() - time.monotonic()) * 1000
         return {
@@ -68,12 +68,12 @@ class Statistics:
         }
 
 
-def by_version(totals: Samples, table: RoutingTable) -> list[VersionStatistics]:
+def by_version(totals: MetricValues, table: RoutingTable) -> list[VersionStatistics]:
     """A row for each version that is serving, by name and then number."""
     rows = {
-        str(serial): VersionStatistics(name, version)
+        str(load_id): VersionStatistics(name, version)
         for name, view in sorted(table.views.items())
-        for version, serial in sorted(view.serving.items())
+        for version, load_id in sorted(view.serving.items())
     }
     for (series, labels), values in totals.items():
         if series.kind == "private" and (row := rows.get(labels[0])):

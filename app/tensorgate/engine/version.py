@@ -20,33 +20,33 @@ from tensorgate.engine.instances.base import Instance
 from tensorgate.engine.instances.inline import InlineInstance
 from tensorgate.engine.instances.process import ProcessInstance
 from tensorgate.engine.instances.thread import ThreadInstance
-from tensorgate.engine.model_services import Desk
+from tensorgate.engine.model_services import ModelServices
 from tensorgate.engine.queue import Job, JobQueue
-from tensorgate.engine.sequences import Place, Sequences
+from tensorgate.engine.sequences import Sequences, Slot
 from tensorgate.engine.statistics import Statistics
 from tensorgate.engine.stream import Stream
 from tensorgate.errors import InvalidInput, LoadFailure, Unavailable
-from tensorgate.repository.wanted import Load
+from tensorgate.repository.wanted import VersionSpec
 from tensorgate.util.aio import Tasks
 from tensorgate.util.text import quote
 
 if TYPE_CHECKING:
-    from tensorgate.engine.engine import Service
+    from tensorgate.engine.engine import Engine
 
 T = TypeVar("T")
 
 log = logging.getLogger("tensorgate")
 
-_tickets = itertools.count(1)
+_call_ids = itertools.count(1)
 _KILL_WAIT_S = 2.0
 
 
 class Version:
     description: Description
 
-    def __init__(self, load: Load, service: "Service") -> None:
-        config, settings = load.config, service.settings
-        self.load = load
+    def __init__(self, spec: VersionSpec, engine: "Engine") -> None:
+        config, settings = spec.config, engine.settings
+        self.spec = spec
         self.queue = JobQueue()
         self.streams: dict[int, Stream] = {}
         self.sequences: Sequences | None = None
@@ -60,10 +60,10 @@ class Version:
         self.refusal = ""
         self._max_queue_size = config.max_queue_size or settings.max_queue_size
         self._stuck_after_s = self.timeout_s + settings.stuck_timeout_s
-        self._metrics = service.metrics_for(load.name)
+        self._metrics = engine.metrics_for(spec.name)
         self.statistics = Statistics(self._metrics)
-        self._service = service
-        self._desks = Tasks()
+        self._engine = engine
+        self._children = Tasks()
         self._stream_ended = asyncio.Event()
         self._loop = asyncio.get_running_loop()
         self._finished: deque[tuple[list[Job], list[Outcome], float, float]] = deque()
@@ -71,7 +71,7 @@ class Version:
         self._instances = list(map(self._make_instance, range(config.instances)))
 
     def _make_instance(self, index: int) -> Instance:
-        execution, settings = self.load.config.execution, self._service.settings
+        execution, settings = self.spec.config.execution, self._engine.settings
         if execution == "process":
             return ProcessInstance(self, index, settings.log_level, settings.log_format)
         return (InlineInstance if execution == "inline" else ThreadInstance)(self, index)
@@ -82,7 +82,7 @@ class Version:
                 self.description, *_ = await asyncio.gather(*(x.start() for x in self._instances))
         except TimeoutError:
             raise LoadFailure(
-                f"{self.load.location}: still loading after {self.load_timeout_s:g} s "
+                f"{self.spec.location}: still loading after {self.load_timeout_s:g} s "
                 "(load_timeout_s)"
             ) from None
         self._schedule_for(self.description)
@@ -94,9 +94,9 @@ class Version:
         self.queue.delay_s = description.batching.delay_s
         self.statistics.describe(description)
         if description.sequences:
-            if self._service.settings.workers > 1:
+            if self._engine.settings.workers > 1:
                 raise LoadFailure(
-                    f"{self.load.location}: sequence_batching needs --workers 1, as a sequence's "
+                    f"{self.spec.location}: sequence_batching needs --workers 1, as a sequence's "
                     "requests may arrive at any worker; use more instances instead"
                 )
             self.sequences = Sequences(description.sequences, len(self._instances))
@@ -119,9 +119,9 @@ class Version:
             instance.abort()
         for job in self.queue.take_all():
             _resolve(job, None)
-        if self.load.config.execution == "process":
+        if self.spec.config.execution == "process":
             await self._instances_stopped(_KILL_WAIT_S)
-        await self._desks.cancel()
+        await self._children.cancel()
 
     async def _end_streams(self, patience_s: float) -> None:
         with contextlib.suppress(TimeoutError):
@@ -130,7 +130,7 @@ class Version:
                     self._stream_ended.clear()
                     await self._stream_ended.wait()
         for stream in list(self.streams.values()):
-            stream.end(Unavailable(f"model {quote(self.load.name)} was unloaded"))
+            stream.end(Unavailable(f"model {quote(self.spec.name)} was unloaded"))
 
     async def _instances_stopped(self, patience_s: float) -> None:
         with contextlib.suppress(TimeoutError):
@@ -142,7 +142,7 @@ class Version:
     def _has_overrun(self, instance: Instance) -> bool:
         if (busy_since := instance.busy_since) is None:
             return False
-        return monotonic() - instance.desk.silent_since(busy_since) > self._stuck_after_s
+        return monotonic() - instance.services.silent_since(busy_since) > self._stuck_after_s
 
     def check_room(self) -> None:
         if self.refusal:
@@ -152,7 +152,7 @@ class Version:
             >= self._max_queue_size
         ):
             raise Unavailable(
-                f"model {quote(self.load.name)} has {self._max_queue_size} requests waiting, "
+                f"model {quote(self.spec.name)} has {self._max_queue_size} requests waiting, "
                 "which is its limit (max_queue_size); try again shortly"
             )
 
@@ -160,11 +160,11 @@ class Version:
         """A caller may ask for less time than the model has, but not for more."""
         return min(request.timeout_s, self.timeout_s) if request.timeout_s else self.timeout_s
 
-    def submit(self, request: Request, place: Place | None = None) -> Job:
+    def submit(self, request: Request, place: Slot | None = None) -> Job:
         description = self.description
         rows = row_count(request)
         job = Job(request, self._loop.create_future(), request.deadline, monotonic(), rows)
-        request.ticket = next(_tickets)
+        request.call_id = next(_call_ids)
         if (batching := description.batching).max_rows:
             check_rows(request, rows, batching)
             if 0 < rows < batching.max_rows and not place:
@@ -187,14 +187,14 @@ class Version:
     async def submit_in_sequence(self, request: Request, sequences: Sequences) -> Job:
         """Waits while every slot is taken."""
 
-        def enqueue(place: Place) -> Job:
+        def enqueue(place: Slot) -> Job:
             if self.is_closed:
-                raise Unavailable(f"model {quote(self.load.name)} was replaced; start again")
+                raise Unavailable(f"model {quote(self.spec.name)} was replaced; start again")
             return self.submit(request, place)
 
         if request.sequence is None:
             raise InvalidInput(
-                f"model {quote(self.load.name)} runs sequences: a request needs a v2 parameter "
+                f"model {quote(self.spec.name)} runs sequences: a request needs a v2 parameter "
                 "sequence_id that is not 0, and the first also sequence_start"
             )
         if self.description.batching.max_rows and (rows := row_count(request)) > 1:
@@ -203,14 +203,14 @@ class Version:
 
     def open_stream(self, job: Job, is_bounded: bool) -> Stream:
         """Call this in the same step as `submit`, before the model can respond."""
-        ticket, streams = job.request.ticket, self.description.streams
+        call_id, streams = job.request.call_id, self.description.streams
 
         def forget() -> None:
-            del self.streams[ticket]
+            del self.streams[call_id]
             self.queue.withdraw(job)
             self._stream_ended.set()
 
-        self.streams[ticket] = stream = Stream(job, self.load.version, is_bounded, forget)
+        self.streams[call_id] = stream = Stream(job, self.spec.version, is_bounded, forget)
         job.future.add_done_callback(lambda _: stream.end_with_job(streams))
         return stream
 
@@ -221,7 +221,7 @@ class Version:
             log.error(
                 'a call to model %r has run for %g s and cannot be killed; execution = "process" '
                 "would contain this",
-                *(self.load.name, self._stuck_after_s),
+                *(self.spec.name, self._stuck_after_s),
             )
         self.is_stuck = any(stuck)
         problems = [
@@ -230,7 +230,7 @@ class Version:
         ]
         self.refusal = ""
         if all(problems) and not self.queue.closed:
-            self.refusal = f"model {quote(self.load.name)} is unavailable: {problems[0]}"
+            self.refusal = f"model {quote(self.spec.name)} is unavailable: {problems[0]}"
             for job in self.queue.take_all():
                 _resolve(job, Unavailable(self.refusal))
 
@@ -253,11 +253,13 @@ class Version:
             # Behind the replies, which are scheduled by now.
             self._loop.call_soon(self.statistics.count, jobs, outcomes, started_at, ended_at)
 
-    def open_desk(self, child: socket.socket | None = None) -> Desk:
-        desk = Desk(self, self._service)
+    def open_services(self, child: socket.socket | None = None) -> ModelServices:
+        services = ModelServices(self, self._engine)
         if child:
-            self._loop.call_soon_threadsafe(lambda: self._desks.start(desk.attend(child)))
-        return desk
+            self._loop.call_soon_threadsafe(
+                lambda: self._children.start(services.serve_child(child))
+            )
+        return services
 
     def forget_sequences(self, instance: int) -> None:
         async def forget(sequences: Sequences) -> None:
@@ -275,7 +277,7 @@ class Version:
         self.on_the_loop(count())
 
     def reload_changed_files(self) -> Future[None]:
-        return self.on_the_loop(self._service.control.refresh(self.load.name))
+        return self.on_the_loop(self._engine.control.refresh(self.spec.name))
 
     def on_the_loop(self, work: Coroutine[Any, Any, T]) -> Future[T]:
         try:

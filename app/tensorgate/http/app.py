@@ -15,7 +15,7 @@ from starlette.types import ASGIApp, Lifespan, Receive, Scope, Send
 from tensorgate.api.auth import OPEN_PATHS, Keys, RequireKey
 from tensorgate.api.capture import SampleRequests
 from tensorgate.config.settings import read_settings
-from tensorgate.engine.engine import Service
+from tensorgate.engine.engine import Engine
 from tensorgate.engine.statistics import by_version
 from tensorgate.errors import ConfigError, Fault
 from tensorgate.http import console, docs
@@ -27,7 +27,7 @@ from tensorgate.http.routes.openapi import Routes
 from tensorgate.http.routes.schemas import SCHEMAS
 from tensorgate.http.routes.table import local_path
 from tensorgate.http.shortcut import Shortcut
-from tensorgate.http.wire.fast_path import Express
+from tensorgate.http.wire.fast_path import FastPath
 from tensorgate.lifecycle.controller import Controller
 from tensorgate.repository.scan import Repository
 from tensorgate.telemetry import prometheus
@@ -49,9 +49,9 @@ _COMMAND_ONLY = {
 
 
 class Api(FastAPI):
-    """The routes alone. Serve `with_gateway` around it, or keys and CORS do not hold."""
+    """The routes alone. Serve `with_middleware` around it, or keys and CORS do not hold."""
 
-    def __init__(self, service: Service, lifespan: Lifespan["Api"] | None = None) -> None:
+    def __init__(self, engine: Engine, lifespan: Lifespan["Api"] | None = None) -> None:
         super().__init__(
             title="Tensorgate",
             version=version("tensorgate"),
@@ -63,37 +63,37 @@ class Api(FastAPI):
             # Ours cover the shortcut too; FastAPI's own would count some requests twice.
             telemetry={"tracing": False, "metrics": False, "logs": False},
         )
-        self.service = service
-        self.inference = Inference(service)
-        self._keys = Keys(service.settings)
-        triton.add_routes(self.router, service, self.inference)
-        kserve.add_routes(self.router, service, self.inference, self._keys)
-        tfserving.add_routes(self.router, service, self.inference)
+        self.engine = engine
+        self.inference = Inference(engine)
+        self._keys = Keys(engine.settings)
+        triton.add_routes(self.router, engine, self.inference)
+        kserve.add_routes(self.router, engine, self.inference, self._keys)
+        tfserving.add_routes(self.router, engine, self.inference)
         docs.add_routes(self.router)
-        console.add_routes(self.router, service)
+        console.add_routes(self.router, engine)
         Routes(self.router, "Health").add(
             "GET", ["/metrics"], "Prometheus metrics", reply={"text/plain": {"type": "string"}}
         )(self._metrics)
-        if path := service.settings.tfserving_metrics_path:
+        if path := engine.settings.tfserving_metrics_path:
             self.add_api_route(path, self._metrics, include_in_schema=False)
         self.exception_handler(Fault)(_on_fault)
         self.exception_handler(HTTPException)(_on_unrouted)
         self.exception_handler(Exception)(_on_crash)
 
     async def _metrics(self, request: Request) -> Response:
-        totals = await self.service.totals()
-        if self.service.settings.triton_metrics:
-            totals |= triton_samples(by_version(totals, self.service.table), totals)
+        totals = await self.engine.totals()
+        if self.engine.settings.triton_metrics:
+            totals |= triton_samples(by_version(totals, self.engine.table), totals)
         return Response(prometheus.render(totals), media_type=prometheus.CONTENT_TYPE)
 
-    def with_gateway(self, app: ASGIApp) -> ASGIApp:
+    def with_middleware(self, app: ASGIApp) -> ASGIApp:
         """A layer that is not configured is left out, and costs nothing."""
-        settings = self.service.settings
+        settings = self.engine.settings
         app = Shortcut(app, self.inference)
         if settings.record_requests:
             app = SampleRequests(app, settings)
         if settings.has_api_keys:
-            app = RequireKey(app, self._keys, self.service)
+            app = RequireKey(app, self._keys, self.engine)
         if settings.cors_origins:
             app = CORSMiddleware(
                 app,
@@ -104,12 +104,12 @@ class Api(FastAPI):
             )
         return AccessLog(app) if settings.access_log else app
 
-    def express(self) -> Express | None:
+    def express(self) -> FastPath | None:
         """None if one of the layers has to see every request."""
-        settings, recorder = self.service.settings, self.inference.recorder
-        if settings.access_log or settings.record_requests or recorder.tracer:
+        settings, observer = self.engine.settings, self.inference.observer
+        if settings.access_log or settings.record_requests or observer.tracer:
             return None
-        return Express(self.service, self._keys, recorder)
+        return FastPath(self.engine, self._keys, observer)
 
     def openapi(self) -> dict[str, Any]:
         document = super().openapi()
@@ -145,18 +145,18 @@ async def _on_unrouted(request: Request, error: HTTPException) -> Response:
 class App(Api):
     """What `create_app` returns. It loads its models in its lifespan."""
 
-    def __init__(self, service: Service, repository: Repository) -> None:
-        super().__init__(service, self.lifespan)
+    def __init__(self, engine: Engine, repository: Repository) -> None:
+        super().__init__(engine, self.lifespan)
         self._repository = repository
         self._is_running = False
         # Innermost, so that middleware which the user adds sees every request.
-        self.add_middleware(self.with_gateway)
+        self.add_middleware(self.with_middleware)
 
     @contextlib.asynccontextmanager
     async def lifespan(self, parent: object = None) -> AsyncIterator[None]:
         """Starlette runs no mounted app's lifespan, so a parent app enters this one in its own."""
-        controller = Controller(self.service.settings, self._repository, self.service)
-        self.service.open(controller)
+        controller = Controller(self.engine.settings, self._repository, self.engine)
+        self.engine.open(controller)
         try:
             await controller.start()
             self._is_running = True
@@ -164,7 +164,7 @@ class App(Api):
         finally:
             self._is_running = False
             await controller.close()
-            await self.service.close()
+            await self.engine.close()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "http" and not self._is_running:
@@ -186,4 +186,4 @@ def create_app(path: str | os.PathLike[str] | None = None, **settings: Any) -> A
     for name in settings.keys() & _COMMAND_ONLY:
         raise ConfigError(f"{name} belongs to whichever server runs this app, not to create_app")
     chosen = read_settings(**settings, **({} if path is None else {"path": path}), workers=1)
-    return App(Service(chosen), Repository(chosen))
+    return App(Engine(chosen), Repository(chosen))

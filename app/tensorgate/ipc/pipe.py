@@ -28,7 +28,7 @@ _LOOK_EVERY = struct.pack("ll", 0, 50_000)  # A timeval. Python's own timeouts c
 Deadline: TypeAlias = Callable[[], float]
 
 
-class Channel:
+class TensorPipe:
     """Raises EOFError or OSError if the other side is gone, and TimeoutError past the deadline."""
 
     def __init__(self, connection: socket.socket, is_parent: bool) -> None:

@@ -22,12 +22,12 @@ _SIZE = struct.Struct("=Q")
 _ANSWER = ""
 
 
-class LinkClosed(Unavailable):
+class ConnectionClosed(Unavailable):
     def __init__(self, message: str = "the server is shutting down") -> None:
         super().__init__(message)
 
 
-class Link:
+class RpcConnection:
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._reader, self._writer = reader, writer
         self._numbers = itertools.count(1)
@@ -35,16 +35,16 @@ class Link:
         self._tasks = Tasks()
 
     @classmethod
-    async def over(cls, connection: socket.socket) -> "Link":
+    async def over(cls, connection: socket.socket) -> "RpcConnection":
         return cls(*await asyncio.open_unix_connection(sock=connection))
 
     def notify(self, method: str, *arguments: object) -> None:
         self._send(0, method, arguments)
 
     async def call(self, method: str, *arguments: object) -> Any:
-        """Return the other side's result, or raise its fault or `LinkClosed`."""
+        """Return the other side's result, or raise its fault or `ConnectionClosed`."""
         if self._writer.is_closing():
-            raise LinkClosed
+            raise ConnectionClosed
         number = next(self._numbers)
         self._waiting[number] = asyncio.get_running_loop().create_future()
         self._send(number, method, arguments)
@@ -80,7 +80,7 @@ class Link:
     def close(self) -> None:
         self._writer.close()
         for number in self._waiting:
-            self._resolve(number, LinkClosed())
+            self._resolve(number, ConnectionClosed())
 
     async def _answer(
         self, number: int, method: Callable[..., Awaitable[object] | None], arguments: tuple[object]
@@ -104,8 +104,8 @@ class Link:
             self._writer.write(_framed(number, method, payload))
 
 
-class BlockingLink:
-    """The calling end of a `Link`, for the threads of a process that has no event loop."""
+class BlockingRpcClient:
+    """The calling end of a `RpcConnection`, for the threads of a process that has no event loop."""
 
     def __init__(self, connection: socket.socket) -> None:
         self._socket = connection
@@ -130,7 +130,7 @@ class BlockingLink:
                 future = self._waiting.pop(number)
                 (future.set_exception if isinstance(result, Fault) else future.set_result)(result)
         for future in list(self._waiting.values()):
-            future.set_exception(LinkClosed())
+            future.set_exception(ConnectionClosed())
 
 
 def _framed(number: int, method: str, payload: object) -> bytes:

@@ -9,29 +9,29 @@ from dataclasses import dataclass, field
 
 from tensorgate.config.model_toml import Latest
 from tensorgate.lifecycle.status import State
-from tensorgate.repository.wanted import Load, Wanted
+from tensorgate.repository.wanted import VersionSpec, Wanted
 
 
 @dataclass(frozen=True, slots=True)
 class Actual:
-    states: Mapping[Load, State] = field(default_factory=dict)
+    states: Mapping[VersionSpec, State] = field(default_factory=dict)
     labels: Mapping[str, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True)
 class Plan:
-    load: list[Load]
-    serve: dict[int, Load]
+    load: list[VersionSpec]
+    serve: dict[int, VersionSpec]
     labels: dict[str, int]
-    unload: list[Load]
+    unload: list[VersionSpec]
 
 
 _HELD = (State.LOADING, State.LOADED, State.SERVING)
 
 
 def plan(wanted: Wanted, actual: Actual) -> Plan:
-    held = {load: state for load, state in actual.states.items() if state in _HELD}
-    serving = {load.version: load for load, state in held.items() if state is State.SERVING}
+    held = {spec: state for spec, state in actual.states.items() if state in _HELD}
+    serving = {spec.version: spec for spec, state in held.items() if state is State.SERVING}
     if wanted.problem:
         return Plan(
             [], serving, dict(actual.labels), [x for x in held if x not in serving.values()]
@@ -49,34 +49,36 @@ def plan(wanted: Wanted, actual: Actual) -> Plan:
     kept = set(ready) | set(labels.values()) if len(ready) == len(targets) else set(available)
     serve = {version: available[version] for version in sorted(kept)}
     return Plan(
-        load=[load for load in targets if load not in held],
+        load=[spec for spec in targets if spec not in held],
         serve=serve,
         labels=labels,
-        unload=[load for load in held if load not in targets and load not in serve.values()],
+        unload=[spec for spec in held if spec not in targets and spec not in serve.values()],
     )
 
 
-def _targets(wanted: Wanted, actual: Actual, serving: Mapping[int, Load]) -> list[Load]:
+def _targets(
+    wanted: Wanted, actual: Actual, serving: Mapping[int, VersionSpec]
+) -> list[VersionSpec]:
     """The loads that should end up serving, highest version first."""
     usable = []
-    for load in sorted(wanted.loads, key=lambda load: -load.version):
-        if actual.states.get(load) is not State.FAILED:
-            usable.append(load)
-        elif load.version in serving:
-            usable.append(serving[load.version])
+    for spec in sorted(wanted.specs, key=lambda spec: -spec.version):
+        if actual.states.get(spec) is not State.FAILED:
+            usable.append(spec)
+        elif spec.version in serving:
+            usable.append(serving[spec.version])
     if isinstance(wanted.policy, Latest):
         chosen = usable[: wanted.policy.latest]
     elif isinstance(wanted.policy, list):
-        chosen = [load for load in usable if load.version in wanted.policy]
+        chosen = [spec for spec in usable if spec.version in wanted.policy]
     else:
         chosen = usable
-    if wanted.loads and not chosen:  # Nothing can replace what is serving.
+    if wanted.specs and not chosen:  # Nothing can replace what is serving.
         chosen = list(serving.values())
-    labelled = set(wanted.labels.values()) - {load.version for load in chosen}
-    return chosen + [load for load in usable if load.version in labelled]
+    labelled = set(wanted.labels.values()) - {spec.version for spec in chosen}
+    return chosen + [spec for spec in usable if spec.version in labelled]
 
 
 def absent_versions(wanted: Wanted) -> list[int]:
     """Versions that the policy or a label names, and that have no folder."""
     named = {*wanted.labels.values(), *(wanted.policy if isinstance(wanted.policy, list) else ())}
-    return sorted(named - {load.version for load in wanted.loads})
+    return sorted(named - {spec.version for spec in wanted.specs})

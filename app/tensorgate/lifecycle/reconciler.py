@@ -13,7 +13,7 @@ from tensorgate.errors import LoadFailure
 from tensorgate.lifecycle.plan import Actual, plan
 from tensorgate.lifecycle.status import TRANSITIONS, State
 from tensorgate.lifecycle.view import LoadStatus, ModelView, problems, statuses
-from tensorgate.repository.wanted import Download, Load, Wanted
+from tensorgate.repository.wanted import Download, VersionSpec, Wanted
 from tensorgate.runtimes.faults import as_load_failure
 from tensorgate.telemetry.logs import fields
 from tensorgate.util.aio import Tasks
@@ -28,12 +28,12 @@ _CHANGING = (State.LOADING, State.LOADED)
 class Fleet(Protocol):
     """Whatever holds the models: this process, or all the workers. It acts in the order told."""
 
-    async def load(self, serial: int, load: Load) -> Description:
+    async def load(self, load_id: int, spec: VersionSpec) -> Description:
         """Load and warm up, or raise LoadFailure."""
 
     def publish(self, name: str, view: ModelView) -> None: ...
 
-    async def unload(self, serial: int) -> None:
+    async def unload(self, load_id: int) -> None:
         """Drain and unload; or give up a load that is under way."""
 
     async def settle(self, ready: bool) -> None:
@@ -42,8 +42,8 @@ class Fleet(Protocol):
 
 @dataclass(slots=True)
 class _Record:
-    load: Load
-    serial: int
+    spec: VersionSpec
+    load_id: int
     state: State = State.LOADING
     failure: LoadFailure | None = None
     description: Description | None = None
@@ -57,10 +57,10 @@ class _Record:
 @dataclass(slots=True)
 class _Model:
     wanted: Wanted = field(default_factory=Wanted)
-    records: dict[Load, _Record] = field(default_factory=dict)
+    records: dict[VersionSpec, _Record] = field(default_factory=dict)
     view: ModelView = field(default_factory=ModelView)
-    retried: Counter[Load] = field(default_factory=Counter)
-    failed_downloads: Counter[Load] = field(default_factory=Counter)
+    retried: Counter[VersionSpec] = field(default_factory=Counter)
+    failed_downloads: Counter[VersionSpec] = field(default_factory=Counter)
 
 
 class Reconciler:
@@ -68,7 +68,7 @@ class Reconciler:
         self._fleet = fleet
         self._retries, self._retry_interval_s = retries, retry_interval_s
         self._models: dict[str, _Model] = {}
-        self._serials = itertools.count(1)
+        self._load_ids = itertools.count(1)
         self._tasks = Tasks()
         self._changed = asyncio.Event()
 
@@ -82,24 +82,24 @@ class Reconciler:
         for note in set(wanted.notes) - set(model.wanted.notes):
             log.warning("model %r: %s", name, note)
         model.wanted = wanted
-        model.retried = Counter({load: model.retried[load] for load in wanted.loads})
-        model.failed_downloads = Counter({x: model.failed_downloads[x] for x in wanted.loads})
+        model.retried = Counter({spec: model.retried[spec] for spec in wanted.specs})
+        model.failed_downloads = Counter({x: model.failed_downloads[x] for x in wanted.specs})
         for problem in problems(wanted).values():
             log.error("model %r: %s", name, problem)
-        for load, record in list(model.records.items()):
-            if record.state is State.FAILED and (retry or load not in wanted.loads):
-                del model.records[load]
+        for spec, record in list(model.records.items()):
+            if record.state is State.FAILED and (retry or spec not in wanted.specs):
+                del model.records[spec]
         self._advance(name)
 
     def wanted(self, name: str) -> Wanted:
         return self._models.get(name, _Model()).wanted
 
-    def lose(self, load: Load, failure: LoadFailure) -> None:
+    def lose(self, spec: VersionSpec, failure: LoadFailure) -> None:
         """No worker holds `load` any more, and it cannot be loaded again."""
-        record = self._models[load.name].records.get(load)
+        record = self._models[spec.name].records.get(spec)
         if record and State.FAILED in TRANSITIONS[record.state]:
             self._fail(record, failure)
-            self._advance(load.name)
+            self._advance(spec.name)
 
     async def settled(self, name: str | None = None, unloaded: bool = False) -> None:
         """Wait until the model, or every model, has finished loading (and unloading)."""
@@ -127,7 +127,7 @@ class Reconciler:
         return {
             name: record.description
             for name, model in sorted(self._models.items())
-            for record in sorted(model.records.values(), key=lambda record: record.load.version)
+            for record in sorted(model.records.values(), key=lambda record: record.spec.version)
             if record.state is State.SERVING and record.description
         }
 
@@ -137,26 +137,26 @@ class Reconciler:
     def _advance(self, name: str) -> None:
         model = self._models[name]
         records = model.records
-        states = {load: record.state for load, record in records.items()}
+        states = {spec: record.state for spec, record in records.items()}
         step = plan(model.wanted, Actual(states, model.view.labels))
-        for load in step.load:
-            records.pop(load, None)
-            records[load] = _Record(load, next(self._serials))
-            self._tasks.start(self._load(records[load]))
-        for load in step.serve.values():
-            if records[load].state is State.LOADED:
-                records[load].move(State.SERVING)
-        for load in step.unload:
-            records[load].move(State.UNLOADING)
+        for spec in step.load:
+            records.pop(spec, None)
+            records[spec] = _Record(spec, next(self._load_ids))
+            self._tasks.start(self._load(records[spec]))
+        for spec in step.serve.values():
+            if records[spec].state is State.LOADED:
+                records[spec].move(State.SERVING)
+        for spec in step.unload:
+            records[spec].move(State.UNLOADING)
             # The task first runs after the publish below, so traffic has left by then.
-            self._tasks.start(self._unload(records[load]))
-        retired = [load for load, record in records.items() if record.state is State.RETIRED]
-        for load in retired[:-_REMEMBERED_VERSIONS]:
-            del records[load]
-        serving = {version: records[load].serial for version, load in step.serve.items()}
+            self._tasks.start(self._unload(records[spec]))
+        retired = [spec for spec, record in records.items() if record.state is State.RETIRED]
+        for spec in retired[:-_REMEMBERED_VERSIONS]:
+            del records[spec]
+        serving = {version: records[spec].load_id for version, spec in step.serve.items()}
         has_arrived = bool(serving.items() - model.view.serving.items())
-        loads = [LoadStatus(load.version, x.state, x.failure) for load, x in records.items()]
-        model.view = ModelView(serving, step.labels, statuses(model.wanted, loads))
+        specs = [LoadStatus(spec.version, x.state, x.failure) for spec, x in records.items()]
+        model.view = ModelView(serving, step.labels, statuses(model.wanted, specs))
         self._fleet.publish(name, model.view)
         self._changed.set()
         if has_arrived:  # An ensemble that failed for want of this version may load now.
@@ -165,70 +165,72 @@ class Reconciler:
                     self.want(other, ensemble.wanted, retry=True)
 
     async def _load(self, record: _Record) -> None:
-        load = record.load
-        if load.download and not await self._download(record, load.download):
-            self._advance(load.name)
+        spec = record.spec
+        if spec.download and not await self._download(record, spec.download):
+            self._advance(spec.name)
             return
         started = time.monotonic()
-        for warning in load.triton.warnings if load.triton else ():
-            log.warning("model %r: %s", load.name, warning)
+        for warning in spec.triton.warnings if spec.triton else ():
+            log.warning("model %r: %s", spec.name, warning)
         try:
-            record.description = await self._fleet.load(record.serial, replace(load, download=None))
+            record.description = await self._fleet.load(
+                record.load_id, replace(spec, download=None)
+            )
         except Exception as error:  # Whatever went wrong, the load must not stay LOADING.
             if record.state is State.LOADING:
-                self._fail(record, as_load_failure(error, load.location))
+                self._fail(record, as_load_failure(error, spec.location))
         else:
             if record.state is State.LOADING:
                 record.move(State.LOADED)
                 seconds = time.monotonic() - started
-                log.info("loaded %r version %d in %.2f s", load.name, load.version, seconds)
-        self._advance(load.name)
+                log.info("loaded %r version %d in %.2f s", spec.name, spec.version, seconds)
+        self._advance(spec.name)
 
     async def _download(self, record: _Record, download: Download) -> bool:
         """Whether the files are there, and still wanted."""
         record.downloading = asyncio.current_task()
         try:
             await download.fetch()
-            del self._models[record.load.name].failed_downloads[record.load]
+            del self._models[record.spec.name].failed_downloads[record.spec]
         except Exception as error:
             if record.state is State.LOADING and isinstance(error, OSError):
                 self._fail_for_now(record, LoadFailure(str(error), code="UNAVAILABLE"))
             elif record.state is State.LOADING:
-                self._fail(record, as_load_failure(error, record.load.location))
+                self._fail(record, as_load_failure(error, record.spec.location))
         finally:
             record.downloading = None
         return record.state is State.LOADING
 
     def _fail(self, record: _Record, failure: LoadFailure) -> None:
         self._mark_failed(record, failure, logging.ERROR)
-        if self._models[record.load.name].retried[record.load] < self._retries:
+        if self._models[record.spec.name].retried[record.spec] < self._retries:
             self._tasks.start(self._retry(record))
 
     def _fail_for_now(self, record: _Record, failure: LoadFailure) -> None:
         """The store or the disk is at fault, not the files, so there is no limit to the tries."""
-        failures = self._models[record.load.name].failed_downloads
+        failures = self._models[record.spec.name].failed_downloads
         self._mark_failed(
-            record, failure, logging.DEBUG if failures[record.load] else logging.ERROR
+            record, failure, logging.DEBUG if failures[record.spec] else logging.ERROR
         )
-        pause_s = min(2 ** failures[record.load], _LONGEST_DOWNLOAD_PAUSE_S)
-        failures[record.load] += 1
+        pause_s = min(2 ** failures[record.spec], _LONGEST_DOWNLOAD_PAUSE_S)
+        failures[record.spec] += 1
         self._tasks.start(self._download_again(record, pause_s))
 
     def _mark_failed(self, record: _Record, failure: LoadFailure, level: int) -> None:
         record.move(State.FAILED)
-        load = record.load
-        record.failure = load.download.shown(failure) if load.download else failure
+        spec = record.spec
+        record.failure = spec.download.shown(failure) if spec.download else failure
         kept = "; what was serving stays" if self._is_served_without(record) else ""
         log.log(
             level,
             "could not load %r version %d: %s%s",
-            *(load.name, load.version, record.failure, kept),
+            *(spec.name, spec.version, record.failure, kept),
             extra=fields(trace=failure.trace),
         )
         self._tasks.start(self._discard(record))
 
     def _is_served_without(self, record: _Record) -> bool:
-        return bool(set(self._models[record.load.name].view.serving.values()) - {record.serial})
+        return bool(set(self._models[record.spec.name].view.serving.values()) - {record.load_id})
 
     async def _retry(self, record: _Record) -> None:
         await asyncio.sleep(self._retry_interval_s)
@@ -237,28 +239,28 @@ class Reconciler:
     async def _download_again(self, record: _Record, pause_s: float) -> None:
         await asyncio.sleep(pause_s)
         # Or it would end the download of the lower version that stands in for it.
-        await self.settled(record.load.name)
+        await self.settled(record.spec.name)
         self._try_again(record, counts=False)
 
     def _try_again(self, record: _Record, counts: bool) -> None:
-        model = self._models[record.load.name]
-        if model.records.get(record.load) is record:
-            model.retried[record.load] += counts
-            del model.records[record.load]
-            self._advance(record.load.name)
+        model = self._models[record.spec.name]
+        if model.records.get(record.spec) is record:
+            model.retried[record.spec] += counts
+            del model.records[record.spec]
+            self._advance(record.spec.name)
 
     async def _discard(self, record: _Record) -> None:
         if record.downloading:
             record.downloading.cancel()
-        await self._fleet.unload(record.serial)
-        if record.load.download:
-            await record.load.download.release()
+        await self._fleet.unload(record.load_id)
+        if record.spec.download:
+            await record.spec.download.release()
 
     async def _unload(self, record: _Record) -> None:
         await self._discard(record)
         record.move(State.RETIRED)
         record.description = None
-        name, version = record.load.name, record.load.version
+        name, version = record.spec.name, record.spec.version
         older = "the old copy of " if version in self._models[name].view.serving else ""
         log.info("unloaded %s%r version %d", older, name, version)
-        self._advance(record.load.name)
+        self._advance(record.spec.name)

@@ -45,14 +45,14 @@ def problems(wanted: Wanted) -> dict[int | None, str]:
     }
 
 
-def statuses(wanted: Wanted, loads: Iterable[LoadStatus]) -> tuple[VersionStatus, ...]:
+def statuses(wanted: Wanted, specs: Iterable[LoadStatus]) -> tuple[VersionStatus, ...]:
     """One row for each version, though it may have several loads."""
     states: dict[int, State] = {}
     failures: dict[int, LoadFailure] = {}
-    for load in sorted(loads, key=lambda x: _SHOWN_FIRST.index(x.state)):
-        states.setdefault(load.version, load.state)
-        if load.failure:
-            failures[load.version] = load.failure
+    for spec in sorted(specs, key=lambda x: _SHOWN_FIRST.index(x.state)):
+        states.setdefault(spec.version, spec.state)
+        if spec.failure:
+            failures[spec.version] = spec.failure
     for version, problem in problems(wanted).items():
         live = [number for number, state in states.items() if state not in _ENDED]
         for number in [version] if version is not None else live or [max(states, default=1)]:

@@ -12,15 +12,15 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tensorgate.config.settings import read_settings
 from tensorgate.contract import Description
-from tensorgate.engine.engine import Service
+from tensorgate.engine.engine import Engine
 from tensorgate.errors import LoadFailure, Unsupported
 from tensorgate.http.app import App
 from tensorgate.http.request_id import HEADER as REQUEST_ID_HEADER
 from tensorgate.lifecycle.controller import Control
 from tensorgate.repository.scan import Repository
-from tensorgate.repository.wanted import Load
+from tensorgate.repository.wanted import VersionSpec
 from tensorgate.telemetry import logs
-from tensorgate.telemetry.metrics import Samples
+from tensorgate.telemetry.metrics import MetricValues
 from tensorgate.util.text import counted
 
 log = logging.getLogger("tensorgate")
@@ -39,7 +39,7 @@ class Replica:
             settings = settings.model_copy(update={"threads": max(1, int(cpus))})
         logs.configure(settings.log_level, settings.log_format)
         log.info("this replica has %s", counted(settings.threads_per_worker, "native thread"))
-        self._app = App(_ReplicaService(settings), Repository(settings))
+        self._app = App(_ReplicaEngine(settings), Repository(settings))
         await self._running.enter_async_context(self._app.lifespan())
 
     async def __call__(self, request: Request) -> Response:
@@ -47,7 +47,7 @@ class Replica:
 
     async def check_health(self) -> None:
         """Async, so that a blocked event loop fails it too, by Ray's timeout."""
-        if self._app.service.is_stuck:
+        if self._app.engine.is_stuck:
             raise RuntimeError("a model's thread is stuck; the replica's log names the model")
 
     async def __del__(self) -> None:
@@ -71,19 +71,19 @@ class _HandOver(Response):
         await self._app(scope, receive, send_without_id)
 
 
-class _ReplicaService(Service):
+class _ReplicaEngine(Engine):
     """Refuses whatever would leave one replica in another state than the rest."""
 
     def open(
-        self, control: Control, totals: Callable[[], Awaitable[Samples]] | None = None
+        self, control: Control, totals: Callable[[], Awaitable[MetricValues]] | None = None
     ) -> None:
         super().open(_WithoutLoadApi(control), totals)
 
-    async def load(self, serial: int, load: Load) -> Description:
-        description = await super().load(serial, load)
+    async def load(self, load_id: int, spec: VersionSpec) -> Description:
+        description = await super().load(load_id, spec)
         if description.sequences:
             raise LoadFailure(
-                f"{load.location}: sequence_batching is not supported under Ray Serve, as a "
+                f"{spec.location}: sequence_batching is not supported under Ray Serve, as a "
                 "sequence's requests may arrive at any replica; run it with tensorgate serve"
             )
         return description

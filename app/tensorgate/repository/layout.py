@@ -6,7 +6,7 @@ from pathlib import Path
 
 from tensorgate.errors import ConfigError, LoadFailure
 from tensorgate.repository.fingerprint import CONFIG_FILE, entries
-from tensorgate.repository.wanted import Load
+from tensorgate.repository.wanted import VersionSpec
 from tensorgate.runtimes.registry import (
     FILE_NAMES,
     freely_named,
@@ -128,13 +128,13 @@ def overlooked(folder: Path) -> Iterator[str]:
             yield f"{entry.path} is ignored; name that version's folder {number[1]}"
 
 
-def file_to_load(load: Load) -> Path:
-    folder = load.location
+def file_to_load(spec: VersionSpec) -> Path:
+    folder = spec.location
     if not folder.is_dir():
         return folder
-    if load.triton and load.triton.backend == "ensemble":
+    if spec.triton and spec.triton.backend == "ensemble":
         return model_folder(folder) / triton_config.CONFIG_FILE
-    name = load.triton.config["default_model_filename"] if load.triton else None
+    name = spec.triton.config["default_model_filename"] if spec.triton else None
     file = model_file(folder) if name is None else folder / name
     if file and file.is_dir():  # Triton's place for a graph whose weights are beside it.
         file /= "model.onnx"

@@ -7,11 +7,11 @@ from tensorgate.config.settings import Settings
 from tensorgate.repository.wanted import Wanted
 
 
-class Place(Protocol):
-    def look(self) -> Path:
+class Location(Protocol):
+    def refresh(self) -> Path:
         """A local path that is laid out as the place is now. It may not exist. Raises OSError."""
 
-    def adopt(self, wanted: Wanted) -> Wanted:
+    def resolve(self, wanted: Wanted) -> Wanted:
         """Turn what was read below that path into something that can be loaded."""
 
     def shown(self, text: object) -> str:
@@ -21,16 +21,16 @@ class Place(Protocol):
         """What to call a lone model, given the name that its folder or file suggests."""
 
 
-class LocalPlace:
+class LocalLocation:
     def __init__(self, path: Path) -> None:
         self._path = path.expanduser().absolute()  # Links stay, so that swapping one is seen.
         if self._path.name == "saved_model.pb":  # It is nothing without the files around it.
             self._path = self._path.parent
 
-    def look(self) -> Path:
+    def refresh(self) -> Path:
         return self._path
 
-    def adopt(self, wanted: Wanted) -> Wanted:
+    def resolve(self, wanted: Wanted) -> Wanted:
         return wanted
 
     def shown(self, text: object) -> str:
@@ -40,10 +40,10 @@ class LocalPlace:
         return usual
 
 
-def open_place(location: Path | str, settings: Settings) -> Place:
+def open_location(location: Path | str, settings: Settings) -> Location:
     """A string is a URL. This asks nothing of the network, so the port can open first."""
     if isinstance(location, Path):
-        return LocalPlace(location)
-    from tensorgate.repository.remote.location import RemotePlace
+        return LocalLocation(location)
+    from tensorgate.repository.remote.location import RemoteLocation
 
-    return RemotePlace(location, settings)
+    return RemoteLocation(location, settings)

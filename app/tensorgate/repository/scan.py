@@ -20,8 +20,8 @@ from tensorgate.repository.layout import (
     version_locations,
     why_no_model,
 )
-from tensorgate.repository.location import Place, open_place
-from tensorgate.repository.wanted import Load, Wanted
+from tensorgate.repository.location import Location, open_location
+from tensorgate.repository.wanted import VersionSpec, Wanted
 from tensorgate.runtimes.registry import FILE_NAMES, format_of
 from tensorgate.runtimes.triton import config as triton_config
 from tensorgate.util.text import listing
@@ -41,15 +41,15 @@ class Source(Protocol):
 class ModelFolders:
     """Lists a repository, and warns once of each folder that it passes over."""
 
-    def __init__(self, place: Place) -> None:
-        self._shown = place.shown
+    def __init__(self, place: Location) -> None:
+        self._display = place.shown
         self._ignored: set[str] = set()
         self._was_bare = False
 
     def list(self, path: Path) -> list[Path]:
         if not path.is_dir():
             fault = "is not a folder" if path.exists() else "does not exist"
-            raise ConfigError(f"{self._shown(path)} {fault}")
+            raise ConfigError(f"{self._display(path)} {fault}")
         folders = [Path(entry.path) for entry in entries(path) if entry.is_dir()]
         # A name that is not text could not be written in a URL, a reply or a metric.
         models = [x for x in folders if x.name.isprintable() and holds_a_model(x)]
@@ -65,7 +65,7 @@ class ModelFolders:
         return models
 
     def _warn(self, message: str, folder: Path, *more: str) -> None:
-        log.warning(message, self._shown(folder), *more, extra={"folder": folder})
+        log.warning(message, self._display(folder), *more, extra={"folder": folder})
 
 
 class Repository:
@@ -76,20 +76,20 @@ class Repository:
             raise ConfigError(
                 "give either a PATH (a repository, a model's folder or a model file) or --demo"
             )
-        self._place = open_place(settings.path or _DEMO, settings)
+        self._location = open_location(settings.path or _DEMO, settings)
         self._name = settings.model_name
         self._name_is_optional = settings.kserve_status  # KServe names even a repository.
-        self._folders = ModelFolders(self._place)
+        self._folders = ModelFolders(self._location)
         if isinstance(settings.path, Path):  # A store is not asked until the port is open.
-            self._look()
+            self._refresh()
 
     def scan(self) -> dict[str, Wanted]:
-        folders = self._models_at(self._look())
-        return {name: self._place.adopt(read_model(name, x)) for name, x in folders.items()}
+        folders = self._models_at(self._refresh())
+        return {name: self._location.resolve(read_model(name, x)) for name, x in folders.items()}
 
-    def _look(self) -> Path:
-        path = self._place.look()
-        shown = self._place.shown(path)
+    def _refresh(self) -> Path:
+        path = self._location.refresh()
+        shown = self._location.shown(path)
         if not path.exists():
             raise ConfigError(f"{shown} does not exist")
         if path.is_file() and format_of(path) is None:
@@ -98,11 +98,11 @@ class Repository:
 
     def _models_at(self, path: Path) -> dict[str, Path]:
         if path.is_file() or is_one_model(path):
-            return {self._name or self._place.model_name(_default_name(path)): path}
+            return {self._name or self._location.model_name(_default_name(path)): path}
         models = self._folders.list(path)
         name = self._name if len(models) <= 1 else None
         if name != self._name and not self._name_is_optional:
-            shown = self._place.shown(path)
+            shown = self._location.shown(path)
             raise ConfigError(f"--model-name needs one model, but {shown} holds {len(models)}")
         return {name or folder.name: folder for folder in models}
 
@@ -135,15 +135,15 @@ def _read_model(name: str, path: Path, overrides: Mapping[str, Any], as_triton: 
     config_file = file_named(CONFIG_FILE, folder)
     own = read_model_config(config_file) if config_file else ModelConfig()
     stated = {key: getattr(own, key) for key in own.model_fields_set} | dict(overrides)
-    config, loads = own.model_copy(update=stated), []
+    config, specs = own.model_copy(update=stated), []
     for version, location in sorted(version_locations(path).items()):
         triton = _triton_model(name, folder, location, as_triton)
         config = own.model_copy(update=(triton.overrides() if triton else {}) | stated)
         # Moving a label or changing the policy is no reason to load a version again.
         running = config.model_copy(update={"versions": "all", "labels": {}})
-        loads.append(Load(name, version, location, fingerprint(location), running, triton))
+        specs.append(VersionSpec(name, version, location, fingerprint(location), running, triton))
     notes = tuple(overlooked(path)) if path.is_dir() else ()
-    return Wanted(tuple(loads), config.versions, config.labels, notes=notes)
+    return Wanted(tuple(specs), config.versions, config.labels, notes=notes)
 
 
 def _triton_model(

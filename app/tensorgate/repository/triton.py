@@ -5,7 +5,7 @@ from pathlib import Path
 
 from tensorgate.config.settings import Settings
 from tensorgate.errors import ConfigError
-from tensorgate.repository.location import Place, open_place
+from tensorgate.repository.location import Location, open_location
 from tensorgate.repository.scan import ModelFolders, read_model
 from tensorgate.repository.wanted import Wanted
 
@@ -20,20 +20,20 @@ class TritonRepositories:
         unique = dict.fromkeys(
             x.expanduser().absolute() if isinstance(x, Path) else x.rstrip("/") for x in locations
         )
-        places = [open_place(location, settings) for location in unique]
+        places = [open_location(location, settings) for location in unique]
         self._repositories = [(place, ModelFolders(place)) for place in places]
 
     def scan(self) -> dict[str, Wanted]:
-        found: dict[str, list[tuple[Place, Path]]] = {}
+        found: dict[str, list[tuple[Location, Path]]] = {}
         for place, folders in self._repositories:
-            for folder in folders.list(place.look()):
+            for folder in folders.list(place.refresh()):
                 found.setdefault(folder.name, []).append((place, folder))
         return {name: _read(name, rivals) for name, rivals in found.items()}
 
 
-def _read(name: str, rivals: list[tuple[Place, Path]]) -> Wanted:
+def _read(name: str, rivals: list[tuple[Location, Path]]) -> Wanted:
     if len(rivals) > 1:
         shown = " and ".join(place.shown(folder) for place, folder in rivals)
         return Wanted(problem=f"{shown} have the same name")
     place, folder = rivals[0]
-    return place.adopt(read_model(name, folder, as_triton=True))
+    return place.resolve(read_model(name, folder, as_triton=True))

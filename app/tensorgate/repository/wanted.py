@@ -23,7 +23,7 @@ class Download(Protocol):
 
 
 @dataclass(frozen=True, slots=True)
-class Load:
+class VersionSpec:
     """One version's files as they were at one moment, and the settings to run them with."""
 
     name: str
@@ -46,7 +46,7 @@ class Load:
 class Wanted:
     """One model as its files describe it. With a `problem`, they could not be understood."""
 
-    loads: tuple[Load, ...] = ()
+    specs: tuple[VersionSpec, ...] = ()
     policy: Latest | str | list[int] = field(default_factory=lambda: Latest(latest=1))
     labels: Mapping[str, int] = field(default_factory=dict)
     problem: str = ""
@@ -59,4 +59,4 @@ class Wanted:
     @property
     def steps(self) -> set[str]:
         """The models that this one is made of, if it is an ensemble."""
-        return {name for load in self.loads if load.triton for name in load.triton.steps}
+        return {name for spec in self.specs if spec.triton for name in spec.triton.steps}

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tensorgate.config.model_toml import ModelConfig
 from tensorgate.contract import Description, Outcome, Request, Tensors
-from tensorgate.runtimes.server_client import Backchannel
+from tensorgate.runtimes.server_client import ServerClient
 from tensorgate.runtimes.triton.config import TritonModel
 
 
@@ -19,7 +19,7 @@ class ModelSource:
     model_folder: Path
     config: ModelConfig
     triton: TritonModel | None
-    server: Backchannel
+    server: ServerClient
     instance: int
     """Which of the version's instances this is, from 0."""
 

@@ -13,7 +13,7 @@ _lock = threading.Lock()
 
 
 @contextlib.contextmanager
-def turn_to_import() -> Iterator[None]:
+def load_lock() -> Iterator[None]:
     is_held = _lock.acquire(timeout=_PATIENCE_S)
     try:
         yield

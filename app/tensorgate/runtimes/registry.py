@@ -12,7 +12,7 @@ from pathlib import Path
 
 from tensorgate.errors import LoadFailure
 from tensorgate.runtimes.base import ModelSource, Runtime
-from tensorgate.runtimes.load_lock import turn_to_import
+from tensorgate.runtimes.load_lock import load_lock
 from tensorgate.util.text import how_to_install
 
 _PLUG_IN_GROUP = "tensorgate.runtimes"
@@ -169,6 +169,6 @@ def runtime_for(file: Path, triton_backend: str | None) -> Callable[[ModelSource
         raise LoadFailure(
             f"{file} needs {format.library}, which is not installed; {how_to_install(format.extra)}"
         )
-    with turn_to_import() if format.library else contextlib.nullcontext():
+    with load_lock() if format.library else contextlib.nullcontext():
         runtime: type[Runtime] = pkgutil.resolve_name(format.runtime)
     return runtime

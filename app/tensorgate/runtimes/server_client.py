@@ -7,7 +7,7 @@ from typing import Any, Literal, TypeAlias
 
 from tensorgate.errors import ModelFailure
 
-Question: TypeAlias = Literal[
+Method: TypeAlias = Literal[
     "infer",
     "describe",
     "open_stream",
@@ -20,27 +20,27 @@ Question: TypeAlias = Literal[
     "unload_model",
     "measure",
 ]
-"""Each is a method of the server's `Desk`, which says what it takes and gives."""
+"""Each is a method of the server's `ModelServices`, which says what it takes and gives."""
 
 
-class Backchannel:
+class ServerClient:
     def __init__(
-        self, submit: Callable[[Question, tuple[object, ...]], Future[Any]], may_block: bool
+        self, submit: Callable[[Method, tuple[object, ...]], Future[Any]], may_block: bool
     ) -> None:
         self._submit = submit
         self.may_block = may_block
 
-    def ask(self, question: Question, *arguments: object) -> Any:
+    def ask(self, method: Method, *arguments: object) -> Any:
         """Wait for the answer, or raise its fault."""
         if not self.may_block:
             raise ModelFailure(
                 "an inline model would block the server here; make predict async, or use "
                 'execution = "thread"'
             )
-        return self._submit(question, arguments).result()
+        return self._submit(method, arguments).result()
 
-    async def ask_async(self, question: Question, *arguments: object) -> Any:
-        return await asyncio.wrap_future(self._submit(question, arguments))
+    async def ask_async(self, method: Method, *arguments: object) -> Any:
+        return await asyncio.wrap_future(self._submit(method, arguments))
 
-    def tell(self, question: Question, *arguments: object) -> None:
-        self._submit(question, arguments)
+    def tell(self, method: Method, *arguments: object) -> None:
+        self._submit(method, arguments)

@@ -1,4 +1,4 @@
-"""`tensorgate.load`: models in this process, called with arrays, for tests and debugging."""
+"""`tensorgate.spec`: models in this process, called with arrays, for tests and debugging."""
 
 import asyncio
 import os
@@ -10,12 +10,12 @@ from typing import Any, Self, TypeVar
 
 from tensorgate.config.settings import read_settings
 from tensorgate.contract import Address, Request, SequenceStep, Tensors
-from tensorgate.engine.engine import Service
+from tensorgate.engine.engine import Engine
 from tensorgate.engine.stream import Stream
 from tensorgate.errors import Fault, ModelFailure, Unavailable
 from tensorgate.lifecycle.controller import Controller
 from tensorgate.repository.scan import Repository
-from tensorgate.repository.wanted import Load, Wanted
+from tensorgate.repository.wanted import VersionSpec, Wanted
 from tensorgate.tensors.conform import to_tensor
 
 T = TypeVar("T")
@@ -29,15 +29,15 @@ class _InThisProcess(Repository):
 
     def scan(self) -> dict[str, Wanted]:
         return {
-            name: replace(wanted, loads=tuple(map(_without_a_process, wanted.loads)))
+            name: replace(wanted, specs=tuple(map(_without_a_process, wanted.specs)))
             for name, wanted in super().scan().items()
         }
 
 
-def _without_a_process(load: Load) -> Load:
-    if load.config.execution != "process":
-        return load
-    return replace(load, config=load.config.model_copy(update={"execution": "thread"}))
+def _without_a_process(spec: VersionSpec) -> VersionSpec:
+    if spec.config.execution != "process":
+        return spec
+    return replace(spec, config=spec.config.model_copy(update={"execution": "thread"}))
 
 
 class LoadedModels:
@@ -52,8 +52,8 @@ class LoadedModels:
             timeout_s=_TIME_AT_A_BREAKPOINT_S,
             load_timeout_s=_TIME_AT_A_BREAKPOINT_S,
         )
-        self._service = Service(settings)
-        self._controller = Controller(settings, _InThisProcess(settings), self._service)
+        self._engine = Engine(settings)
+        self._controller = Controller(settings, _InThisProcess(settings), self._engine)
         self._streams: set[Stream] = set()
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._run_loop, daemon=True)
@@ -74,7 +74,7 @@ class LoadedModels:
     ) -> Tensors:
         """Return the outputs by name. Raises `InvalidInput` where a server would answer 400."""
         request = self._request(inputs, outputs, parameters)
-        return self._run(self._service.nested_calls.infer(_OUTSIDE, Address(model), request))
+        return self._run(self._engine.nested_calls.infer(_OUTSIDE, Address(model), request))
 
     def stream(
         self,
@@ -86,7 +86,7 @@ class LoadedModels:
     ) -> Iterator[Tensors]:
         """Yield each response of a model that streams."""
         request = self._request(inputs, outputs, parameters)
-        calls = self._service.nested_calls
+        calls = self._engine.nested_calls
         stream = self._run(calls.open_stream(_OUTSIDE, Address(model), request, True))
         self._streams.add(stream)
         try:
@@ -116,14 +116,14 @@ class LoadedModels:
             self._loop.run_forever()
 
     async def _open(self) -> None:
-        self._service.open(self._controller)
+        self._engine.open(self._controller)
         await self._controller.start()
 
     async def _close(self) -> None:
         for stream in list(self._streams):
             stream.end(Unavailable("the models were closed"))
         await self._controller.close()
-        await self._service.close()
+        await self._engine.close()
 
     def _request(
         self,

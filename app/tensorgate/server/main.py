@@ -15,7 +15,7 @@ import uvloop
 from tensorgate.config.settings import Settings
 from tensorgate.contract import Description
 from tensorgate.errors import ConfigError
-from tensorgate.http.wire.server import BACKLOG, Front
+from tensorgate.http.wire.server import BACKLOG, HttpServer
 from tensorgate.lifecycle.controller import Controller
 from tensorgate.repository.scan import Source
 from tensorgate.server.supervisor import Supervisor
@@ -26,7 +26,7 @@ Announce = Callable[[str, Mapping[str, Description], int], None]
 """Takes the URL, the models that are served, and how many versions failed."""
 
 _WORKER_MODULE = "tensorgate.server.worker"
-_LAST_WORDS_S = 5.0
+_EXIT_GRACE_S = 5.0
 
 
 def stop_on_signals() -> asyncio.Event:
@@ -57,14 +57,16 @@ def run_to_the_end(work: Callable[[], Awaitable[None]]) -> None:
 
 def _end_soon(status: int) -> None:
     """Threads that a model left running must not keep the process from ending."""
-    timer = threading.Timer(_LAST_WORDS_S, os._exit, [status])
+    timer = threading.Timer(_EXIT_GRACE_S, os._exit, [status])
     timer.daemon = True
     timer.start()
 
 
 def serve(settings: Settings, source: Source, announce: Announce) -> None:
     """Return after a clean shutdown. Raises ConfigError if the server cannot start."""
-    front = Front(settings)  # With several workers, only to find a wrong setting before they do.
+    front = HttpServer(
+        settings
+    )  # With several workers, only to find a wrong setting before they do.
     listeners = [_listen(settings.host, settings.http_port, "--host and --http-port")]
     if settings.metrics_port is not None:
         metrics_host = settings.metrics_host or settings.host
@@ -85,10 +87,10 @@ def serve(settings: Settings, source: Source, announce: Announce) -> None:
                 controller, start = supervisor.controller, supervisor.start
                 stack.push_async_callback(supervisor.close)
             else:
-                controller = Controller(settings, source, front.service)
+                controller = Controller(settings, source, front.engine)
                 start = controller.start
-                front.service.open(controller)
-                stack.push_async_callback(front.service.close)
+                front.engine.open(controller)
+                stack.push_async_callback(front.engine.close)
                 stack.push_async_callback(controller.close)
                 await stack.enter_async_context(front.serving(listeners))
             if await unless_stopped(start(), stop):

@@ -15,7 +15,7 @@ from time import monotonic
 from tensorgate.config.settings import Settings
 from tensorgate.contract import Description
 from tensorgate.errors import ConfigError, Fault, LoadFailure
-from tensorgate.ipc.rpc import Link, LinkClosed
+from tensorgate.ipc.rpc import ConnectionClosed, RpcConnection
 from tensorgate.ipc.spawn import (
     STEADY_AFTER_S,
     backoff_s,
@@ -28,7 +28,7 @@ from tensorgate.lifecycle.controller import Controller
 from tensorgate.lifecycle.view import ModelView
 from tensorgate.repository.fingerprint import fingerprint
 from tensorgate.repository.scan import Source
-from tensorgate.repository.wanted import Load
+from tensorgate.repository.wanted import VersionSpec
 from tensorgate.runtimes.faults import as_load_failure
 from tensorgate.telemetry import metrics
 from tensorgate.util.aio import Tasks
@@ -45,23 +45,23 @@ _IMPORT_ALLOWANCE_S = 30.0
 @dataclass(eq=False)
 class _Worker:
     process: Popen[bytes]
-    link: Link
+    rpc: RpcConnection
     heard_at: float
     held: set[int] = field(default_factory=set)
-    samples: metrics.Samples = field(default_factory=dict)
+    samples: metrics.MetricValues = field(default_factory=dict)
 
-    def heartbeat(self, samples: metrics.Samples) -> None:
+    def heartbeat(self, samples: metrics.MetricValues) -> None:
         self.heard_at, self.samples = monotonic(), samples
 
-    async def load(self, serial: int, load: Load) -> Description:
-        description: Description = await self.link.call("load", serial, load)
-        self.held.add(serial)
+    async def load(self, load_id: int, spec: VersionSpec) -> Description:
+        description: Description = await self.rpc.call("load", load_id, spec)
+        self.held.add(load_id)
         return description
 
     async def ask(self, method: str, *arguments: object) -> None:
         """For calls that a dead worker has no more need of."""
-        with contextlib.suppress(LinkClosed):
-            await self.link.call(method, *arguments)
+        with contextlib.suppress(ConnectionClosed):
+            await self.rpc.call(method, *arguments)
 
 
 class Supervisor:
@@ -71,18 +71,18 @@ class Supervisor:
         self.controller = Controller(settings, source, self)
         self._settings = settings
         self._listeners = listeners
-        self._board = memory_file()
+        self._shared_counts = memory_file()
         """Where the workers tell each other how many connections they have."""
         self._worker_module = worker_module
         self._workers: set[_Worker] = set()
         self._members: set[_Worker] = set()
-        self._loaded: dict[int, Load] = {}
+        self._loaded: dict[int, VersionSpec] = {}
         self._loading: set[int] = set()
         self._views: dict[str, ModelView] = {}
         self._is_ready = False
         self._is_closing = False
         self._restarts = 0
-        self._departed: metrics.Samples = {}
+        self._departed: metrics.MetricValues = {}
         self._joined = asyncio.Event()
         self._tasks = Tasks()
 
@@ -107,23 +107,23 @@ class Supervisor:
         while self._workers and monotonic() < deadline:  # noqa: ASYNC110
             await asyncio.sleep(_LOOK_EVERY_S)
         await self._tasks.cancel()
-        self._board.close()
+        self._shared_counts.close()
 
-    async def load(self, serial: int, load: Load) -> Description:
-        self._loading.add(serial)
+    async def load(self, load_id: int, spec: VersionSpec) -> Description:
+        self._loading.add(load_id)
         description = None
-        while serial in self._loading:
-            lacking = [worker for worker in self._members if serial not in worker.held]
+        while load_id in self._loading:
+            lacking = [worker for worker in self._members if load_id not in worker.held]
             if lacking:
-                description = await _load_in_all(lacking, serial, load) or description
+                description = await _load_in_all(lacking, load_id, spec) or description
                 if description is None:
                     raise LoadFailure(
-                        f"{load.location}: every worker died while loading it; "
+                        f"{spec.location}: every worker died while loading it; "
                         'execution = "process" would contain that'
                     )
             elif description:
-                self._loading.remove(serial)
-                self._loaded[serial] = load
+                self._loading.remove(load_id)
+                self._loaded[load_id] = spec
                 return description
             else:
                 self._joined.clear()
@@ -133,20 +133,20 @@ class Supervisor:
     def publish(self, name: str, view: ModelView) -> None:
         self._views[name] = view
         for worker in self._workers:
-            worker.link.notify("publish", name, view)
+            worker.rpc.notify("publish", name, view)
 
-    async def unload(self, serial: int) -> None:
-        self._loading.discard(serial)
-        self._loaded.pop(serial, None)
-        await asyncio.gather(*(worker.ask("unload", serial) for worker in self._workers))
+    async def unload(self, load_id: int) -> None:
+        self._loading.discard(load_id)
+        self._loaded.pop(load_id, None)
+        await asyncio.gather(*(worker.ask("unload", load_id) for worker in self._workers))
         for worker in self._workers:
-            worker.held.discard(serial)
+            worker.held.discard(load_id)
 
     async def settle(self, ready: bool) -> None:
         self._is_ready |= ready
         await asyncio.gather(*(worker.ask("settle", ready) for worker in self._members))
 
-    async def totals(self) -> metrics.Samples:
+    async def totals(self) -> metrics.MetricValues:
         """A worker that is slow to report is counted as of its last heartbeat."""
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_REPORT_WAIT_S):
@@ -174,11 +174,13 @@ class Supervisor:
     async def _run_a_worker(self, place: int) -> str:
         """Return how it ended."""
         descriptors = [listener.fileno() for listener in self._listeners]
-        process, connection = spawn(self._worker_module, self._board.fileno(), *descriptors)
-        worker = _Worker(process, await Link.over(connection), monotonic() + _IMPORT_ALLOWANCE_S)
-        worker.link.notify("setup", self._settings, place, self._board.fileno(), descriptors)
+        process, connection = spawn(self._worker_module, self._shared_counts.fileno(), *descriptors)
+        worker = _Worker(
+            process, await RpcConnection.over(connection), monotonic() + _IMPORT_ALLOWANCE_S
+        )
+        worker.rpc.notify("setup", self._settings, place, self._shared_counts.fileno(), descriptors)
         for name, view in self._views.items():
-            worker.link.notify("publish", name, view)
+            worker.rpc.notify("publish", name, view)
         self._workers.add(worker)
         tasks = Tasks()
         tasks.start(self._listen_to(worker))
@@ -211,7 +213,7 @@ class Supervisor:
 
     async def _listen_to(self, worker: _Worker) -> None:
         controller = self.controller
-        await worker.link.serve(
+        await worker.rpc.serve(
             {
                 "heartbeat": worker.heartbeat,
                 "load_model": controller.load_model,
@@ -225,46 +227,48 @@ class Supervisor:
         worker.heard_at = monotonic() + _EXIT_ALLOWANCE_S  # It unloads its models in silence.
 
     async def _admit(self, worker: _Worker) -> None:
-        with contextlib.suppress(LinkClosed):
-            await worker.link.call("report")
+        with contextlib.suppress(ConnectionClosed):
+            await worker.rpc.call("report")
             failures = 0
             while missing := self._loaded.keys() - worker.held:
-                await asyncio.gather(*(self._catch_up(worker, serial) for serial in missing))
+                await asyncio.gather(*(self._catch_up(worker, load_id) for load_id in missing))
                 # Only a failure earns a pause, or a run of rollouts would keep the worker out.
                 if (missing & self._loaded.keys()) - worker.held:
                     failures += 1
                     await asyncio.sleep(backoff_s(failures + 1))
             self._members.add(worker)
-            worker.link.notify("settle", self._is_ready)
-            worker.link.notify("accept")
+            worker.rpc.notify("settle", self._is_ready)
+            worker.rpc.notify("accept")
             self._joined.set()
 
-    async def _catch_up(self, worker: _Worker, serial: int) -> None:
-        if (load := self._loaded.get(serial)) is None:
+    async def _catch_up(self, worker: _Worker, load_id: int) -> None:
+        if (spec := self._loaded.get(load_id)) is None:
             return
         try:
-            if await asyncio.to_thread(fingerprint, load.location) != load.fingerprint:
-                self._tasks.start(self.controller.refresh(load.name))
-                raise LoadFailure(f"{load.location}: its files changed after it was loaded")
-            if serial in self._loaded:
-                await worker.load(serial, load)
-        except LinkClosed:
+            if await asyncio.to_thread(fingerprint, spec.location) != spec.fingerprint:
+                self._tasks.start(self.controller.refresh(spec.name))
+                raise LoadFailure(f"{spec.location}: its files changed after it was loaded")
+            if load_id in self._loaded:
+                await worker.load(load_id, spec)
+        except ConnectionClosed:
             raise
         except Fault as fault:
-            failure = as_load_failure(fault, load.location)
-            await worker.ask("unload", serial)
+            failure = as_load_failure(fault, spec.location)
+            await worker.ask("unload", load_id)
             if self._members:
-                log.warning("a new worker waits, as it cannot load %r: %s", load.name, failure)
-            elif serial in self._loaded:
-                self.controller.reconciler.lose(load, failure)
+                log.warning("a new worker waits, as it cannot load %r: %s", spec.name, failure)
+            elif load_id in self._loaded:
+                self.controller.reconciler.lose(spec, failure)
 
 
-async def _load_in_all(workers: list[_Worker], serial: int, load: Load) -> Description | None:
+async def _load_in_all(
+    workers: list[_Worker], load_id: int, spec: VersionSpec
+) -> Description | None:
     """None if all of them died; if only some did, the load is not to blame."""
 
     async def load_in(worker: _Worker) -> Description | None:
-        with contextlib.suppress(LinkClosed):
-            return await worker.load(serial, load)
+        with contextlib.suppress(ConnectionClosed):
+            return await worker.load(load_id, spec)
         return None
 
     return next(filter(None, await asyncio.gather(*map(load_in, workers))), None)

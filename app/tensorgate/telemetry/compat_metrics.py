@@ -2,7 +2,13 @@
 
 from collections.abc import Iterable
 
-from tensorgate.telemetry.metrics import QUEUE_DEPTH, Samples, Series, VersionStatistics, record
+from tensorgate.telemetry.metrics import (
+    QUEUE_DEPTH,
+    MetricValues,
+    Series,
+    VersionStatistics,
+    record,
+)
 
 _TF_BOUNDS = tuple(round(10 * 1.8**power, 3) for power in range(33))
 _TF_REQUESTS = Series(
@@ -47,7 +53,7 @@ _NV_PENDING = Series(
 
 
 def record_tf_request(
-    samples: Samples, model: str, verb: str, status: int, whole_s: float, model_s: float
+    samples: MetricValues, model: str, verb: str, status: int, whole_s: float, model_s: float
 ) -> None:
     record(samples, _TF_REQUESTS, (model, _TF_CODES.get(status, "INVALID_ARGUMENT")), "add", 1)
     if status == 200:
@@ -56,8 +62,8 @@ def record_tf_request(
         record(samples, _TF_MODEL_TIME, (model, verb.title(), "TF1"), "observe", model_s * 1e6)
 
 
-def triton_samples(rows: Iterable[VersionStatistics], totals: Samples) -> Samples:
-    samples: Samples = {}
+def triton_samples(rows: Iterable[VersionStatistics], totals: MetricValues) -> MetricValues:
+    samples: MetricValues = {}
     latest = {}
     for row in rows:
         labels = latest[row.name] = (row.name, str(row.version))

@@ -56,7 +56,7 @@ VERSION_STATE = Series(
     "tensorgate_version_state", "gauge", ("model", "version", "state"), "1 for a version's state."
 )
 
-Samples: TypeAlias = dict[tuple[Series, tuple[str, ...]], list[float]]
+MetricValues: TypeAlias = dict[tuple[Series, tuple[str, ...]], list[float]]
 """Values by series and labels: one number, or a histogram's buckets and then its sum."""
 
 
@@ -92,8 +92,8 @@ class ModelMetrics:
     batch_rows: Histogram = field(default_factory=lambda: Histogram(ROWS))
     restarts: int = 0
 
-    def samples(self, model: str) -> Samples:
-        samples: Samples = {
+    def samples(self, model: str) -> MetricValues:
+        samples: MetricValues = {
             (REQUESTS, (model, protocol, str(status))): [count]
             for (protocol, status), count in self.requests.items()
         }
@@ -114,7 +114,7 @@ class ModelMetrics:
 
 
 def record(
-    samples: Samples, series: Series, labels: tuple[str, ...], change: Change, value: float
+    samples: MetricValues, series: Series, labels: tuple[str, ...], change: Change, value: float
 ) -> None:
     """For series that are not on every request's path."""
     size = len(series.bounds) + 2 if series.kind == "histogram" else 1
@@ -124,8 +124,8 @@ def record(
     values[-1] = value if change == "set" else values[-1] + value
 
 
-def add_up(parts: Iterable[Samples]) -> Samples:
-    total: Samples = {}
+def add_up(parts: Iterable[MetricValues]) -> MetricValues:
+    total: MetricValues = {}
     for part in parts:
         for key, values in part.items():
             total[key] = (
@@ -134,7 +134,7 @@ def add_up(parts: Iterable[Samples]) -> Samples:
     return total
 
 
-def cumulative_only(samples: Samples) -> Samples:
+def cumulative_only(samples: MetricValues) -> MetricValues:
     """What still counts after its worker has gone."""
     return {key: values for key, values in samples.items() if key[0].kind != "gauge"}
 

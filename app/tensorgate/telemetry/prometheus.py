@@ -8,7 +8,7 @@ import math
 from collections.abc import Iterator
 from itertools import accumulate, groupby
 
-from tensorgate.telemetry.metrics import Samples, Series
+from tensorgate.telemetry.metrics import MetricValues, Series
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -16,7 +16,7 @@ _HELP_ESCAPES = str.maketrans({"\\": r"\\", "\n": r"\n"})
 _LABEL_ESCAPES = _HELP_ESCAPES | str.maketrans({'"': r"\""})
 
 
-def render(samples: Samples) -> bytes:
+def render(samples: MetricValues) -> bytes:
     keys = sorted((key for key in samples if key[0].kind != "private"), key=_by_name_and_labels)
     lines = []
     for name, group in groupby(keys, lambda key: key[0].name):

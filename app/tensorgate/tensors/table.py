@@ -13,7 +13,7 @@ import numpy as np
 
 from tensorgate.errors import InvalidInput
 from tensorgate.tensors.datatypes import BY_DTYPE, DATATYPES, Array, Datatype
-from tensorgate.tensors.json.fast import ListBlock, Unsure
+from tensorgate.tensors.json.fast import ListBlock, NeedsSlowPath
 from tensorgate.tensors.json.reader import flatten, read_items
 from tensorgate.tensors.spec import TensorSpec, fits, shape_mismatch
 from tensorgate.util.text import counted, listing, quote, unknown
@@ -93,7 +93,7 @@ class Table:
         if spec.name not in self.untyped and spec.datatype in ("FP64", "BYTES"):
             return read_plainly(value, name, DATATYPES[spec.datatype])
         if type(value) is ListBlock:
-            raise Unsure  # It cannot tell 1 from 1.0.
+            raise NeedsSlowPath  # It cannot tell 1 from 1.0.
         shape, items = flatten(value, name)
         datatype = natural_datatype(items)
         if datatype is _BYTES and spec.name not in self.untyped:

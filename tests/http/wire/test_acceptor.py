@@ -23,7 +23,7 @@ async def spread(held_before, callers, running=2):
             async def adopt(accepted, connections=connections):
                 connections.append(stack.enter_context(accepted))
 
-            board = acceptor.Board(os.dup(memory.fileno()), 2, place)
+            board = acceptor.ConnectionCounts(os.dup(memory.fileno()), 2, place)
             board.post(len(connections))
             if place < running:
                 stack.callback(acceptor.Acceptor(listener.dup(), board, connections, adopt).close)

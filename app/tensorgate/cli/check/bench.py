@@ -11,11 +11,11 @@ from time import monotonic
 
 from tensorgate.config.settings import Settings
 from tensorgate.contract import Address, Description, Outcome, Request
-from tensorgate.engine.engine import Service
+from tensorgate.engine.engine import Engine
 from tensorgate.engine.version import Version
 from tensorgate.errors import DeadlineExceeded, Fault, LoadFailure, NotFound
 from tensorgate.lifecycle.controller import Controller
-from tensorgate.repository.wanted import Load, Wanted
+from tensorgate.repository.wanted import VersionSpec, Wanted
 from tensorgate.util.text import quote, unknown
 
 _MOST_RESPONSES = 16
@@ -23,7 +23,7 @@ _PATIENCE_WITH_A_HANG_S = 0.1
 _A_DAY_S = 86_400
 
 
-class Bench(Service):
+class Bench(Engine):
     """It is its own controller's source, and loads other models only when they are called."""
 
     def __init__(self, settings: Settings, found: dict[str, Wanted]) -> None:
@@ -52,14 +52,14 @@ class Bench(Service):
             await self._controller.close()
             await self.close()
 
-    async def load(self, serial: int, load: Load) -> Description:
-        self._timeouts_s[load.name] = load.config.timeout_s or self.settings.timeout_s
+    async def load(self, load_id: int, spec: VersionSpec) -> Description:
+        self._timeouts_s[spec.name] = spec.config.timeout_s or self.settings.timeout_s
         # `call` keeps the time, as only it knows how much went on loading other models.
-        config = load.config.model_copy(update={"execution": "process", "timeout_s": _A_DAY_S})
+        config = spec.config.model_copy(update={"execution": "process", "timeout_s": _A_DAY_S})
         try:
-            return await super().load(serial, replace(load, config=config))
+            return await super().load(load_id, replace(spec, config=config))
         except LoadFailure as failure:
-            self.traces[Address(load.name, load.version)] = failure.trace
+            self.traces[Address(spec.name, spec.version)] = failure.trace
             raise
         finally:
             self._ended_loads += 1

@@ -13,7 +13,7 @@ from tensorgate.contract import Description, Request, Signature, Tensors
 from tensorgate.engine.instances.runner import warmup_request
 from tensorgate.protocols.samples import sample_inputs
 from tensorgate.repository.layout import model_folder
-from tensorgate.repository.wanted import Load
+from tensorgate.repository.wanted import VersionSpec
 from tensorgate.runtimes.triton.interface import Interface
 from tensorgate.tensors.datatypes import Array, blank, object_array
 
@@ -32,13 +32,13 @@ class Sample(NamedTuple):
     is_made_up: bool
 
 
-def warmups(load: Load, description: Description) -> list[Request]:
+def warmups(spec: VersionSpec, description: Description) -> list[Request]:
     """Those of model.toml and config.pbtxt. A SavedModel's could be read only with TensorFlow."""
-    found = [warmup_request(warmup, description) for warmup in load.config.warmup]
+    found = [warmup_request(warmup, description) for warmup in spec.config.warmup]
     for request in found:
         description.signature(request.signature).check(request)  # This arranges a table.
-    if load.triton and load.triton.backend != "ensemble":
-        triton = Interface(load.triton.config, model_folder(load.location))
+    if spec.triton and spec.triton.backend != "ensemble":
+        triton = Interface(spec.triton.config, model_folder(spec.location))
         found += [request for _, request in islice(triton.warmups(), _MOST_WARMUPS)]
     return found
 

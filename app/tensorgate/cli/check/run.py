@@ -20,7 +20,7 @@ from tensorgate.protocols.base import Body, Decoder
 from tensorgate.protocols.kserve import generate, infer
 from tensorgate.protocols.samples import Example, examples
 from tensorgate.protocols.tfserving import predict
-from tensorgate.repository.wanted import Load, Wanted
+from tensorgate.repository.wanted import VersionSpec, Wanted
 from tensorgate.runtimes.tensorflow.warmup import WARMUP_FILE
 from tensorgate.util.host import available_cpus
 from tensorgate.util.text import counted
@@ -91,15 +91,15 @@ class _VersionCheck:
         self._bench, self._address, self._tolerance = bench, address, tolerance
         self._version_in_url = None if is_default else address.version
         self._version = version = bench.find(address)
-        self._load, self._description = version.load, version.description
-        self._has_unread_warmups = _has_saved_model_warmups(version.load)
+        self._spec, self._description = version.spec, version.description
+        self._has_unread_warmups = _has_saved_model_warmups(version.spec)
 
     async def fill(self, report: VersionReport) -> None:
-        load, description = self._load, self._description
+        spec, description = self._spec, self._description
         report.platform = description.platform
-        warnings = (*(load.triton.warnings if load.triton else ()), *description.unusable.values())
+        warnings = (*(spec.triton.warnings if spec.triton else ()), *description.unusable.values())
         report.findings += [Finding("warning", "load", text) for text in warnings]
-        warmups = inputs.warmups(load, description)
+        warmups = inputs.warmups(spec, description)
         # Loading ran them, and would have failed with them.
         if warmups:
             message = f"it answered {counted(len(warmups), 'warm-up request')} as it loaded"
@@ -134,7 +134,7 @@ class _VersionCheck:
             where = "both dialects" if len(offered) > 1 else "v2"
             report.findings.append(Finding("ok", "request", f"it answered {kind} in {where}"))
             report.curl = self._commands(offered)
-            if len(signature.inputs) == 1 and signature.inputs.keys() & self._load.config.images:
+            if len(signature.inputs) == 1 and signature.inputs.keys() & self._spec.config.images:
                 await self._try_a_photo(report)
             request = replace(requests[0], outputs=tuple(signature.outputs))
             test = BatchTest(
@@ -180,14 +180,14 @@ class _VersionCheck:
         outcome = await self._bench.call(self._address, replace(call.request))
         if isinstance(outcome, Fault):
             raise outcome
-        call.reply(outcome, self._load.name, self._load.version)
+        call.reply(outcome, self._spec.name, self._spec.version)
         return call.request
 
     def _url(self, example: Example) -> str:
         settings = self._bench.settings
         host = f"[{settings.host.strip('[]')}]" if ":" in settings.host else settings.host
         scheme = "https" if settings.tls_cert_file else "http"
-        path = example.path(self._load.name, self._version_in_url)
+        path = example.path(self._spec.name, self._version_in_url)
         return reachable(f"{scheme}://{host}:{settings.http_port}") + path
 
     def _commands(self, offered: dict[str, Example]) -> dict[str, str]:
@@ -202,6 +202,6 @@ def _on_the_wire(example: Example) -> tuple[Decoder, Body]:
     return _DECODERS[example.suffix], Body(json.dumps(example.body).encode())
 
 
-def _has_saved_model_warmups(load: Load) -> bool:
-    are_run = load.config.saved_model.warmup_passes > 0
-    return are_run and (load.location / WARMUP_FILE).is_file()
+def _has_saved_model_warmups(spec: VersionSpec) -> bool:
+    are_run = spec.config.saved_model.warmup_passes > 0
+    return are_run and (spec.location / WARMUP_FILE).is_file()

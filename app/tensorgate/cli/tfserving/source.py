@@ -10,7 +10,7 @@ from tensorgate.cli.tfserving.config_files import ModelEntry, read_models
 from tensorgate.config.settings import Settings
 from tensorgate.errors import ConfigError
 from tensorgate.repository.layout import why_no_model
-from tensorgate.repository.location import Place, open_place
+from tensorgate.repository.location import Location, open_location
 from tensorgate.repository.scan import read_model
 from tensorgate.repository.wanted import Wanted
 
@@ -26,32 +26,32 @@ class BasePaths:
         self._overrides = overrides
         self._settings = settings
         self._had_versions: set[Path | str] = set()
-        self._places: dict[Path | str, Place] = {}
+        self._places: dict[Path | str, Location] = {}
         self._take(models)
 
     def _take(self, models: dict[str, ModelEntry]) -> None:
         self._places = {
-            path: self._places.get(path) or open_place(path, self._settings)
+            path: self._places.get(path) or open_location(path, self._settings)
             for path in {entry.base_path for entry in models.values()}
         }
         self._models = models
 
     def scan(self) -> dict[str, Wanted]:
         return {
-            name: self._places[entry.base_path].adopt(self._read(name, entry))
+            name: self._places[entry.base_path].resolve(self._read(name, entry))
             for name, entry in self._models.items()
         }
 
     def _read(self, name: str, entry: ModelEntry) -> Wanted:
         """Only a path that loses its versions retires the model; a mistyped one must not."""
         try:
-            path = self._places[entry.base_path].look()
+            path = self._places[entry.base_path].refresh()
         except OSError as error:
             return Wanted(problem=f"cannot read its base path {error}")
         if not path.exists():
             return Wanted(problem=f"its base path {path} does not exist", is_awaited=True)
         wanted = read_model(name, path, self._overrides | entry.overrides)
-        if wanted.loads:
+        if wanted.specs:
             self._had_versions.add(entry.base_path)
         elif not wanted.problem and entry.base_path not in self._had_versions:
             return Wanted(problem=f"{path} has no versions: {why_no_model(path)}", is_awaited=True)

@@ -12,11 +12,11 @@ from concurrent.futures import Future
 from typing import Protocol
 
 from tensorgate.contract import Description, Outcome
-from tensorgate.engine.instances.runner import Setup
-from tensorgate.engine.model_services import Desk
+from tensorgate.engine.instances.runner import InstanceSetup
+from tensorgate.engine.model_services import ModelServices
 from tensorgate.engine.queue import Job, JobQueue
 from tensorgate.errors import LoadFailure
-from tensorgate.repository.wanted import Load
+from tensorgate.repository.wanted import VersionSpec
 from tensorgate.telemetry.logs import fields
 
 log = logging.getLogger("tensorgate")
@@ -25,7 +25,7 @@ log = logging.getLogger("tensorgate")
 class Owner(Protocol):
     """The version, as its instances see it. All of this may be used from any thread."""
 
-    load: Load
+    spec: VersionSpec
     queue: JobQueue
     threads: int
     timeout_s: float
@@ -34,7 +34,7 @@ class Owner(Protocol):
 
     def finish(self, jobs: list[Job], outcomes: list[Outcome], started_at: float) -> None: ...
 
-    def open_desk(self, child: socket.socket | None = None) -> Desk:
+    def open_services(self, child: socket.socket | None = None) -> ModelServices:
         """With `child`, the desk answers on that socket."""
 
     def forget_sequences(self, instance: int) -> None:
@@ -48,11 +48,11 @@ class Owner(Protocol):
 
 class Instance(ABC):
     def __init__(self, owner: Owner, index: int) -> None:
-        self.desk = owner.open_desk()
+        self.services = owner.open_services()
         self._owner = owner
         self._index = index
-        self._setup = Setup(
-            owner.load, index, owner.threads, owner.load_timeout_s, owner.refuses_pickles
+        self._setup = InstanceSetup(
+            owner.spec, index, owner.threads, owner.load_timeout_s, owner.refuses_pickles
         )
         self._started: Future[Description] = Future()
         self._stopped: Future[None] = Future()

@@ -9,23 +9,25 @@ from time import monotonic
 from tensorgate.contract import Description, Outcome
 from tensorgate.engine.instances import child_main
 from tensorgate.engine.instances.child_main import pack_request, unpack_outcome
-from tensorgate.engine.instances.runner import Setup
+from tensorgate.engine.instances.runner import InstanceSetup
 from tensorgate.engine.queue import Job
 from tensorgate.errors import LoadFailure
-from tensorgate.ipc.pipe import Channel, Deadline
+from tensorgate.ipc.pipe import Deadline, TensorPipe
 from tensorgate.ipc.spawn import how_it_ended, kill, memory_file, spawn
 
 _TRUSTED_FOR_S = 0.005  # A child that answered this lately is taken to be alive, unasked.
 
 
 class ModelChild:
-    def __init__(self, setup: Setup, backchannel: socket.socket, logging: tuple[str, str]) -> None:
+    def __init__(
+        self, setup: InstanceSetup, client: socket.socket, logging: tuple[str, str]
+    ) -> None:
         with memory_file() as memory:
-            descriptors = backchannel.fileno(), memory.fileno()
-            self._orders = child_main.Orders(setup, *descriptors, *logging)
+            descriptors = client.fileno(), memory.fileno()
+            self._config = child_main.ChildConfig(setup, *descriptors, *logging)
             self.process, connection = spawn(child_main.__name__, *descriptors)
-            self._channel = Channel(connection, is_parent=True)
-            self._channel.share(memory.fileno())
+            self._pipe = TensorPipe(connection, is_parent=True)
+            self._pipe.share(memory.fileno())
         self.born_at = self._heard_at = monotonic()
 
     @property
@@ -34,17 +36,17 @@ class ModelChild:
 
     def load(self, patience_s: float) -> Description | LoadFailure:
         self._wait_at_most(patience_s)
-        self._channel.send(self._orders)
-        answer: Description | LoadFailure = self._channel.receive()
+        self._pipe.send(self._config)
+        answer: Description | LoadFailure = self._pipe.receive()
         return answer
 
     def begin(self, calls: Iterable[list[Job]], deadline: Deadline) -> None:
-        self._channel.deadline = deadline
-        self._channel.send([[pack_request(job.request) for job in jobs] for jobs in calls])
+        self._pipe.deadline = deadline
+        self._pipe.send([[pack_request(job.request) for job in jobs] for jobs in calls])
 
     def next_outcomes(self) -> tuple[list[Outcome], bool]:
         """Those of one call, and whether the child has gone on to the next."""
-        packed, goes_on = self._channel.receive()
+        packed, goes_on = self._pipe.receive()
         self._heard_at = monotonic()
         return list(map(unpack_outcome, packed)), goes_on
 
@@ -52,13 +54,13 @@ class ModelChild:
         """Let the child unload and leave, kill it if it does not, and say how it ended."""
         self._wait_at_most(patience_s)
         with contextlib.suppress(OSError):
-            self._channel.send(None)
+            self._pipe.send(None)
         with contextlib.suppress(subprocess.TimeoutExpired):
             self.process.wait(patience_s)
         kill(self.process)
-        self._channel.close()
+        self._pipe.close()
         return how_it_ended(self.process.wait())
 
     def _wait_at_most(self, seconds: float) -> None:
         due = monotonic() + seconds
-        self._channel.deadline = lambda: due
+        self._pipe.deadline = lambda: due

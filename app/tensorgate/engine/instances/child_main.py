@@ -1,6 +1,6 @@
 """The child of a `process` instance. It holds one model and answers its parent's calls.
 
-The parent sends `Orders`, then lists of calls, then None. The child answers the first with a
+The parent sends `ChildConfig`, then lists of calls, then None. The child answers the first with a
 description or a failure, and each call with its outcomes and whether it goes on to the list's
 next. What the model asks of the server goes over a second socket, so that any of its threads may
 ask at any time.
@@ -22,12 +22,12 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from tensorgate.contract import Outcome, Request, Tensors
-from tensorgate.engine.instances.runner import Driver, LoadedModel, Setup
+from tensorgate.engine.instances.runner import Driver, InstanceSetup, ModelRunner
 from tensorgate.errors import Fault, LoadFailure
-from tensorgate.ipc.pipe import Channel
-from tensorgate.ipc.rpc import BlockingLink
+from tensorgate.ipc.pipe import TensorPipe
+from tensorgate.ipc.rpc import BlockingRpcClient
 from tensorgate.ipc.spawn import adopt
-from tensorgate.runtimes.server_client import Backchannel
+from tensorgate.runtimes.server_client import ServerClient
 from tensorgate.telemetry import logs
 from tensorgate.tensors.datatypes import object_array
 from tensorgate.util.host import reuse_large_buffers
@@ -37,9 +37,9 @@ _LONGEST_LIST_S = 0.02
 
 
 @dataclass(frozen=True, slots=True)
-class Orders:
-    setup: Setup
-    backchannel_fd: int
+class ChildConfig:
+    setup: InstanceSetup
+    services_fd: int
     memory_fd: int
     log_level: str
     log_format: str
@@ -51,39 +51,39 @@ def main(connection: socket.socket) -> None:
     faulthandler.enable()
     reuse_large_buffers()
     gc.freeze()
-    channel = Channel(connection, is_parent=False)
+    pipe = TensorPipe(connection, is_parent=False)
     with contextlib.suppress(EOFError, ConnectionError):
-        orders: Orders = channel.receive()
-        channel.share(orders.memory_fd)
+        orders: ChildConfig = pipe.receive()
+        pipe.share(orders.memory_fd)
         os.close(orders.memory_fd)
         logs.configure(orders.log_level, orders.log_format)
-        server = Backchannel(BlockingLink(adopt(orders.backchannel_fd)).submit, may_block=True)
+        server = ServerClient(BlockingRpcClient(adopt(orders.services_fd)).submit, may_block=True)
         try:
-            _serve(channel, LoadedModel(orders.setup, server))
+            _serve(pipe, ModelRunner(orders.setup, server))
         except LoadFailure as failure:
-            channel.send(failure)
+            pipe.send(failure)
     sys.stdout.flush()
     os._exit(0)  # Threads that the model left running must not hold the process.
 
 
-def _serve(channel: Channel, model: LoadedModel) -> None:
+def _serve(pipe: TensorPipe, model: ModelRunner) -> None:
     driver = Driver(model)
     try:
-        channel.send(driver.run(model.start()))
-        while (calls := channel.receive()) is not None:
-            _answer(calls, channel, model, driver)
+        pipe.send(driver.run(model.start()))
+        while (calls := pipe.receive()) is not None:
+            _answer(calls, pipe, model, driver)
             del calls  # Not to be held while the next one is awaited.
     finally:
         driver.run(model.close())
         driver.close()
 
 
-def _answer(calls: list[list[Any]], channel: Channel, model: LoadedModel, driver: Driver) -> None:
+def _answer(calls: list[list[Any]], pipe: TensorPipe, model: ModelRunner, driver: Driver) -> None:
     due = monotonic() + _LONGEST_LIST_S
     for call in calls:
         outcomes = driver.run(model.run(list(map(unpack_request, call))))
         goes_on = call is not calls[-1] and monotonic() < due
-        channel.send((list(map(pack_outcome, outcomes)), goes_on))
+        pipe.send((list(map(pack_outcome, outcomes)), goes_on))
         if not goes_on:
             return
 

@@ -12,7 +12,7 @@ from time import monotonic
 from typing import Any, TypeVar
 
 from tensorgate.engine.instances.base import Instance
-from tensorgate.engine.instances.runner import Driver, LoadedModel
+from tensorgate.engine.instances.runner import Driver, ModelRunner
 from tensorgate.engine.queue import Job
 from tensorgate.runtimes.faults import as_load_failure
 from tensorgate.util.aio import in_background
@@ -30,9 +30,9 @@ class InlineInstance(Instance):
 
     async def _live(self) -> None:
         owner, failure = self._owner, None
-        server = self.desk.backchannel(may_block=False)
+        server = self.services.client(may_block=False)
         try:
-            model = await in_background(lambda: LoadedModel(self._setup, server))
+            model = await in_background(lambda: ModelRunner(self._setup, server))
             try:
                 self._is_async = model.is_async
                 self._started.set_result(await _where_it_belongs(model, model.start()))
@@ -41,12 +41,12 @@ class InlineInstance(Instance):
             finally:
                 await _where_it_belongs(model, model.close())
         except Exception as error:
-            failure = as_load_failure(error, owner.load.location)
+            failure = as_load_failure(error, owner.spec.location)
             await asyncio.sleep(0)  # The task holds the error, and so the model, until it yields.
         finally:
             self._end(failure)
 
-    async def _serve(self, model: LoadedModel, overlapping: asyncio.TaskGroup) -> None:
+    async def _serve(self, model: ModelRunner, overlapping: asyncio.TaskGroup) -> None:
         woken = asyncio.Event()
         turn_began = monotonic()
         while (taken := self._owner.queue.take(woken.set, self._index)) is not None:
@@ -67,11 +67,11 @@ class InlineInstance(Instance):
                 await asyncio.sleep(0)
                 turn_began = monotonic()
 
-    async def _answer(self, model: LoadedModel, jobs: list[Job]) -> None:
+    async def _answer(self, model: ModelRunner, jobs: list[Job]) -> None:
         started_at = monotonic()
-        self.desk.begin(jobs)
+        self.services.begin(jobs)
         outcomes = await model.run([job.request for job in jobs])
-        self.desk.running = []
+        self.services.running = []
         self._owner.finish(jobs, outcomes, started_at)
 
     def abort(self) -> None:
@@ -84,5 +84,5 @@ def _cancel_with(task: asyncio.Task[None], job: Job) -> None:
     job.future.add_done_callback(lambda future: future.cancelled() and task.cancel())
 
 
-async def _where_it_belongs(model: LoadedModel, work: Coroutine[Any, Any, T]) -> T:
+async def _where_it_belongs(model: ModelRunner, work: Coroutine[Any, Any, T]) -> T:
     return await (work if model.is_async else in_background(lambda: Driver(model).run(work)))

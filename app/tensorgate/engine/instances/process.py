@@ -47,7 +47,7 @@ class ProcessInstance(ThreadInstance):
         try:
             description = self._start_child()
             # Nothing may wait behind a call here while another instance could run it.
-            self._may_send_ahead = self._owner.load.config.instances == 1 and not (
+            self._may_send_ahead = self._owner.spec.config.instances == 1 and not (
                 description.streams or description.sequences
             )
             self._started.set_result(description)
@@ -70,7 +70,7 @@ class ProcessInstance(ThreadInstance):
         owner = self._owner
         try:
             ours, theirs = blocking_pair()
-            self.desk = owner.open_desk(ours)
+            self.services = owner.open_services(ours)
             with theirs:
                 self._child = ModelChild(self._setup, theirs, self._logging)
             if self._aborted:
@@ -80,9 +80,9 @@ class ProcessInstance(ThreadInstance):
             ending = self._end_child(1) or f"could not start ({error})"
             if isinstance(error, TimeoutError):
                 ending = f"did not answer within {owner.load_timeout_s:g} s"
-            raise LoadFailure(f"{owner.load.location}: the model's process {ending}") from None
+            raise LoadFailure(f"{owner.spec.location}: the model's process {ending}") from None
         except Exception as error:  # Such as an answer that cannot be read; a retry may work.
-            answer = as_load_failure(error, owner.load.location)
+            answer = as_load_failure(error, owner.spec.location)
         if not isinstance(answer, Description):
             self._end_child(1)
             raise answer
@@ -106,21 +106,21 @@ class ProcessInstance(ThreadInstance):
 
     def _call(self, child: ModelChild, calls: deque[list[Job]]) -> None:
         """The first of `calls` is always the one that runs. The rest have not begun."""
-        owner, desk, count = self._owner, self.desk, len(calls)
+        owner, services, count = self._owner, self.services, len(calls)
         started_at = began_at = monotonic()
 
         def deadline() -> float:
             """The model's own timeout: a caller's shorter one must not be able to kill it."""
-            return desk.silent_since(started_at) + owner.timeout_s
+            return services.silent_since(started_at) + owner.timeout_s
 
         try:
-            desk.begin(calls[0])
+            services.begin(calls[0])
             child.begin(calls, deadline)
             goes_on = True
             while goes_on:
                 outcomes, goes_on = child.next_outcomes()
                 jobs = calls.popleft()
-                desk.begin(calls[0] if goes_on else [])
+                services.begin(calls[0] if goes_on else [])
                 owner.finish(jobs, outcomes, started_at)
                 self._failures_in_a_row, started_at = 0, monotonic()
             self._call_s = max(started_at - began_at, 1e-6) / (count - len(calls))
@@ -133,7 +133,7 @@ class ProcessInstance(ThreadInstance):
         self, child: ModelChild, calls: deque[list[Job]], error: Exception, started_at: float
     ) -> None:
         """Leaves in `calls` what may run in another child."""
-        owner, name, jobs = self._owner, quote(self._owner.load.name), calls[0]
+        owner, name, jobs = self._owner, quote(self._owner.spec.name), calls[0]
         kind: type[Fault] = ModelFailure
         if isinstance(error, TimeoutError):
             child.process.kill()
@@ -146,12 +146,12 @@ class ProcessInstance(ThreadInstance):
             message = f"no memory for a call to model {name}"
         else:
             message = f"the process of model {name} {self._lose_child()}"
-        self.desk.running = []
+        self.services.running = []
         # A reset, unlike an end of file, means that the child died with the call unread.
         may_run_again = all(not job.was_returned and job.instance is None for job in jobs)
         if isinstance(error, ConnectionError) and may_run_again:
             for job in jobs:
-                job.was_returned, job.desk = True, None
+                job.was_returned, job.services = True, None
         else:
             owner.finish(calls.popleft(), [kind(message) for _ in jobs], started_at)
 
@@ -162,7 +162,7 @@ class ProcessInstance(ThreadInstance):
         observed = self._end_child(1)
         self._failures_in_a_row += 1
         if not self._aborted:
-            log.error("the process of model %r %s", self._owner.load.name, ending or observed)
+            log.error("the process of model %r %s", self._owner.spec.name, ending or observed)
             self._owner.forget_sequences(self._index)
         return observed
 
@@ -176,7 +176,7 @@ class ProcessInstance(ThreadInstance):
             return False
         if self.problem:  # Sequences that began here since must not wait on it for ever.
             owner.forget_sequences(self._index)
-        if (found := fingerprint(owner.load.location)) != owner.load.fingerprint:
+        if (found := fingerprint(owner.spec.location)) != owner.spec.fingerprint:
             self._await_reload(found)
             return True
         try:
@@ -185,7 +185,7 @@ class ProcessInstance(ThreadInstance):
             self._failures_in_a_row += 1
             self.problem = "its process cannot be restarted"
             extra = fields(trace=failure.trace)
-            log.error("could not restart model %r: %s", owner.load.name, failure, extra=extra)
+            log.error("could not restart model %r: %s", owner.spec.name, failure, extra=extra)
         else:
             self.problem = ""
             owner.count_restart()

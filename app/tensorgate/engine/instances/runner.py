@@ -17,11 +17,11 @@ from tensorgate.contract import Batching, Description, Outcome, Request
 from tensorgate.engine.batching import alike, run_merged
 from tensorgate.errors import Fault, InvalidInput, LoadFailure, ModelFailure
 from tensorgate.repository.layout import file_to_load, model_folder
-from tensorgate.repository.wanted import Load
+from tensorgate.repository.wanted import VersionSpec
 from tensorgate.runtimes.base import ModelSource
 from tensorgate.runtimes.faults import as_call_fault, as_load_failure, cause_of, trace_of
 from tensorgate.runtimes.registry import runtime_for
-from tensorgate.runtimes.server_client import Backchannel
+from tensorgate.runtimes.server_client import ServerClient
 from tensorgate.runtimes.transforms.classes import Classes
 from tensorgate.runtimes.transforms.images import ImageInputs
 from tensorgate.telemetry.logs import fields
@@ -35,36 +35,36 @@ log = logging.getLogger("tensorgate")
 
 
 @dataclass(frozen=True, slots=True)
-class Setup:
-    load: Load
+class InstanceSetup:
+    spec: VersionSpec
     instance: int
     threads: int
     load_timeout_s: float
     refuses_pickles: bool
 
 
-class LoadedModel:
-    def __init__(self, setup: Setup, server: Backchannel) -> None:
-        self._load = load = setup.load
-        self._file = load.location
+class ModelRunner:
+    def __init__(self, setup: InstanceSetup, server: ServerClient) -> None:
+        self._spec = spec = setup.spec
+        self._file = spec.location
         self._images: ImageInputs | None = None
         self._classes: Classes | None = None
         self._deadline = monotonic() + setup.load_timeout_s
         try:
-            self._file = file_to_load(load)
+            self._file = file_to_load(spec)
             self._source = source = ModelSource(
-                name=load.name,
-                version=load.version,
+                name=spec.name,
+                version=spec.version,
                 file=self._file,
-                model_folder=model_folder(load.location),
-                config=load.config,
-                triton=load.triton,
+                model_folder=model_folder(spec.location),
+                config=spec.config,
+                triton=spec.triton,
                 server=server,
                 instance=setup.instance,
                 threads=setup.threads,
                 refuses_pickles=setup.refuses_pickles,
             )
-            backend = load.triton.backend if load.triton else None
+            backend = spec.triton.backend if spec.triton else None
             self._runtime = runtime_for(self._file, backend)(source)
         except BaseException as error:
             raise as_load_failure(error, self._file) from None
@@ -74,7 +74,7 @@ class LoadedModel:
         """Finish loading and warm up. Call `close` afterwards, whether or not this fails."""
         try:
             await self._runtime.start()
-            description, config = self._runtime.description, self._load.config
+            description, config = self._runtime.description, self._spec.config
             self._batching = _batching(description, config)
             served = replace(description, batching=self._batching)
             if config.images:
@@ -91,7 +91,7 @@ class LoadedModel:
 
     def _warmups(self) -> Iterator[tuple[str, Request | Warmup]]:
         yield from self._runtime.warmups
-        for number, warmup in enumerate(self._load.config.warmup, 1):
+        for number, warmup in enumerate(self._spec.config.warmup, 1):
             yield f"warm-up request {number}", warmup
 
     async def _warm_up(
@@ -125,26 +125,26 @@ class LoadedModel:
     async def _prepared(self, request: Request) -> Request | Fault:
         try:
             if (images := self._images) and images.are_in(request):
-                if self._load.config.execution == "inline":
+                if self._spec.config.execution == "inline":
                     request = await asyncio.to_thread(images.decoded, request)
                 else:
                     request = images.decoded(request)
         except BaseException as error:
-            return as_call_fault(error, self._load.name)
+            return as_call_fault(error, self._spec.name)
         return self._classes.for_the_model(request) if self._classes else request
 
     def _finished(self, request: Request, outcome: Outcome) -> Outcome:
         try:
             return self._classes.for_the_caller(request, outcome) if self._classes else outcome
         except Exception as error:
-            return as_call_fault(error, self._load.name)
+            return as_call_fault(error, self._spec.name)
 
     async def _run_together(self, requests: Sequence[Request]) -> list[Outcome]:
         if len(requests) == 1:
             return [await self._run_one(requests[0])]
         if self._batching.mode == "merged":
             return await run_merged(requests, self._run_one)
-        name = self._load.name
+        name = self._spec.name
         try:
             outcomes = self._runtime.run_listed(requests)
         except BaseException as error:
@@ -156,22 +156,22 @@ class LoadedModel:
             result = self._runtime.run(request)
             return result if isinstance(result, dict) else await result
         except BaseException as error:  # sys.exit() in a model is only its own failure.
-            return as_call_fault(error, self._load.name)
+            return as_call_fault(error, self._spec.name)
 
     async def close(self) -> None:
         try:
             await self._runtime.close()
         except BaseException as error:
             extra = fields(trace=trace_of(error))
-            log.error("unloading %r raised %s", self._load.name, cause_of(error), extra=extra)
+            log.error("unloading %r raised %s", self._spec.name, cause_of(error), extra=extra)
         del self._runtime
         gc.collect()  # Modules and classes are cycles, which may hold the weights.
 
 
 class Driver:
-    """Runs a `LoadedModel`'s coroutines to their end on the calling thread."""
+    """Runs a `ModelRunner`'s coroutines to their end on the calling thread."""
 
-    def __init__(self, model: LoadedModel) -> None:
+    def __init__(self, model: ModelRunner) -> None:
         self._runner = asyncio.Runner() if model.is_async else None
 
     def run(self, work: Coroutine[Any, Any, T]) -> T:

@@ -7,7 +7,7 @@ import threading
 from time import monotonic
 
 from tensorgate.engine.instances.base import Instance, Owner
-from tensorgate.engine.instances.runner import Driver, LoadedModel
+from tensorgate.engine.instances.runner import Driver, ModelRunner
 from tensorgate.engine.queue import Job
 from tensorgate.runtimes.faults import as_call_fault, as_load_failure
 
@@ -19,7 +19,7 @@ class ThreadInstance(Instance):
 
     def _launch(self) -> None:
         # A daemon, because a stuck call must not keep the process from ending.
-        name = f"model {self._owner.load.name}"
+        name = f"model {self._owner.spec.name}"
         threading.Thread(target=self._live, name=name, daemon=True).start()
 
     def _live(self) -> None:
@@ -27,12 +27,12 @@ class ThreadInstance(Instance):
         try:
             self._serve()
         except BaseException as error:
-            failure = as_load_failure(error, self._owner.load.location)
+            failure = as_load_failure(error, self._owner.spec.location)
         self._owner.queue.leave(self._wake)
         self._end(failure)
 
     def _serve(self) -> None:
-        model = LoadedModel(self._setup, self.desk.backchannel())
+        model = ModelRunner(self._setup, self.services.client())
         driver = Driver(model)
         try:
             self._started.set_result(driver.run(model.start()))
@@ -42,16 +42,16 @@ class ThreadInstance(Instance):
             driver.run(model.close())
             driver.close()
 
-    def _run(self, model: LoadedModel, driver: Driver, jobs: list[Job] | None) -> bool:
+    def _run(self, model: ModelRunner, driver: Driver, jobs: list[Job] | None) -> bool:
         """A function of its own, so that no request is held while the thread waits."""
         if jobs:
             self.busy_since = started_at = monotonic()
-            self.desk.begin(jobs)
+            self.services.begin(jobs)
             try:
                 outcomes = driver.run(model.run([job.request for job in jobs]))
             except BaseException as error:  # An async model can stop its own event loop.
-                outcomes = [as_call_fault(error, self._owner.load.name) for _ in jobs]
-            self.busy_since, self.desk.running = None, []
+                outcomes = [as_call_fault(error, self._owner.spec.name) for _ in jobs]
+            self.busy_since, self.services.running = None, []
             self._owner.finish(jobs, outcomes, started_at)
         return jobs is not None
 

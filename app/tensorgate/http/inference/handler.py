@@ -13,9 +13,9 @@ from typing import Any, TypeVar
 from starlette.types import Receive, Scope, Send
 
 from tensorgate.api.call import Exchange, Exchanges
-from tensorgate.api.observer import Recorder
+from tensorgate.api.observer import RequestObserver
 from tensorgate.contract import Address, Tensors
-from tensorgate.engine.engine import Service
+from tensorgate.engine.engine import Engine
 from tensorgate.engine.queue import Job
 from tensorgate.engine.stream import Stream
 from tensorgate.engine.version import Version
@@ -78,11 +78,11 @@ TF_REGRESS = Dialect("tfserving", "regress", example.decode_regress)
 
 
 class Inference:
-    def __init__(self, service: Service) -> None:
-        self.exchanges = Exchanges(service)
-        self._service = service
-        self._uploads = Uploads(service.settings, self.exchanges)
-        self.recorder = Recorder(service)
+    def __init__(self, engine: Engine) -> None:
+        self.exchanges = Exchanges(engine)
+        self._engine = engine
+        self._uploads = Uploads(engine.settings, self.exchanges)
+        self.observer = RequestObserver(engine)
         # One thread, because parsing a large body takes several times its size in memory.
         self._codec_thread = ThreadPoolExecutor(1, "codec")
 
@@ -103,7 +103,7 @@ class Inference:
             else:
                 version, call = await self._decode(dialect, address, exchange, headers)
             if dialect is V2_GENERATE_STREAM:
-                stream = await self._service.open_stream(address, version, call.request)
+                stream = await self._engine.open_stream(address, version, call.request)
                 events = EventStream(send, identity)
                 status = await self._relay(stream, call, exchange, events, identity)
             else:
@@ -123,11 +123,11 @@ class Inference:
             self.exchanges.close(exchange)
 
         times = exchange.started_at, exchange.uploaded_at, monotonic()
-        recorder, after_the_reply = self.recorder, exchange.loop.call_soon
-        after_the_reply(recorder.record, dialect.protocol, dialect.verb, name, status, times, job)
-        if recorder.tracer:
+        observer, after_the_reply = self.observer, exchange.loop.call_soon
+        after_the_reply(observer.record, dialect.protocol, dialect.verb, name, status, times, job)
+        if observer.tracer:
             facts = (dialect.verb, name, status, times, job, identity, headers)
-            after_the_reply(recorder.trace, *facts)
+            after_the_reply(observer.trace, *facts)
         del job
         if events is None:
             await send_reply(status, reply_headers, parts, identity, send)
@@ -139,17 +139,17 @@ class Inference:
             submitted.job.future.cancel()
             submitted.version.queue.withdraw(submitted.job)
             raise HungUp("the caller left")
-        exchange.awaited, exchange.uploaded_at = submitted.version.load.name, submitted.uploaded_at
+        exchange.awaited, exchange.uploaded_at = submitted.version.spec.name, submitted.uploaded_at
         exchange.allow(submitted.allowed_s, submitted.uploaded_at)
         exchange.held = submitted.size
-        self._service.held_bytes += submitted.size
+        self._engine.held_bytes += submitted.size
         return submitted.version, submitted.call
 
     async def _decode(
         self, dialect: Dialect, address: Address, exchange: Exchange, headers: dict[bytes, bytes]
     ) -> tuple[Version, Call]:
         body = await self._uploads.read(exchange, headers)
-        version = self._service.find(address)
+        version = self._engine.find(address)
         version.check_room()  # Under overload, refuse before paying for the decoding.
         exchange.awaited, exchange.uploaded_at = address.name, monotonic()
         exchange.allow(version.timeout_s, exchange.uploaded_at)
@@ -172,11 +172,11 @@ class Inference:
         if queued and queued.reply:
             return queued.reply, queued.job
         if dialect is V2_GENERATE and version.description.streams:
-            stream = await self._service.open_stream(address, version, call.request)
+            stream = await self._engine.open_stream(address, version, call.request)
             return call.reply(await _only_response(stream), address.name, stream.version), None
         job = queued.job if queued else None
-        version, job, outputs = await self._service.infer(address, version, call.request, job)
-        number = version.load.version
+        version, job, outputs = await self._engine.infer(address, version, call.request, job)
+        number = version.spec.version
         if not is_large(outputs):
             return call.reply(outputs, address.name, number), job
         return await self._off_the_loop(call.reply, outputs, address.name, number), job
@@ -210,7 +210,7 @@ class Inference:
             return 500, str(InternalError())
         if isinstance(error, ModelFailure):
             log.error("%s", str(error), extra=fields(request_id=request, trace=error.trace))
-            if self._service.settings.hide_model_errors:
+            if self._engine.settings.hide_model_errors:
                 return 500, f"model {quote(name)} failed; see request {request} in the log"
         return status_of(error), str(error)
 

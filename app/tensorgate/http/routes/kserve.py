@@ -9,7 +9,7 @@ from fastapi import APIRouter, Request, Response
 from starlette.requests import ClientDisconnect
 
 from tensorgate.api.auth import Keys
-from tensorgate.engine.engine import Service
+from tensorgate.engine.engine import Engine
 from tensorgate.errors import Fault, InvalidInput, TooLarge
 from tensorgate.http.errors import HungUp, UploadTimeout
 from tensorgate.http.inference.handler import V2_INFER, Inference
@@ -38,30 +38,30 @@ _FLOWERS = {
 }
 
 
-def add_routes(router: APIRouter, service: Service, inference: Inference, keys: Keys) -> None:
-    _add_health(Routes(router, "Health"), service)
-    _add_models(Routes(router, "KServe v2"), service, inference)
-    _add_repository(Routes(router, "Repository"), service, keys)
+def add_routes(router: APIRouter, engine: Engine, inference: Inference, keys: Keys) -> None:
+    _add_health(Routes(router, "Health"), engine)
+    _add_models(Routes(router, "KServe v2"), engine, inference)
+    _add_repository(Routes(router, "Repository"), engine, keys)
 
 
-def is_live(service: Service) -> bool:
+def is_live(engine: Engine) -> bool:
     """With several workers a stuck one is replaced, and the server as a whole is fine."""
-    return not service.is_stuck or service.settings.workers > 1
+    return not engine.is_stuck or engine.settings.workers > 1
 
 
-def _add_health(routes: Routes, service: Service) -> None:
+def _add_health(routes: Routes, engine: Engine) -> None:
     @routes.add("GET", ["/v2/health/live"], "Whether the server is alive", reply="Live")
     async def live(request: Request) -> Response:
-        if is_live(service):
+        if is_live(engine):
             return json_response({"live": True})
         return json_response({"live": False, "error": STUCK}, 503)
 
     @routes.add("GET", ["/v2/health/ready"], "Whether it takes traffic", reply="Ready")
     async def ready(request: Request) -> Response:
-        if service.is_ready:
+        if engine.is_ready:
             return json_response({"ready": True})
-        reason = "short of a model" if service.table.is_complete else "loading its models"
-        reason = "shutting down" if service.is_draining else reason
+        reason = "short of a model" if engine.table.is_complete else "loading its models"
+        reason = "shutting down" if engine.is_draining else reason
         return json_response({"ready": False, "error": f"the server is {reason}"}, 503)
 
     paths = [f"{path}/ready" for path in MODEL_PATHS]
@@ -70,15 +70,15 @@ def _add_health(routes: Routes, service: Service) -> None:
     async def model_ready(request: Request) -> Response:
         name = request.path_params["name"]
         with contextlib.suppress(Fault):
-            if service.is_model_ready(address_in(request)):
+            if engine.is_model_ready(address_in(request)):
                 return json_response({"name": name, "ready": True})
         # No reason and no other names, because probes need no key.
         error = f"model {quote(name)} is not ready"
-        status = 400 if name in service.table.views else 404
+        status = 400 if name in engine.table.views else 404
         return json_response({"name": name, "ready": False, "error": error}, status)
 
 
-def _add_models(routes: Routes, service: Service, inference: Inference) -> None:
+def _add_models(routes: Routes, engine: Engine, inference: Inference) -> None:
     @routes.add("GET", ["/v2"], "Server metadata", reply="ServerMetadata")
     async def server_metadata(request: Request) -> Response:
         about = {"name": "tensorgate", "version": version("tensorgate")}
@@ -87,8 +87,8 @@ def _add_models(routes: Routes, service: Service, inference: Inference) -> None:
     @routes.add("GET", MODEL_PATHS, "Model metadata", reply="ModelMetadata")
     async def model_metadata(request: Request) -> Response:
         address = address_in(request)
-        description = service.find(address).description
-        served = service.table.view(address.name).serving
+        description = engine.find(address).description
+        served = engine.table.view(address.name).serving
         versions = [number for number in served if address.version in (None, number)]
         return json_response(v2_metadata.model_metadata(address.name, versions, description))
 
@@ -114,7 +114,7 @@ def _add_models(routes: Routes, service: Service, inference: Inference) -> None:
         return InferenceResponse(inference, V2_INFER, lambda: address_in(request))
 
 
-def _add_repository(routes: Routes, service: Service, keys: Keys) -> None:
+def _add_repository(routes: Routes, engine: Engine, keys: Keys) -> None:
     @routes.add(
         "POST",
         ["/v2/repository/index"],
@@ -124,35 +124,35 @@ def _add_repository(routes: Routes, service: Service, keys: Keys) -> None:
         examples={"All": {}, "Serving": {"ready": True}},
     )
     async def index(request: Request) -> Response:
-        only_ready = member(await _small_body(request, service), "ready", bool)
-        statuses = dict.fromkeys(await service.control.loadable_models(), ()) | {
-            name: view.statuses for name, view in service.table.views.items()
+        only_ready = member(await _small_body(request, engine), "ready", bool)
+        statuses = dict.fromkeys(await engine.control.loadable_models(), ()) | {
+            name: view.statuses for name, view in engine.table.views.items()
         }
         return json_response(v2_metadata.repository_index(statuses, bool(only_ready)))
 
     @routes.add("POST", ["/v2/repository/models/{name}/load"], "Load a model (explicit mode)")
     async def load(request: Request) -> Response:
         keys.check_admin(request.scope)
-        if (await _small_body(request, service)).get("parameters"):
+        if (await _small_body(request, engine)).get("parameters"):
             raise InvalidInput(
                 "a config or files in a load request are not supported; put them in the repository"
             )
-        await service.control.load_model(request.path_params["name"])
+        await engine.control.load_model(request.path_params["name"])
         return Response()
 
     @routes.add("POST", ["/v2/repository/models/{name}/unload"], "Unload a model (explicit mode)")
     async def unload(request: Request) -> Response:
         keys.check_admin(request.scope)
-        parameters = member(await _small_body(request, service), "parameters", dict) or {}
+        parameters = member(await _small_body(request, engine), "parameters", dict) or {}
         with_steps = bool(member(parameters, "unload_dependents", bool))
-        await service.control.unload_model(request.path_params["name"], with_steps)
+        await engine.control.unload_model(request.path_params["name"], with_steps)
         return Response()
 
 
-async def _small_body(request: Request, service: Service) -> dict[str, Any]:
+async def _small_body(request: Request, engine: Engine) -> dict[str, Any]:
     body = b""
     try:
-        async with asyncio.timeout(service.settings.client_timeout_s):
+        async with asyncio.timeout(engine.settings.client_timeout_s):
             async for chunk in request.stream():
                 body += chunk
                 if len(body) > _LARGEST_SMALL_BODY:

@@ -6,7 +6,7 @@ KServe's v1 protocol is the same but for two replies, which `kserve_status` prov
 from fastapi import APIRouter, Request, Response
 
 from tensorgate.contract import Address
-from tensorgate.engine.engine import Service
+from tensorgate.engine.engine import Engine
 from tensorgate.engine.routing import StillLoading
 from tensorgate.errors import InvalidInput
 from tensorgate.http.inference.handler import (
@@ -35,7 +35,7 @@ _PREDICT_EXAMPLES = {
 }
 
 
-def add_routes(router: APIRouter, service: Service, inference: Inference) -> None:
+def add_routes(router: APIRouter, engine: Engine, inference: Inference) -> None:
     routes = Routes(router, "TensorFlow Serving")
 
     def run(dialect: Dialect) -> Endpoint:
@@ -45,8 +45,8 @@ def add_routes(router: APIRouter, service: Service, inference: Inference) -> Non
         return endpoint
 
     def only_model() -> Address:
-        names = service.table.served_names()
-        if not service.table.is_complete:
+        names = engine.table.served_names()
+        if not engine.table.is_complete:
             raise StillLoading
         if len(names) != 1:
             raise InvalidInput(
@@ -56,23 +56,23 @@ def add_routes(router: APIRouter, service: Service, inference: Inference) -> Non
 
     @routes.add("GET", ["/v1/models"], "The models that are served", reply="ModelList")
     async def models(request: Request) -> Response:
-        return json_response({"models": service.table.served_names()})
+        return json_response({"models": engine.table.served_names()})
 
     @routes.add("GET", _MODEL, "The state of each version", reply="ModelStatus")
     async def status(request: Request) -> Response:
         if request.scope["path"].endswith((":predict", ":classify", ":regress")):
             raise InvalidInput("this route takes POST, with a JSON body")
         address = address_in(request)
-        document = tf_metadata.model_status(service.table.statuses(address))
-        if service.settings.kserve_status:
-            document |= {"name": address.name, "ready": service.is_model_ready(address)}
+        document = tf_metadata.model_status(engine.table.statuses(address))
+        if engine.settings.kserve_status:
+            document |= {"name": address.name, "ready": engine.is_model_ready(address)}
         return json_response(document)
 
-    if service.settings.kserve_status:
+    if engine.settings.kserve_status:
 
         @router.get("/", include_in_schema=False)
         async def alive() -> Response:
-            if is_live(service):
+            if is_live(engine):
                 return json_response({"status": "alive"})
             return json_response({"status": "stuck", "error": STUCK}, 503)
 
@@ -80,10 +80,10 @@ def add_routes(router: APIRouter, service: Service, inference: Inference) -> Non
 
     @routes.add("GET", paths, "A model's signatures", reply="SignatureMetadata")
     async def metadata(request: Request) -> Response:
-        version = service.find(address_in(request))
-        load = version.load
+        version = engine.find(address_in(request))
+        spec = version.spec
         return json_response(
-            tf_metadata.model_metadata(load.name, load.version, version.description)
+            tf_metadata.model_metadata(spec.name, spec.version, version.description)
         )
 
     routes.add(

@@ -2,7 +2,7 @@
 
 from fastapi import APIRouter, Request, Response
 
-from tensorgate.engine.engine import Service
+from tensorgate.engine.engine import Engine
 from tensorgate.engine.statistics import by_version
 from tensorgate.errors import InvalidInput
 from tensorgate.http.inference.handler import V2_GENERATE, V2_GENERATE_STREAM, Inference
@@ -21,7 +21,7 @@ _NOT_SUPPORTED = {
 }
 
 
-def add_routes(router: APIRouter, service: Service, inference: Inference) -> None:
+def add_routes(router: APIRouter, engine: Engine, inference: Inference) -> None:
     """Before v2's own, where /v2/models/stats would be taken for a model."""
     routes = Routes(router, "Triton's extensions")
 
@@ -52,18 +52,18 @@ def add_routes(router: APIRouter, service: Service, inference: Inference) -> Non
 
     @routes.add("GET", under_models("config"), "A model's config", reply="TritonConfig")
     async def config(request: Request) -> Response:
-        version = service.find(address_in(request))
-        load = version.load
-        return json_response(metadata.model_config(load.name, version.description, load.config))
+        version = engine.find(address_in(request))
+        spec = version.spec
+        return json_response(metadata.model_config(spec.name, version.description, spec.config))
 
     paths = ["/v2/models/stats", *under_models("stats")]
 
     @routes.add("GET", paths, "Counts since each version was loaded", reply="Statistics")
     async def statistics(request: Request) -> Response:
-        rows = by_version(await service.totals(), service.table)
+        rows = by_version(await engine.totals(), engine.table)
         if request.path_params:
             address = address_in(request)
-            service.find(address)
+            engine.find(address)
             rows = [
                 x for x in rows if x.name == address.name and address.version in (None, x.version)
             ]

@@ -25,7 +25,7 @@ _GIVE_WAY_S = 0.005
 _WARN_EVERY_S = 60.0
 
 
-class Board:
+class ConnectionCounts:
     """For each worker, its number of connections and when it said so."""
 
     def __init__(self, descriptor: int, workers: int, place: int) -> None:
@@ -47,12 +47,12 @@ class Acceptor:
     def __init__(
         self,
         listener: socket.socket,
-        board: Board,
+        counts: ConnectionCounts,
         connections: Sized,
         adopt: Callable[[socket.socket], Awaitable[object]],
     ) -> None:
         self._listener = listener
-        self._board = board
+        self._shared_counts = counts
         self._connections = connections
         self._adopt = adopt
         self._loop = asyncio.get_running_loop()
@@ -76,7 +76,7 @@ class Acceptor:
         self._next_tick = self._loop.call_later(_POST_EVERY_S, self._tick)
 
     def _post(self) -> int:
-        self._board.post(count := len(self._connections) + self._opening)
+        self._shared_counts.post(count := len(self._connections) + self._opening)
         return count
 
     def _on_caller(self) -> None:
@@ -99,7 +99,7 @@ class Acceptor:
         self._tasks.start(self._open(connection))
 
     def _gives_way(self) -> bool:
-        if (others := self._board.fewer_than(self._post())) != self._awaited:
+        if (others := self._shared_counts.fewer_than(self._post())) != self._awaited:
             self._awaited, self._awaited_since = others, monotonic()
         return bool(others) and monotonic() - self._awaited_since < _GIVE_WAY_S
 

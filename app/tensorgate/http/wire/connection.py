@@ -17,7 +17,7 @@ from uvicorn.server import ServerState
 
 from tensorgate.http.errors import error_response
 from tensorgate.http.wire.cycle import Cycle
-from tensorgate.http.wire.fast_path import Express
+from tensorgate.http.wire.fast_path import FastPath
 
 log = logging.getLogger("tensorgate")
 
@@ -35,8 +35,8 @@ class Connection(asyncio.Protocol):
     patience_s: ClassVar[float]
     """How long a client may stall in the middle of a request or a reply."""
 
-    lanes: ClassVar[Mapping[int, Express]]
-    """The express lane of each port that has one."""
+    fast_paths: ClassVar[Mapping[int, FastPath]]
+    """the fast path of each port that has one."""
 
     def __init__(self, config: Config, server_state: ServerState, **_: object) -> None:
         self.server = server_state
@@ -67,7 +67,7 @@ class Connection(asyncio.Protocol):
             "client": (transport.get_extra_info("peername") or _GONE)[:2],
             "root_path": "",
         }
-        self._express = self.lanes.get(self.scope["server"][1])
+        self._fast_path = self.fast_paths.get(self.scope["server"][1])
         self.server.connections.add(self)  # type: ignore[arg-type]
         task = self.loop.create_task(self._answer_in_turn())
         self.server.tasks.add(task)
@@ -79,8 +79,8 @@ class Connection(asyncio.Protocol):
         self._next_look.cancel()
         self._parser = self._arriving = None
         for cycle in self._unanswered:
-            if cycle.trip:
-                cycle.trip.hand_over()
+            if cycle.fast:
+                cycle.fast.hand_over()
             cycle.is_over = True
             cycle.wake()
         self.has_room.set()
@@ -91,8 +91,8 @@ class Connection(asyncio.Protocol):
         if self._unanswered:
             cycle = self._unanswered[0]
             cycle.keep_alive = False
-            if cycle.trip:  # The lane can neither close a connection nor be interrupted.
-                cycle.trip.hand_over()
+            if cycle.fast:  # The fast path can neither close a connection nor be interrupted.
+                cycle.fast.hand_over()
         else:
             self.transport.close()
 
@@ -148,9 +148,9 @@ class Connection(asyncio.Protocol):
         cycle = Cycle(self, self._url, self._headers, keep_alive)
         if self._unanswered:
             self.stop_reading()
-        elif self._express and keep_alive and method == b"POST":
-            cycle.trip = self._express.admit(cycle, self._url)
-        if not cycle.trip:
+        elif self._fast_path and keep_alive and method == b"POST":
+            cycle.fast = self._fast_path.admit(cycle, self._url)
+        if not cycle.fast:
             cycle.prepare_for_app(method.decode(), version)
             self.wake()
         self._arriving, self._headers, self._head_size = cycle, [], 0
@@ -188,10 +188,10 @@ class Connection(asyncio.Protocol):
     async def _answer_in_turn(self) -> None:
         while True:
             cycle = self._unanswered[0] if self._unanswered else None
-            # What the lane has begun must be ended: its job withdrawn, and the request counted.
-            if self.transport.is_closing() and not (cycle and (cycle.trip or cycle.was_in_lane)):
+            # What the fast path has begun must be ended: its job withdrawn, and the request counted.
+            if self.transport.is_closing() and not (cycle and (cycle.fast or cycle.was_fast)):
                 return
-            if cycle is None or cycle.trip:
+            if cycle is None or cycle.fast:
                 del cycle  # It holds its body.
                 self._arrival = self.loop.create_future()
                 await self._arrival

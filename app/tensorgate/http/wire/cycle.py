@@ -12,7 +12,7 @@ from tensorgate.http.inference.response import Headers
 
 if TYPE_CHECKING:
     from tensorgate.http.wire.connection import Connection
-    from tensorgate.http.wire.fast_path import Trip
+    from tensorgate.http.wire.fast_path import FastRequest
 
 _MOST_UNREAD = 1 << 20
 _LONGEST_COPY = 64 << 10
@@ -25,8 +25,8 @@ _STATUS_LINES = {
 class Cycle:
     __slots__ = (
         *("_chunks", "_connection", "_head", "_is_chunked", "_is_read", "_news", "_unread", "_url"),
-        *("expects_continue", "has_begun", "has_more_body", "headers", "is_over", "was_in_lane"),
-        *("keep_alive", "scope", "trip"),
+        *("expects_continue", "has_begun", "has_more_body", "headers", "is_over", "was_fast"),
+        *("keep_alive", "scope", "fast"),
     )
     scope: Scope
 
@@ -37,13 +37,13 @@ class Cycle:
         self.keep_alive = keep_alive
         self.has_more_body = True
         self.has_begun = self.is_over = False
-        self.trip: Trip | None = None
-        """While it is set, the express lane has the request, and the app has not."""
+        self.fast: FastRequest | None = None
+        """While it is set, the fast path has the request, and the app has not."""
         self._connection = connection
         self._url = url
         self._chunks: list[bytes] = []
         self._unread = 0
-        self._news: asyncio.Future[None] | None = None
+        self._waiter: asyncio.Future[None] | None = None
 
     def prepare_for_app(self, method: str, http_version: str) -> None:
         url = httptools.parse_url(self._url)
@@ -58,20 +58,20 @@ class Cycle:
             "headers": self.headers,
         }
         self.expects_continue = dict(self.headers).get(b"expect", b"").lower() == b"100-continue"
-        self.was_in_lane = self._is_read = self._is_chunked = False
+        self.was_fast = self._is_read = self._is_chunked = False
         self._head = b""
 
-    def leave_lane(self, progress: Scope, is_body_used: bool) -> None:
-        self.trip = None
+    def leave_fast_path(self, progress: Scope, is_body_used: bool) -> None:
+        self.fast = None
         if is_body_used:  # The app then gets it empty, in one message.
             self._chunks, self._unread = [], 0
         self.prepare_for_app("POST", "1.1")
         self.scope.update(progress)
-        self.was_in_lane = True
+        self.was_fast = True
         self._connection.wake()
 
     def reply_at_once(self, headers: bytes, body: bytes) -> bool:
-        """For the express lane: a whole reply of status 200. False if that is no simple matter."""
+        """For the fast path: a whole reply of status 200. False if that is no simple matter."""
         connection = self._connection
         is_simple = len(body) <= _LONGEST_SINGLE_WRITE and connection.has_room.is_set()
         if not is_simple or connection.transport.is_closing():
@@ -80,7 +80,7 @@ class Cycle:
         connection.transport.write(
             b"HTTP/1.1 200 OK\r\ndate: %b\r\n%b\r\n\r\n%b" % (date[1], headers, body)
         )
-        self.trip = None
+        self.fast = None
         connection.move_on()
         return True
 
@@ -88,22 +88,22 @@ class Cycle:
         if not self.is_over:  # The rest of a body that was refused is dropped.
             self._chunks.append(chunk)
             self._unread += len(chunk)
-            if not self.trip:
+            if not self.fast:
                 if self._unread > _MOST_UNREAD:
                     self._connection.stop_reading()
                 self.wake()
 
     def end_body(self) -> None:
         self.has_more_body = False
-        if self.trip:
+        if self.fast:
             # Later in this turn of the loop: the caches stay warm if all parsing comes first.
-            self._connection.loop.call_soon(self.trip.submit, b"".join(self._chunks))
+            self._connection.loop.call_soon(self.fast.submit, b"".join(self._chunks))
         else:
             self.wake()
 
     def wake(self) -> None:
-        if self._news and not self._news.done():
-            self._news.set_result(None)
+        if self._waiter and not self._waiter.done():
+            self._waiter.set_result(None)
 
     async def receive(self) -> Message:
         # After the body, the only news is that the exchange is over.
@@ -112,8 +112,8 @@ class Cycle:
                 self.expects_continue = False
                 self._connection.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
             self._connection.read_on()
-            self._news = self._connection.loop.create_future()
-            await self._news
+            self._waiter = self._connection.loop.create_future()
+            await self._waiter
         if self.is_over:
             return {"type": "http.disconnect"}
         if self._chunks and len(self._chunks[0]) > _LONGEST_COPY:

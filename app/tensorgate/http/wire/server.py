@@ -11,13 +11,13 @@ import uvicorn
 from starlette.types import Receive, Scope, Send
 
 from tensorgate.config.settings import Settings
-from tensorgate.engine.engine import Service
+from tensorgate.engine.engine import Engine
 from tensorgate.errors import ConfigError, Unavailable
 from tensorgate.http.app import Api
 from tensorgate.http.errors import error_response
-from tensorgate.http.wire.acceptor import Acceptor, Board
+from tensorgate.http.wire.acceptor import Acceptor, ConnectionCounts
 from tensorgate.http.wire.connection import Connection
-from tensorgate.http.wire.fast_path import Express
+from tensorgate.http.wire.fast_path import FastPath
 from tensorgate.util.host import reuse_large_buffers
 
 BACKLOG = 2048
@@ -29,16 +29,16 @@ class _Uvicorn(uvicorn.Server):
         yield  # They are ours: readiness must turn false before the port closes.
 
 
-class Front:
+class HttpServer:
     """One process's HTTP server."""
 
     def __init__(self, settings: Settings) -> None:
-        self.service = Service(settings)
-        self._api = api = Api(self.service)
-        self._app = api.with_gateway(api)
+        self.engine = Engine(settings)
+        self._api = api = Api(self.engine)
+        self._app = api.with_middleware(api)
         self._metrics_ports: set[int] = set()
-        self._lanes: dict[int, Express] = {}
-        constants = {"patience_s": settings.client_timeout_s, "lanes": self._lanes}
+        self._fast_paths: dict[int, FastPath] = {}
+        constants = {"patience_s": settings.client_timeout_s, "fast_paths": self._fast_paths}
         self._connection_class = type("Connection", (Connection,), constants)
         config = uvicorn.Config(
             self._by_port if settings.metrics_port is not None else self._app,
@@ -79,24 +79,24 @@ class Front:
 
     @contextlib.asynccontextmanager
     async def serving(
-        self, listeners: list[socket.socket], board: Board | None = None
+        self, listeners: list[socket.socket], counts: ConnectionCounts | None = None
     ) -> AsyncIterator[None]:
         """On the way out: turn unready, stop accepting, and let requests in flight finish.
 
-        Any listener after the first is for the metrics alone. Several workers share a `board`.
+        Any listener after the first is for the metrics alone. Several workers share a `counts`.
         """
         self._metrics_ports = {listener.getsockname()[1] for listener in listeners[1:]}
         if express := self._api.express():
-            self._lanes[listeners[0].getsockname()[1]] = express
-        settings = self.service.settings
+            self._fast_paths[listeners[0].getsockname()[1]] = express
+        settings = self.engine.settings
         connections = self._uvicorn.server_state.connections
-        acceptor = board and Acceptor(listeners[0], board, connections, self._adopt)
-        running = asyncio.create_task(self._uvicorn.serve(listeners[1:] if board else listeners))
+        acceptor = counts and Acceptor(listeners[0], counts, connections, self._adopt)
+        running = asyncio.create_task(self._uvicorn.serve(listeners[1:] if counts else listeners))
         try:
             yield
         finally:
-            was_ready, self.service.is_draining = self.service.is_ready, True
-            if was_ready and not self.service.is_stuck:
+            was_ready, self.engine.is_draining = self.engine.is_ready, True
+            if was_ready and not self.engine.is_stuck:
                 await asyncio.sleep(settings.drain_delay_s)
             if acceptor:
                 acceptor.close()

@@ -8,7 +8,7 @@ from tensorgate.errors import InvalidInput
 from tensorgate.tensors.datatypes import DATATYPES
 from tensorgate.tensors.json import b64
 from tensorgate.tensors.json.document import describe
-from tensorgate.tensors.json.fast import ListBlock, Unsure
+from tensorgate.tensors.json.fast import ListBlock, NeedsSlowPath
 from tensorgate.tensors.table import Table, read_plainly
 from tensorgate.util.text import counted, listing, quote
 
@@ -62,7 +62,7 @@ def _columns_of_objects(rows: list[Any], key: str, table: Table) -> dict[str, An
         if type(row) is not dict or row.keys() != names:
             raise InvalidInput(f"{key}[{index}]: {_unlike_first(row, list(names), table)}")
     if ListBlock in set(map(type, chain.from_iterable(map(dict.values, rows)))):
-        raise Unsure
+        raise NeedsSlowPath
     if not table.matrix and names and all(map(_is_several, rows[0].values())):
         blocks = [_block(row, f"{key}[{index}]") for index, row in enumerate(rows)]
         return {name: [cell for block in blocks for cell in block[name]] for name in names}

@@ -5,7 +5,7 @@ from pathlib import Path
 from tensorgate.errors import LoadFailure
 from tensorgate.repository.fingerprint import CONFIG_FILE
 from tensorgate.repository.layout import file_named, is_number, model_file, version_folders
-from tensorgate.repository.wanted import Load
+from tensorgate.repository.wanted import VersionSpec
 from tensorgate.runtimes.registry import format_of, has_standard_name
 from tensorgate.runtimes.triton import config as triton_config
 from tensorgate.storage.url import is_plain_key
@@ -25,20 +25,20 @@ def where_the_model_is(path: Path) -> Path:
     return path if is_at_the_top else exports
 
 
-def stands_alone(load: Load, file: Path) -> bool:
+def stands_alone(spec: VersionSpec, file: Path) -> bool:
     """Whether the model needs nothing else from its folder, bar files that share its name."""
-    if load.config.classes and is_number(load.location.name):
+    if spec.config.classes and is_number(spec.location.name):
         return False  # Its labels may be beside the version folders, where a lone file never looks.
-    return file.suffix.lower() not in (".py", ".pb") and not _triton_config(load.location)
+    return file.suffix.lower() not in (".py", ".pb") and not _triton_config(spec.location)
 
 
-def refuse_danger(load: Load, file: Path) -> None:
+def refuse_danger(spec: VersionSpec, file: Path) -> None:
     """Nothing that the repository says of itself can make this more lenient."""
     format = format_of(file)
-    outside = [x.labels for x in load.config.classes.values() if not is_plain_key(x.labels)]
+    outside = [x.labels for x in spec.config.classes.values() if not is_plain_key(x.labels)]
     if outside:
         danger = f"{file} takes its labels from {quote(outside[0])}, outside its folder"
-    elif config := _triton_config(load.location):
+    elif config := _triton_config(spec.location):
         danger = f"{config} can run code and read any file on this machine"
     elif file.suffix.lower() not in _ONLY_DATA or format is None or format.is_plug_in:
         danger = f"{file} can run code as it loads"

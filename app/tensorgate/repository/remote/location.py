@@ -16,8 +16,8 @@ from tensorgate.repository.fingerprint import SNAPSHOT_SUFFIX, is_companion
 from tensorgate.repository.layout import file_to_load, is_number, model_folder
 from tensorgate.repository.remote import hub_rules
 from tensorgate.repository.remote.download import StoreDownload
-from tensorgate.repository.remote.skeleton import Outline
-from tensorgate.repository.wanted import Load, Wanted
+from tensorgate.repository.remote.skeleton import ListingSkeleton
+from tensorgate.repository.wanted import VersionSpec, Wanted
 from tensorgate.storage.cache import Cache, digest
 from tensorgate.storage.progress import Progress
 from tensorgate.storage.store import RemoteFile, open_store
@@ -27,7 +27,7 @@ from tensorgate.util.text import listing
 log = logging.getLogger("tensorgate")
 
 
-class RemotePlace:
+class RemoteLocation:
     def __init__(self, location: str, settings: Settings) -> None:
         url = parse_url(location)
         if PurePosixPath(url.path).name == "saved_model.pb":
@@ -36,10 +36,10 @@ class RemotePlace:
         self._is_hub = url.scheme == "hf"
         self._store = open_store(url)
         self._cache = Cache(_cache_folder(settings), settings.cache_size)
-        self._outline = Outline(self._snapshot(), url.path, [])
+        self._skeleton = ListingSkeleton(self._snapshot(), url.path, [])
         self._has_listing = self._is_down = False
 
-    def look(self) -> Path:
+    def refresh(self) -> Path:
         try:
             self._follow(self._store.list())
         except OSError as error:
@@ -48,7 +48,7 @@ class RemotePlace:
             if self._is_down:
                 log.info("%s can be read again", self._url)
             self._is_down = False
-        path = self._outline.root / self._url.path
+        path = self._skeleton.root / self._url.path
         return hub_rules.where_the_model_is(path) if self._is_hub else path
 
     def _go_on_despite(self, problem: OSError) -> None:
@@ -64,10 +64,10 @@ class RemotePlace:
         self._is_down = True
 
     def _follow(self, listed: list[RemoteFile]) -> None:
-        old = self._outline
+        old = self._skeleton
         if self._has_listing and listed == old.listed and old.root.exists() == bool(old.files):
             return
-        new = Outline(self._snapshot(listed), self._url.path, listed)
+        new = ListingSkeleton(self._snapshot(listed), self._url.path, listed)
         files, blanks = new.contents()
         self._cache.hold(new.root)
         try:
@@ -78,7 +78,7 @@ class RemotePlace:
         except BaseException:
             self._cache.release(new.root)
             raise
-        self._outline, self._has_listing = new, True
+        self._skeleton, self._has_listing = new, True
         self._cache.release(old.root)
         if unfit := sorted(new.unfit_keys - old.unfit_keys):
             log.warning(
@@ -86,35 +86,35 @@ class RemotePlace:
             )
 
     def shown(self, text: object) -> str:
-        return str(text).replace(str(self._outline.root), self._url.origin)
+        return str(text).replace(str(self._skeleton.root), self._url.origin)
 
     def model_name(self, usual: str) -> str:
-        if self._is_hub or usual == self._outline.root.name:
+        if self._is_hub or usual == self._skeleton.root.name:
             return self._url.container.rpartition("/")[2]
         return usual
 
-    def adopt(self, wanted: Wanted) -> Wanted:
+    def resolve(self, wanted: Wanted) -> Wanted:
         return replace(
             wanted,
-            loads=tuple(map(self._adopt, wanted.loads)),
+            specs=tuple(map(self._resolve, wanted.specs)),
             problem=self.shown(wanted.problem),
             notes=tuple(map(self.shown, wanted.notes)),
         )
 
-    def _adopt(self, load: Load) -> Load:
-        location, refusal = load.location, None
+    def _resolve(self, spec: VersionSpec) -> VersionSpec:
+        location, refusal = spec.location, None
         try:
-            main = file_to_load(load)
+            main = file_to_load(spec)
             if self._is_hub and not self._settings.trust_hub_code:
-                hub_rules.refuse_danger(load, main)
-            if self._is_hub and hub_rules.stands_alone(load, main):
+                hub_rules.refuse_danger(spec, main)
+            if self._is_hub and hub_rules.stands_alone(spec, main):
                 location = main
-            is_code = bool(load.triton) or main.suffix.lower() == ".py"
+            is_code = bool(spec.triton) or main.suffix.lower() == ".py"
             files = self._needed(location, is_code)
-            files = list(dict.fromkeys(files + self._label_files(load)))
+            files = list(dict.fromkeys(files + self._label_files(spec)))
         except LoadFailure as failure:  # It is known without a download.
             files, refusal = [], LoadFailure(self.shown(failure), code=failure.code)
-        place = location.relative_to(self._outline.root)
+        place = location.relative_to(self._skeleton.root)
         root = self._snapshot(place, [(x.key, x.identity, x.size) for x in files], str(refusal))
         folders = [f"{place}/"] if location.is_dir() else []
         download = StoreDownload(
@@ -127,32 +127,32 @@ class RemotePlace:
             self.shown(location),
             refusal,
         )
-        triton = load.triton and replace(
-            load.triton, shared_files="", warnings=list(map(self.shown, load.triton.warnings))
+        triton = spec.triton and replace(
+            spec.triton, shared_files="", warnings=list(map(self.shown, spec.triton.warnings))
         )
         return replace(
-            load, location=root / place, fingerprint=root.name, triton=triton, download=download
+            spec, location=root / place, fingerprint=root.name, triton=triton, download=download
         )
 
     def _needed(self, location: Path, is_code: bool) -> list[RemoteFile]:
         if not location.is_dir():
             takes_all = location.suffix.lower() == ".py"
-            beside = self._outline.below(location.parent).items()
+            beside = self._skeleton.below(location.parent).items()
             return [x for name, x in beside if takes_all or is_companion(name, location)]
-        files = list(self._outline.below(location).values())
+        files = list(self._skeleton.below(location).values())
         if is_code and is_number(location.name):
             # The labels, modules and packages that a model's versions share.
-            for name, file in self._outline.below(location.parent).items():
+            for name, file in self._skeleton.below(location.parent).items():
                 top, slash, _ = name.partition("/")
                 if top.isidentifier() if slash else not is_number(top):
                     files.append(file)
         return files
 
-    def _label_files(self, load: Load) -> list[RemoteFile]:
-        names = [classes.labels for classes in load.config.classes.values()]
-        beside_the_file = load.location if load.location.is_dir() else load.location.parent
-        folders = (beside_the_file, model_folder(load.location)) if names else ()
-        found = (self._outline.below(folder).get(name) for folder in folders for name in names)
+    def _label_files(self, spec: VersionSpec) -> list[RemoteFile]:
+        names = [classes.labels for classes in spec.config.classes.values()]
+        beside_the_file = spec.location if spec.location.is_dir() else spec.location.parent
+        folders = (beside_the_file, model_folder(spec.location)) if names else ()
+        found = (self._skeleton.below(folder).get(name) for folder in folders for name in names)
         return list(filter(None, found))
 
     def _snapshot(self, *facts: object) -> Path:

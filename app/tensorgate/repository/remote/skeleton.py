@@ -21,7 +21,7 @@ _PLAINLY_MODELS = {format.file_name for format in FORMATS if not format.head}
 _DEPTH = 4  # <model>/<version>/model.onnx/model.onnx
 
 
-class Outline:
+class ListingSkeleton:
     def __init__(self, root: Path, path: str, listed: list[RemoteFile]) -> None:
         """`root` stands for the store's root, and `path` is what the URL names below it."""
         self.root, self.listed = root, listed

@@ -142,18 +142,18 @@ class PythonRuntime(Runtime):
         with contextlib.closing(results):
             for result in results:
                 outputs = self._check(result, request)
-                if not self._server.ask("respond", request.ticket, [outputs], False):
+                if not self._server.ask("respond", request.call_id, [outputs], False):
                     break
-        self._server.tell("respond", request.ticket, [], True)
+        self._server.tell("respond", request.call_id, [], True)
         return {}
 
     async def _send_later(self, results: AsyncGenerator[object], request: Request) -> Tensors:
         async with contextlib.aclosing(results):
             async for result in results:
                 outputs = self._check(result, request)
-                if not await self._server.ask_async("respond", request.ticket, [outputs], False):
+                if not await self._server.ask_async("respond", request.call_id, [outputs], False):
                     break
-        self._server.tell("respond", request.ticket, [], True)
+        self._server.tell("respond", request.call_id, [], True)
         return {}
 
     async def _check_later(self, result: Awaitable[object], request: Request) -> Tensors:

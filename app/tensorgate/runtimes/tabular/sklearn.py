@@ -16,7 +16,7 @@ from tensorgate.contract import Request, Tensors
 from tensorgate.errors import InvalidInput, LoadFailure
 from tensorgate.runtimes.base import ModelSource
 from tensorgate.runtimes.faults import cause_of
-from tensorgate.runtimes.load_lock import turn_to_import
+from tensorgate.runtimes.load_lock import load_lock
 from tensorgate.runtimes.python.imports import ModelPackage
 from tensorgate.runtimes.tabular import sklearn_files
 from tensorgate.runtimes.tabular.base import NotATensor, TabularRuntime
@@ -60,7 +60,7 @@ class _SklearnRuntime(TabularRuntime):
     def _read(self, source: ModelSource) -> Any: ...
 
     def _load(self, source: ModelSource) -> None:
-        with turn_to_import():  # Reading imports the estimators' modules.
+        with load_lock():  # Reading imports the estimators' modules.
             self._estimator = estimator = self._read(source)
         steps = list(steps_of(estimator))
         _check_servable(estimator, steps, source)

@@ -99,7 +99,7 @@ class EnsembleRuntime(Runtime):
         steps = self._steps_for(request.outputs)
         outputs = await self._flow(request, dict(self._interface.model_inputs(request)), steps)
         if self.description.streams:
-            self._server.tell("respond", request.ticket, [], True)
+            self._server.tell("respond", request.call_id, [], True)
         return outputs
 
     def _steps_for(self, outputs: tuple[str, ...]) -> list[_Step]:
@@ -137,7 +137,7 @@ class EnsembleRuntime(Runtime):
         if not self.description.streams:
             return outputs
         if outputs and not await self._server.ask_async(
-            "respond", request.ticket, [outputs], False
+            "respond", request.call_id, [outputs], False
         ):
             raise Unavailable("the caller left")
         return {}

@@ -16,7 +16,7 @@ from tensorgate.errors import DeadlineExceeded, Fault, LoadFailure, ModelFailure
 from tensorgate.runtimes.base import ModelSource, Runtime
 from tensorgate.runtimes.faults import as_call_fault
 from tensorgate.runtimes.python.imports import ModelPackage
-from tensorgate.runtimes.server_client import Backchannel
+from tensorgate.runtimes.server_client import ServerClient
 from tensorgate.runtimes.triton.interface import Interface
 from tensorgate.runtimes.triton.pb_utils import host
 from tensorgate.runtimes.triton.pb_utils.config import ModelConfig
@@ -31,13 +31,13 @@ class _Sender(ResponseSender):
     """A decoupled model's responses go straight to the server; another's one is kept here."""
 
     def __init__(
-        self, request: Request, interface: Interface, server: Backchannel, streams: bool
+        self, request: Request, interface: Interface, server: ServerClient, streams: bool
     ) -> None:
         super().__init__()
         self.outcomes: list[Outcome] = []
-        self._ticket, self._wanted = request.ticket, request.outputs
+        self._call_id, self._wanted = request.call_id, request.outputs
         self._interface, self._server = interface, server
-        self._forwards = streams and bool(request.ticket)  # A warm-up has no ticket.
+        self._forwards = streams and bool(request.call_id)  # A warm-up has no call id.
         self._while_open = threading.Lock()  # An Event takes ten times as long to make.
         self._while_open.acquire()
 
@@ -57,12 +57,12 @@ class _Sender(ResponseSender):
     def _deliver(self, response: InferenceResponse | None, is_last: bool) -> None:
         if self._forwards:
             outcomes = [] if response is None else [self._outcome(response)]
-            self._server.ask("respond", self._ticket, outcomes, is_last)
+            self._server.ask("respond", self._call_id, outcomes, is_last)
         elif response is not None:
             self.outcomes.append(self._outcome(response))
 
     def is_cancelled(self) -> bool:
-        return bool(self._ticket and self._server.ask("is_cancelled", self._ticket))
+        return bool(self._call_id and self._server.ask("is_cancelled", self._call_id))
 
     def _closes_by(self, deadline: float) -> bool:
         left_s = max(0, min(deadline - monotonic(), threading.TIMEOUT_MAX))
@@ -155,9 +155,9 @@ class TritonPythonRuntime(Runtime):
         returned = self._model.execute(list(map(self._incoming, requests, senders)))
         if inspect.iscoroutine(returned):
             running = self._on_own_loop(returned)
-            if streams and requests[-1].ticket:  # As in Triton, such calls overlap.
-                tickets = [request.ticket for request in requests]
-                running.add_done_callback(lambda done: self._report_failure(done, tickets))
+            if streams and requests[-1].call_id:  # As in Triton, such calls overlap.
+                call_ids = [request.call_id for request in requests]
+                running.add_done_callback(lambda done: self._report_failure(done, call_ids))
                 return [{} for _ in range(count)]
             returned = running.result()
         self._take(returned, senders)
@@ -202,11 +202,11 @@ class TritonPythonRuntime(Runtime):
             self._thread.start()
         return asyncio.run_coroutine_threadsafe(work, self._loop)
 
-    def _report_failure(self, done: Future[Any], tickets: list[int]) -> None:
+    def _report_failure(self, done: Future[Any], call_ids: list[int]) -> None:
         if not done.cancelled() and (error := done.exception()):
-            for ticket in tickets:
+            for call_id in call_ids:
                 fault = as_call_fault(error, self._source.name)
-                self._source.server.tell("respond", ticket, [fault], True)
+                self._source.server.tell("respond", call_id, [fault], True)
 
     async def close(self) -> None:
         try:
@@ -228,4 +228,4 @@ def _run_and_close(loop: asyncio.AbstractEventLoop) -> None:
 def _placeholder(request: Request) -> Request:
     """Stands in an idle slot, so that a sequence keeps its place in the list that execute gets."""
     inputs = {name: blank(array.shape, array.dtype) for name, array in request.inputs.items()}
-    return replace(request, inputs=inputs, id="", sequence=None, ticket=0)
+    return replace(request, inputs=inputs, id="", sequence=None, call_id=0)

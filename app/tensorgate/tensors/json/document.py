@@ -9,7 +9,7 @@ import numpy as np
 
 from tensorgate.errors import InvalidInput
 from tensorgate.tensors.json import fast
-from tensorgate.tensors.json.fast import ListBlock, Unsure
+from tensorgate.tensors.json.fast import ListBlock, NeedsSlowPath
 from tensorgate.tensors.limits import MAX_NESTING
 from tensorgate.util.text import counted, listing, quote, shorten
 
@@ -32,7 +32,7 @@ def read_document(body: bytes, interpret: Callable[[dict[str, Any]], T]) -> T:
     if fast.AVAILABLE and len(body) >= fast.SHORTEST_BLOCK:
         try:
             return _read_tuned(body, interpret)
-        except Unsure:
+        except NeedsSlowPath:
             pass
     return interpret(parse_object(body))
 
@@ -59,16 +59,16 @@ def _read_tuned(body: bytes, interpret: Callable[[dict[str, Any]], T]) -> T:
     try:
         document = _parse_generally(envelope, json.JSONDecoder(parse_constant=constant))
     except InvalidInput:
-        raise Unsure from None
+        raise NeedsSlowPath from None
     if unplaced:
-        raise Unsure
+        raise NeedsSlowPath
     try:
         result = interpret(document)
     except InvalidInput:
         _check_nesting(body)  # The general reader would say first if an unread block is too deep.
         raise
     if not all(block.was_read for block in blocks):
-        raise Unsure  # An unread block may be malformed, or stand where the model would see it.
+        raise NeedsSlowPath  # An unread block may be malformed, or be meant for the model.
     return result
 
 
@@ -152,7 +152,7 @@ def is_list(value: object) -> bool:
 def describe(value: object) -> str:
     """Name a JSON value in a few words, for the "got ..." of a message."""
     if isinstance(value, ListBlock):
-        raise Unsure
+        raise NeedsSlowPath
     if isinstance(value, list):
         return f"a list of {counted(len(value), 'item')}"
     if isinstance(value, dict):

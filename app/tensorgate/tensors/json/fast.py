@@ -1,7 +1,7 @@
 """The tuned reader: long arrays go from JSON text to NumPy with no Python-level step for an item.
 
 `lift` cuts such arrays out of a body, so that the general parser sees only the small envelope
-around them. This reader only ever accepts. Whatever it is not sure of raises `Unsure`, and the
+around them. This reader only ever accepts. Anything doubtful raises `NeedsSlowPath`, and the
 general reader starts again on the whole body; a property test holds the two equal.
 """
 
@@ -33,7 +33,7 @@ _ALL_BUT_STRUCTURE = bytes(set(range(256)) - set(b"[],"))
 _per_thread = threading.local()  # A parser refuses a text while its last one is still in use.
 
 
-class Unsure(Exception):
+class NeedsSlowPath(Exception):
     """The general reader has to decide."""
 
 
@@ -54,7 +54,7 @@ class ListBlock:
             values, shape = self._parse(datatype)
             array = _narrow(values, datatype)
         except (ValueError, TypeError, RuntimeError, IndexError, FloatingPointError):
-            raise Unsure from None
+            raise NeedsSlowPath from None
         self.was_read = True
         return array.reshape(shape)
 
@@ -69,7 +69,7 @@ class ListBlock:
         elif datatype.kind == "integer":
             values = np.frombuffer(level.as_buffer(of_type="i"), np.int64)
         else:
-            raise Unsure
+            raise NeedsSlowPath
         if self._body.find(b"[", self._start + 1, self._end) < 0:
             return values, values.shape
 
@@ -78,10 +78,10 @@ class ListBlock:
             shape.append(len(level))
             level = level[0]
         if len(shape) > MAX_RANK or math.prod(shape) != values.size:
-            raise Unsure
+            raise NeedsSlowPath
         # as_buffer flattens ragged lists without a word, so compare brackets and commas.
         if text.tobytes().translate(None, _ALL_BUT_STRUCTURE) != _structure_of(shape):
-            raise Unsure
+            raise NeedsSlowPath
         return values, shape
 
 
@@ -107,7 +107,7 @@ def _narrow(values: Array, datatype: Datatype) -> Array:
     if datatype.kind == "integer" and not (
         datatype.lowest <= values.min() and values.max() <= datatype.highest
     ):
-        raise Unsure
+        raise NeedsSlowPath
     with np.errstate(over="raise", under="ignore"):
         return values.astype(datatype.dtype)
 
@@ -140,10 +140,10 @@ def lift(body: bytes) -> tuple[bytes, list[ListBlock]]:
             blocks.append(ListBlock(body, start, end, strings))
             copied = end
         elif (too_short := too_short + 1) > _PATIENCE * (len(blocks) + 1):
-            raise Unsure
+            raise NeedsSlowPath
     pieces.append(body[copied:])
     if not blocks or any(PLACEHOLDER in piece for piece in pieces):
-        raise Unsure
+        raise NeedsSlowPath
     return PLACEHOLDER.join(pieces), blocks
 
 
@@ -151,7 +151,7 @@ def _end_of_strings(body: bytes, start: int) -> int:
     # One byte is found a hundred times faster than two, and it is nearly always the right one.
     end = body.find(b'"]', _find(body, b"]", start + 3, len(body)) - 1)
     if end < 0:
-        raise Unsure
+        raise NeedsSlowPath
     return end + 2
 
 

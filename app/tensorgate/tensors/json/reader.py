@@ -15,7 +15,7 @@ from tensorgate.errors import InvalidInput
 from tensorgate.tensors.datatypes import Array, Datatype
 from tensorgate.tensors.json import b64
 from tensorgate.tensors.json.document import describe
-from tensorgate.tensors.json.fast import ListBlock, Unsure
+from tensorgate.tensors.json.fast import ListBlock, NeedsSlowPath
 from tensorgate.tensors.limits import MAX_RANK, check_rank
 from tensorgate.tensors.spec import subscripts
 from tensorgate.util.text import counted, quote
@@ -68,9 +68,9 @@ def read_rows(rows: list[Any], name: str, datatype: Datatype) -> Array:
     try:
         stacked = np.stack([read_tensor(row, name, datatype) for row in rows])
     except (InvalidInput, ValueError):
-        raise Unsure from None
+        raise NeedsSlowPath from None
     if stacked.ndim > MAX_RANK:
-        raise Unsure
+        raise NeedsSlowPath
     return stacked
 
 

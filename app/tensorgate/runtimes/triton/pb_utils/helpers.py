@@ -9,7 +9,7 @@ import numpy as np
 
 from tensorgate.contract import Address
 from tensorgate.errors import Fault
-from tensorgate.runtimes.server_client import Question
+from tensorgate.runtimes.server_client import Method
 from tensorgate.runtimes.triton.config import Config
 from tensorgate.runtimes.triton.interface import datatype_of
 from tensorgate.runtimes.triton.pb_utils.host import find_host, require_host
@@ -80,9 +80,9 @@ def get_model_dir() -> str:
     return str(require_host("get_model_dir").version_folder)
 
 
-def _ask(question: Question, *arguments: object) -> Any:
+def _ask(method: Method, *arguments: object) -> Any:
     try:
-        return require_host(question).server.ask(question, *arguments)
+        return require_host(method).server.ask(method, *arguments)
     except Fault as fault:
         raise TritonModelException(str(fault)) from None
 

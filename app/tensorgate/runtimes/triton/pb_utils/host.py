@@ -6,7 +6,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
 
-from tensorgate.runtimes.server_client import Backchannel
+from tensorgate.runtimes.server_client import ServerClient
 from tensorgate.runtimes.triton.pb_utils.messages import TritonModelException
 
 
@@ -14,7 +14,7 @@ from tensorgate.runtimes.triton.pb_utils.messages import TritonModelException
 class Host:
     name: str
     version_folder: Path
-    server: Backchannel
+    server: ServerClient
     deadline: float = math.inf
     """That of the call that is running; calls to other models share it."""
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from tensorgate.contract import Address, Request, SequenceStep
 from tensorgate.errors import Fault
-from tensorgate.runtimes.server_client import Backchannel
+from tensorgate.runtimes.server_client import ServerClient
 from tensorgate.runtimes.triton.pb_utils.host import find_host, require_host
 from tensorgate.runtimes.triton.pb_utils.messages import (
     InferenceResponse,
@@ -140,7 +140,7 @@ class InferenceRequest:
             answer = fault
         return _responses(server, answer) if decoupled else to_response(answer)
 
-    def _outgoing(self) -> tuple[Backchannel, Request]:
+    def _outgoing(self) -> tuple[ServerClient, Request]:
         host = self._host or require_host("calling another model")
         request = Request(
             to_arrays(self._inputs),
@@ -162,12 +162,12 @@ def _text(name: str | bytes) -> str:
     return name.decode() if isinstance(name, bytes) else name
 
 
-def _responses(server: Backchannel, stream: int | Fault) -> Iterator[InferenceResponse]:
+def _responses(server: ServerClient, stream: int | Fault) -> Iterator[InferenceResponse]:
     return iter([to_response(stream)]) if isinstance(stream, Fault) else _Responses(server, stream)
 
 
 class _Responses(Iterator[InferenceResponse]):
-    def __init__(self, server: Backchannel, stream: int) -> None:
+    def __init__(self, server: ServerClient, stream: int) -> None:
         self._server, self._stream = server, stream
         self._close = weakref.finalize(self, server.tell, "close_stream", stream)
         self._close.atexit = False
