@@ -162,6 +162,9 @@ class Description:
     unusable: Mapping[str, str] = field(default_factory=dict)
     """Why each of the model's other signatures cannot be called."""
 
+    device: str = ""
+    """Where it runs, as "cpu" or "cuda:0". Empty if the model's own code decides."""
+
     batching: Batching = Batching()
     streams: bool = False
     """Whether a request gets any number of responses, each sent by the model as it is ready."""

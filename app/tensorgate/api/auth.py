@@ -13,8 +13,8 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tensorgate.config.settings import Settings
 from tensorgate.engine.engine import Engine
-from tensorgate.errors import ConfigError
-from tensorgate.http.errors import Forbidden, Unauthorized, fault_response
+from tensorgate.errors import ConfigError, Forbidden, Unauthorized
+from tensorgate.http.errors import fault_response
 from tensorgate.http.routes.table import local_path
 
 log = logging.getLogger("tensorgate")

@@ -10,8 +10,7 @@ from time import monotonic
 from starlette.types import Receive
 
 from tensorgate.engine.engine import Engine
-from tensorgate.errors import DeadlineExceeded, Fault, Unavailable
-from tensorgate.http.errors import HungUp, UploadTimeout
+from tensorgate.errors import DeadlineExceeded, Fault, HungUp, Unavailable, UploadTimeout
 from tensorgate.util.text import quote
 
 _SWEEP_EVERY_S = 0.005

@@ -113,6 +113,9 @@ class Settings(BaseSettings):
     max_queue_size: int = Field(1024, ge=1)
     """Requests that may wait for a version in each worker."""
 
+    max_connections: int | None = Field(None, ge=1)
+    """Open connections for each worker. The default is what its limit on open files allows."""
+
     timeout_s: _Seconds = 60
     """Time for a request, waiting included; and, apart from that, for its upload."""
 

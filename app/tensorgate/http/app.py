@@ -17,9 +17,9 @@ from tensorgate.api.capture import SampleRequests
 from tensorgate.config.settings import read_settings
 from tensorgate.engine.engine import Engine
 from tensorgate.engine.statistics import by_version
-from tensorgate.errors import ConfigError, Fault
+from tensorgate.errors import ConfigError, Fault, InternalError
 from tensorgate.http import console, docs
-from tensorgate.http.errors import InternalError, error_response, fault_response
+from tensorgate.http.errors import error_response, fault_response
 from tensorgate.http.inference.handler import Inference
 from tensorgate.http.middleware import AccessLog
 from tensorgate.http.routes import kserve, tfserving, triton
@@ -45,6 +45,7 @@ _USUAL_ROUTES = (
 _COMMAND_ONLY = {
     *("host", "http_port", "workers", "tls_cert_file", "tls_key_file", "keep_alive_s"),
     *("drain_delay_s", "log_level", "log_format", "metrics_port", "metrics_host"),
+    "max_connections",
 }
 
 

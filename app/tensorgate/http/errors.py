@@ -5,46 +5,23 @@ import json
 from starlette.responses import Response
 
 from tensorgate import errors
-from tensorgate.errors import Fault
+from tensorgate.errors import Fault, InvalidInput
 
 
-class Unauthorized(Fault):
-    """The request has no valid key."""
-
-
-class Forbidden(Fault):
-    """The request's key does not allow this."""
-
-
-class UploadTimeout(Fault):
-    """The body did not arrive in time."""
-
-
-class UnsupportedEncoding(Fault):
+class UnsupportedEncoding(InvalidInput):
     """The body is compressed in a way that we cannot read."""
-
-
-class HungUp(Fault):
-    """The caller left. Its status is for the log and the metrics; nobody receives it."""
-
-
-class InternalError(Fault):
-    """A mistake of our own."""
-
-    def __init__(self) -> None:
-        super().__init__("the server failed internally; its log has the cause")
 
 
 _STATUSES: dict[type, int] = {
     errors.InvalidInput: 400,
-    Unauthorized: 401,
-    Forbidden: 403,
+    errors.Unauthorized: 401,
+    errors.Forbidden: 403,
     errors.NotFound: 404,
-    UploadTimeout: 408,
+    errors.UploadTimeout: 408,
     errors.TooLarge: 413,
     UnsupportedEncoding: 415,
     errors.ResourceExhausted: 429,
-    HungUp: 499,
+    errors.HungUp: 499,
     errors.Unsupported: 501,
     errors.Unavailable: 503,
     errors.DeadlineExceeded: 504,

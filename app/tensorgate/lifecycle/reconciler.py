@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 from tensorgate.contract import Description
-from tensorgate.errors import LoadFailure
+from tensorgate.errors import Code, LoadFailure
 from tensorgate.lifecycle.plan import Actual, plan
 from tensorgate.lifecycle.status import TRANSITIONS, State
 from tensorgate.lifecycle.view import LoadStatus, ModelView, problems, statuses
@@ -194,7 +194,7 @@ class Reconciler:
             del self._models[record.spec.name].failed_downloads[record.spec]
         except Exception as error:
             if record.state is State.LOADING and isinstance(error, OSError):
-                self._fail_for_now(record, LoadFailure(str(error), code="UNAVAILABLE"))
+                self._fail_for_now(record, LoadFailure(str(error), code=Code.UNAVAILABLE))
             elif record.state is State.LOADING:
                 self._fail(record, as_load_failure(error, record.spec.location))
         finally:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from tensorgate.errors import LoadFailure
+from tensorgate.errors import Code, LoadFailure
 from tensorgate.lifecycle.plan import absent_versions
 from tensorgate.lifecycle.status import State, VersionStatus
 from tensorgate.repository.wanted import Wanted
@@ -57,7 +57,7 @@ def statuses(wanted: Wanted, specs: Iterable[LoadStatus]) -> tuple[VersionStatus
         live = [number for number, state in states.items() if state not in _ENDED]
         for number in [version] if version is not None else live or [max(states, default=1)]:
             failures[number] = LoadFailure(
-                problem, code="INVALID_ARGUMENT" if version is None else "NOT_FOUND"
+                problem, code=Code.INVALID_ARGUMENT if version is None else Code.NOT_FOUND
             )
             if number not in live:
                 states[number] = State.FAILED
@@ -69,4 +69,4 @@ def _status(version: int, state: State, failure: LoadFailure | None) -> VersionS
         return VersionStatus(version, state)
     # File names and exceptions may hold lone surrogates, which JSON writers refuse.
     reason = str(failure).encode(errors="replace").decode()
-    return VersionStatus(version, state, reason, failure.code)
+    return VersionStatus(version, state, reason, failure.code.name)

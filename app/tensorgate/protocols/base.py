@@ -13,6 +13,8 @@ class Body:
 
     json: bytes
     binary: bytearray | None = None
+    reserve: Callable[[int], object] = lambda size: None
+    """Charges bytes to the budget, or raises. For a decoder about to make far more than it got."""
 
 
 @dataclass(slots=True)

@@ -15,7 +15,7 @@ __all__ = ["build"]
 _IN_ITS_PLACE = {
     **dict.fromkeys(("host", "http_port"), "Ray's proxy listens; see Serve's http_options"),
     **dict.fromkeys(
-        ("tls_cert_file", "tls_key_file", "keep_alive_s"),
+        ("tls_cert_file", "tls_key_file", "keep_alive_s", "max_connections"),
         "Ray's proxy holds the connections; see Serve's http_options",
     ),
     **dict.fromkeys(("metrics_host", "metrics_port"), "a replica has no port of its own"),

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from tensorgate.errors import ConfigError, LoadFailure
+from tensorgate.errors import Code, ConfigError, LoadFailure
 from tensorgate.repository.fingerprint import CONFIG_FILE, entries
 from tensorgate.repository.wanted import VersionSpec
 from tensorgate.runtimes.registry import (
@@ -141,5 +141,5 @@ def file_to_load(spec: VersionSpec) -> Path:
     if not (file and file.exists()):
         found = f"it holds {listing([entry.name for entry in entries(folder)])}"
         lack = f"model file; {why_no_model(folder)}" if name is None else f"{name}; {found}"
-        raise LoadFailure(f"{folder} has no {lack}", code="NOT_FOUND")
+        raise LoadFailure(f"{folder} has no {lack}", code=Code.NOT_FOUND)
     return file

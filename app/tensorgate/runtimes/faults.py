@@ -27,19 +27,22 @@ def trace_of(error: BaseException) -> str:
 
 def as_call_fault(error: BaseException, model_name: str) -> Fault:
     """Always a new, plain fault: the original holds the model's frames, and may not pickle."""
-    if isinstance(error, InvalidInput):
-        return InvalidInput(_text(error) or "the model refused the input")
-    if isinstance(error, ModelFailure):
-        return ModelFailure(f"model {quote(model_name)} failed: {_text(error)}", error.trace)
-    if isinstance(error, Fault):
-        return type(error)(_text(error))
-    return ModelFailure(f"model {quote(model_name)} raised {cause_of(error)}", trace_of(error))
+    name = quote(model_name)
+    if not isinstance(error, Fault):
+        return ModelFailure(f"model {name} raised {cause_of(error)}", trace=trace_of(error))
+    if isinstance(error, InvalidInput):  # A model's own subclass may not exist in the server.
+        message = _text(error) or "the model refused the input"
+        if type(error).__module__ != InvalidInput.__module__:
+            return InvalidInput(message)
+        return InvalidInput(message, code=error.code, origin=error.origin, reason=error.reason)
+    is_failure = isinstance(error, ModelFailure)
+    return error.reworded(f"model {name} failed: {_text(error)}" if is_failure else _text(error))
 
 
 def as_load_failure(error: BaseException, file: Path) -> LoadFailure:
     """A new failure with the cause, at the last line of the model's own code that led to it."""
     if isinstance(error, LoadFailure):
-        return LoadFailure(str(error), error.trace, error.code)
+        return error.reworded(str(error))
     if isinstance(error, SyntaxError) and error.filename and error.lineno:
         cause = f"{type(error).__name__}: {error.msg}"
         return LoadFailure(f"{error.filename}:{error.lineno}: {cause}")
@@ -53,7 +56,7 @@ def as_load_failure(error: BaseException, file: Path) -> LoadFailure:
     missing = error.filename if isinstance(error, FileNotFoundError) else None
     is_beside = isinstance(missing, str | Path) and (file.parent / missing).exists()
     fix = "; it lies beside the model, so use self.path to find it" if is_beside else ""
-    return LoadFailure(f"{own_lines[-1]}: {cause_of(error)}{fix}", trace_of(error))
+    return LoadFailure(f"{own_lines[-1]}: {cause_of(error)}{fix}", trace=trace_of(error))
 
 
 def _is_beside(code: Path, file: Path) -> bool:

@@ -2,23 +2,24 @@
 
 import asyncio
 import contextlib
+import gc
 import ipaddress
 import logging
-import os
-import signal
 import socket
-import threading
-from collections.abc import Awaitable, Callable, Mapping
-
-import uvloop
+from collections.abc import AsyncIterator, Callable, Mapping
 
 from tensorgate.config.settings import Settings
 from tensorgate.contract import Description
-from tensorgate.errors import ConfigError
+from tensorgate.engine.engine import Engine
+from tensorgate.errors import ConfigError, Unavailable
+from tensorgate.http.app import Api
+from tensorgate.http.wire.acceptor import ConnectionCounts
 from tensorgate.http.wire.server import BACKLOG, HttpServer
 from tensorgate.lifecycle.controller import Controller
 from tensorgate.repository.scan import Source
+from tensorgate.server.signals import run_to_the_end, stop_on_signals, unless_stopped
 from tensorgate.server.supervisor import Supervisor
+from tensorgate.util.host import reuse_large_buffers
 
 log = logging.getLogger("tensorgate")
 
@@ -26,47 +27,38 @@ Announce = Callable[[str, Mapping[str, Description], int], None]
 """Takes the URL, the models that are served, and how many versions failed."""
 
 _WORKER_MODULE = "tensorgate.server.worker"
-_EXIT_GRACE_S = 5.0
 
 
-def stop_on_signals() -> asyncio.Event:
-    stop = asyncio.Event()
+class Front:
+    def __init__(self, settings: Settings) -> None:
+        self.engine = Engine(settings)
+        self._api = api = Api(self.engine)
+        self._http = HttpServer(settings, api.with_middleware(api), api.express())
+        reuse_large_buffers()
+        gc.freeze()  # What is imported by now lives for ever, so collections need not visit it.
 
-    def on_interrupt() -> None:
-        if stop.is_set():  # A second Ctrl-C means now.
-            os._exit(128 + signal.SIGINT)
-        stop.set()
-
-    loop = asyncio.get_running_loop()
-    loop.add_signal_handler(signal.SIGTERM, stop.set)
-    loop.add_signal_handler(signal.SIGINT, on_interrupt)
-    return stop
-
-
-def run_to_the_end(work: Callable[[], Awaitable[None]]) -> None:
-    async def main() -> None:
+    @contextlib.asynccontextmanager
+    async def serving(
+        self, listeners: list[socket.socket], counts: ConnectionCounts | None = None
+    ) -> AsyncIterator[None]:
+        settings = self.engine.settings
+        self._http.start(listeners, counts)
         try:
-            await work()
-        except BaseException:
-            _end_soon(1)
-            raise
-        _end_soon(0)
-
-    uvloop.run(main())
-
-
-def _end_soon(status: int) -> None:
-    """Threads that a model left running must not keep the process from ending."""
-    timer = threading.Timer(_EXIT_GRACE_S, os._exit, [status])
-    timer.daemon = True
-    timer.start()
+            yield
+        finally:
+            was_ready, self.engine.is_draining = self.engine.is_ready, True
+            if was_ready and not self.engine.is_stuck:
+                await asyncio.sleep(settings.drain_delay_s)
+            self._http.stop_accepting()
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._http.drained(), settings.shutdown_timeout_s)
+            self._api.inference.exchanges.interrupt_all(Unavailable("the server is shutting down"))
+            await self._http.drained()
 
 
 def serve(settings: Settings, source: Source, announce: Announce) -> None:
     """Return after a clean shutdown. Raises ConfigError if the server cannot start."""
-    front = HttpServer(
-        settings
-    )  # With several workers, only to find a wrong setting before they do.
+    front = Front(settings)  # With several workers, only to find a wrong setting before they do.
     listeners = [_listen(settings.host, settings.http_port, "--host and --http-port")]
     if settings.metrics_port is not None:
         metrics_host = settings.metrics_host or settings.host
@@ -100,17 +92,6 @@ def serve(settings: Settings, source: Source, announce: Announce) -> None:
             log.info("shutting down")
 
     run_to_the_end(main)
-
-
-async def unless_stopped(work: Awaitable[object], stop: asyncio.Event) -> bool:
-    """Whether `work` finished before `stop` was set; if not, it is cancelled."""
-    working, stopping = asyncio.ensure_future(work), asyncio.ensure_future(stop.wait())
-    done, pending = await asyncio.wait([working, stopping], return_when=asyncio.FIRST_COMPLETED)
-    for task in pending:
-        task.cancel()
-    if working in done:
-        working.result()
-    return not stop.is_set()
 
 
 def _listen(host: str, port: int, flags: str) -> socket.socket:

@@ -6,10 +6,10 @@ from collections.abc import Callable
 
 from tensorgate.engine.engine import Engine
 from tensorgate.http.wire.acceptor import ConnectionCounts
-from tensorgate.http.wire.server import HttpServer
 from tensorgate.ipc.rpc import RpcConnection
 from tensorgate.ipc.spawn import adopt
-from tensorgate.server.main import run_to_the_end, stop_on_signals, unless_stopped
+from tensorgate.server.main import Front
+from tensorgate.server.signals import run_to_the_end, stop_on_signals, unless_stopped
 from tensorgate.telemetry import logs
 from tensorgate.telemetry.metrics import MetricValues
 from tensorgate.util.aio import Tasks
@@ -27,7 +27,7 @@ async def _work(connection: socket.socket) -> None:
     counts = ConnectionCounts(counts_descriptor, settings.workers, place)
     logs.configure(settings.log_level, settings.log_format)
 
-    front = HttpServer(settings)
+    front = Front(settings)
     supervisor = SupervisorClient(rpc, front.engine)
     front.engine.open(supervisor, supervisor.totals)
     obeying = asyncio.create_task(supervisor.run(stop.set))

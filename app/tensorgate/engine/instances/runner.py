@@ -104,8 +104,7 @@ class ModelRunner:
         except InvalidInput as fault:
             outcome = fault
         if isinstance(outcome, Fault):
-            trace = outcome.trace if isinstance(outcome, ModelFailure) else ""
-            raise LoadFailure(f"{self._file}: {label}: {outcome}", trace)
+            raise LoadFailure(f"{self._file}: {label}: {outcome}", trace=outcome.trace)
 
     async def run(self, requests: Sequence[Request]) -> list[Outcome]:
         if not (self._images or self._classes):

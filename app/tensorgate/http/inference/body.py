@@ -5,8 +5,7 @@ from time import monotonic
 
 from tensorgate.api.call import Exchange, Exchanges
 from tensorgate.config.settings import Settings
-from tensorgate.errors import InvalidInput, TooLarge
-from tensorgate.http.errors import HungUp
+from tensorgate.errors import HungUp, InvalidInput, TooLarge
 from tensorgate.http.inference.compression import inflater_for
 from tensorgate.protocols.base import Body
 from tensorgate.util.text import quote

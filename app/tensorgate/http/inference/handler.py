@@ -19,8 +19,8 @@ from tensorgate.engine.engine import Engine
 from tensorgate.engine.queue import Job
 from tensorgate.engine.stream import Stream
 from tensorgate.engine.version import Version
-from tensorgate.errors import Fault, InvalidInput, ModelFailure
-from tensorgate.http.errors import HungUp, InternalError, status_of
+from tensorgate.errors import Fault, HungUp, InternalError, InvalidInput, ModelFailure
+from tensorgate.http.errors import status_of
 from tensorgate.http.inference.body import Uploads
 from tensorgate.http.inference.response import (
     EventStream,

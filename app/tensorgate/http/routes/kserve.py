@@ -10,8 +10,7 @@ from starlette.requests import ClientDisconnect
 
 from tensorgate.api.auth import Keys
 from tensorgate.engine.engine import Engine
-from tensorgate.errors import Fault, InvalidInput, TooLarge
-from tensorgate.http.errors import HungUp, UploadTimeout
+from tensorgate.errors import Fault, HungUp, InvalidInput, TooLarge, UploadTimeout
 from tensorgate.http.inference.handler import V2_INFER, Inference
 from tensorgate.http.routes.openapi import InferenceResponse, Routes, address_in, json_response
 from tensorgate.http.routes.schemas import ref

@@ -188,7 +188,7 @@ class Connection(asyncio.Protocol):
     async def _answer_in_turn(self) -> None:
         while True:
             cycle = self._unanswered[0] if self._unanswered else None
-            # What the fast path has begun must be ended: its job withdrawn, and the request counted.
+            # What the fast path began must be ended: its job withdrawn, and the request counted.
             if self.transport.is_closing() and not (cycle and (cycle.fast or cycle.was_fast)):
                 return
             if cycle is None or cycle.fast:

@@ -24,7 +24,16 @@ _STATUS_LINES = {
 
 class Cycle:
     __slots__ = (
-        *("_chunks", "_connection", "_head", "_is_chunked", "_is_read", "_news", "_unread", "_url"),
+        *(
+            "_chunks",
+            "_connection",
+            "_head",
+            "_is_chunked",
+            "_is_read",
+            "_waiter",
+            "_unread",
+            "_url",
+        ),
         *("expects_continue", "has_begun", "has_more_body", "headers", "is_over", "was_fast"),
         *("keep_alive", "scope", "fast"),
     )

@@ -3,7 +3,7 @@
 A task, ASGI's messages and the coroutines between them cost such a request more than its own work,
 so here it passes from the parser to the queue, and from there to the socket, in plain calls.
 
-The fast path only ever says yes. A request that is unusual, wrong, failed or slow is handed over, as far
+A request that is unusual, wrong, failed or slow is handed over, as far
 as it has got, to `Inference.handle`, which words every error and keeps every deadline.
 """
 

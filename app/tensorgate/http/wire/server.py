@@ -2,23 +2,19 @@
 
 import asyncio
 import contextlib
-import gc
 import socket
 import ssl
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import Iterator
 
 import uvicorn
-from starlette.types import Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tensorgate.config.settings import Settings
-from tensorgate.engine.engine import Engine
-from tensorgate.errors import ConfigError, Unavailable
-from tensorgate.http.app import Api
+from tensorgate.errors import ConfigError
 from tensorgate.http.errors import error_response
 from tensorgate.http.wire.acceptor import Acceptor, ConnectionCounts
 from tensorgate.http.wire.connection import Connection
 from tensorgate.http.wire.fast_path import FastPath
-from tensorgate.util.host import reuse_large_buffers
 
 BACKLOG = 2048
 
@@ -32,10 +28,8 @@ class _Uvicorn(uvicorn.Server):
 class HttpServer:
     """One process's HTTP server."""
 
-    def __init__(self, settings: Settings) -> None:
-        self.engine = Engine(settings)
-        self._api = api = Api(self.engine)
-        self._app = api.with_middleware(api)
+    def __init__(self, settings: Settings, app: ASGIApp, fast_path: FastPath | None) -> None:
+        self._app, self._fast_path = app, fast_path
         self._metrics_ports: set[int] = set()
         self._fast_paths: dict[int, FastPath] = {}
         constants = {"patience_s": settings.client_timeout_s, "fast_paths": self._fast_paths}
@@ -62,8 +56,6 @@ class HttpServer:
             files = " and ".join(map(str, filter(None, (config.ssl_certfile, config.ssl_keyfile))))
             raise ConfigError(f"cannot use {files} for TLS: {error}") from None
         self._uvicorn = _Uvicorn(config)
-        reuse_large_buffers()
-        gc.freeze()  # What is imported by now lives for ever, so collections need not visit it.
 
     async def _by_port(self, scope: Scope, receive: Receive, send: Send) -> None:
         """The metrics port may be open to a network that must not reach the models."""
@@ -77,30 +69,23 @@ class HttpServer:
             lambda: self._connection_class(config, state), accepted, ssl=config.ssl
         )
 
-    @contextlib.asynccontextmanager
-    async def serving(
-        self, listeners: list[socket.socket], counts: ConnectionCounts | None = None
-    ) -> AsyncIterator[None]:
-        """On the way out: turn unready, stop accepting, and let requests in flight finish.
-
-        Any listener after the first is for the metrics alone. Several workers share a `counts`.
-        """
+    def start(self, listeners: list[socket.socket], counts: ConnectionCounts | None) -> None:
+        """Any listener after the first is for the metrics alone. Several workers share `counts`."""
         self._metrics_ports = {listener.getsockname()[1] for listener in listeners[1:]}
-        if express := self._api.express():
-            self._fast_paths[listeners[0].getsockname()[1]] = express
-        settings = self.engine.settings
+        if self._fast_path:
+            self._fast_paths[listeners[0].getsockname()[1]] = self._fast_path
         connections = self._uvicorn.server_state.connections
-        acceptor = counts and Acceptor(listeners[0], counts, connections, self._adopt)
-        running = asyncio.create_task(self._uvicorn.serve(listeners[1:] if counts else listeners))
-        try:
-            yield
-        finally:
-            was_ready, self.engine.is_draining = self.engine.is_ready, True
-            if was_ready and not self.engine.is_stuck:
-                await asyncio.sleep(settings.drain_delay_s)
-            if acceptor:
-                acceptor.close()
-            self._uvicorn.should_exit = True
-            await asyncio.wait([running], timeout=settings.shutdown_timeout_s)
-            self._api.inference.exchanges.interrupt_all(Unavailable("the server is shutting down"))
-            await running
+        self._acceptor = counts and Acceptor(listeners[0], counts, connections, self._adopt)
+        self._running = asyncio.create_task(
+            self._uvicorn.serve(listeners[1:] if counts else listeners)
+        )
+
+    def stop_accepting(self) -> None:
+        """Close the ports and the idle connections. The others close after their replies."""
+        if self._acceptor:
+            self._acceptor.close()
+        self._uvicorn.should_exit = True
+
+    async def drained(self) -> None:
+        """Return once every connection has closed. The wait may be cancelled and begun again."""
+        await asyncio.shield(self._running)

@@ -55,4 +55,4 @@ class StoreDownload:
 
     def shown(self, failure: LoadFailure) -> LoadFailure:
         text = str(failure).replace(str(self.snapshot), self.origin)
-        return LoadFailure(text, failure.trace, failure.code)
+        return failure.reworded(text)

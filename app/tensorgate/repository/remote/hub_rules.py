@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from tensorgate.errors import LoadFailure
+from tensorgate.errors import Code, LoadFailure
 from tensorgate.repository.fingerprint import CONFIG_FILE
 from tensorgate.repository.layout import file_named, is_number, model_file, version_folders
 from tensorgate.repository.wanted import VersionSpec
@@ -45,7 +45,7 @@ def refuse_danger(spec: VersionSpec, file: Path) -> None:
     else:
         return
     raise LoadFailure(
-        f"{danger}; if you trust its authors, add --trust-hub-code", code="PERMISSION_DENIED"
+        f"{danger}; if you trust its authors, add --trust-hub-code", code=Code.PERMISSION_DENIED
     )
 
 

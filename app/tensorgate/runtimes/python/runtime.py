@@ -213,7 +213,7 @@ class PlugInRuntime(PythonRuntime):
             found = pkgutil.resolve_name(self._class_name)
         except Exception as error:
             cause = f"{where} cannot be imported: {cause_of(error)}"
-            raise LoadFailure(cause, trace_of(error)) from None
+            raise LoadFailure(cause, trace=trace_of(error)) from None
         if not (isinstance(found, type) and issubclass(found, Model)):
             raise LoadFailure(f"{where} is not a subclass of tensorgate.Model")
         return found

@@ -84,4 +84,4 @@ def as_fault(error: Exception, inputs: Tensors, advice: str = "") -> Fault:
         return InvalidInput(
             f"the model refused the input: {cause.removeprefix('builtins.')}; {shapes_sent(inputs)}"
         )
-    return ModelFailure(cause + advice, trace_of(error))
+    return ModelFailure(cause + advice, trace=trace_of(error))

@@ -13,7 +13,7 @@ import numpy as np
 
 from tensorgate import errors
 from tensorgate.contract import DEFAULT_SIGNATURE, Description, Request, Signature, Tensors
-from tensorgate.errors import Fault, LoadFailure, ModelFailure
+from tensorgate.errors import Code, Fault, LoadFailure, ModelFailure
 from tensorgate.runtimes.base import ModelSource, Runtime
 from tensorgate.runtimes.tensorflow.warmup import WARMUP_FILE, read_warmup_records
 from tensorgate.tensors.datatypes import BY_DTYPE
@@ -26,7 +26,6 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 import tensorflow as tf
 from google.protobuf import json_format
 from tensorflow.core.framework.tensor_pb2 import TensorProto
-from tensorflow.core.protobuf import error_codes_pb2
 from tensorflow.core.protobuf.config_pb2 import CallableOptions
 
 tf.get_logger().setLevel(logging.ERROR)  # It calls the loader that we need deprecated.
@@ -59,12 +58,12 @@ class SavedModelRuntime(Runtime):
             with self._session.graph.as_default():
                 meta_graph = tf.compat.v1.saved_model.load(self._session, options.tags, str(folder))
         except tf.errors.OpError as error:
-            code = error_codes_pb2.Code.Name(error.error_code)
+            code = Code(error.error_code)
             raise LoadFailure(f"{folder}: {_message(error)}", code=code) from None
         except ValueError as error:
             if (folder / _VARIABLES_INDEX).exists():
                 raise
-            raise LoadFailure(f"{folder} has no {_VARIABLES_INDEX}", code="NOT_FOUND") from error
+            raise LoadFailure(f"{folder} has no {_VARIABLES_INDEX}", code=Code.NOT_FOUND) from error
         self.description = self._describe(meta_graph.signature_def)
         if options.warmup_passes and (folder / WARMUP_FILE).exists():
             self.warmups = _warmups(str(folder / WARMUP_FILE), options.warmup_passes)
