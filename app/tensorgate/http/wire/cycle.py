@@ -54,6 +54,11 @@ class Cycle:
         self._unread = 0
         self._waiter: asyncio.Future[None] | None = None
 
+    @property
+    def connection_scope(self) -> Scope:
+        """The part of the ASGI scope that the connection's requests share, such as "client"."""
+        return self._connection.scope
+
     def prepare_for_app(self, method: str, http_version: str) -> None:
         url = httptools.parse_url(self._url)
         path = url.path.decode("ascii")
