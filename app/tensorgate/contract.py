@@ -51,6 +51,16 @@ class Request:
     """Names the request to the server while a model runs it. A warm-up has none."""
 
 
+@dataclass(slots=True)
+class Response:
+    """A model's answer to one request, before a protocol encodes it."""
+
+    outputs: Tensors
+    model: str
+    version: int
+    parameters: Mapping[str, Any] | None = None
+
+
 @dataclass(frozen=True, slots=True)
 class Signature:
     """One way to call a model."""

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol, TypeAlias
 
-from tensorgate.contract import Description, Request, Tensors
+from tensorgate.contract import Description, Request, Response
 
 
 @dataclass(slots=True)
@@ -23,12 +23,12 @@ class Reply:
     binary: Sequence[bytes | memoryview] = ()
 
 
-class Call(Protocol):
+class Decoded(Protocol):
     """A decoded request that remembers the form in which its caller wants the reply."""
 
     request: Request
 
-    def reply(self, outputs: Tensors, model_name: str, version: int) -> Reply: ...
+    def reply(self, response: Response) -> Reply: ...
 
 
-Decoder: TypeAlias = Callable[[Body, Description], Call]
+Decoder: TypeAlias = Callable[[Body, Description], Decoded]

@@ -14,7 +14,7 @@ from tensorgate.cli.check.report import Finding, Level, Report, SignatureReport,
 from tensorgate.cli.curl import curl, curl_with_body, reachable
 from tensorgate.cli.tolerance import Tolerance
 from tensorgate.config.settings import Settings
-from tensorgate.contract import DEFAULT_SIGNATURE, Address, Request, Signature
+from tensorgate.contract import DEFAULT_SIGNATURE, Address, Request, Response, Signature
 from tensorgate.errors import Fault
 from tensorgate.protocols.base import Body, Decoder
 from tensorgate.protocols.kserve import generate, infer
@@ -180,7 +180,7 @@ class _VersionCheck:
         outcome = await self._bench.call(self._address, replace(call.request))
         if isinstance(outcome, Fault):
             raise outcome
-        call.reply(outcome, self._spec.name, self._spec.version)
+        call.reply(Response(outcome, self._spec.name, self._spec.version))
         return call.request
 
     def _url(self, example: Example) -> str:

@@ -14,7 +14,7 @@ from starlette.types import Receive, Scope, Send
 
 from tensorgate.api.call import Exchange, Exchanges
 from tensorgate.api.observer import RequestObserver
-from tensorgate.contract import Address, Tensors
+from tensorgate.contract import Address, Response, Tensors
 from tensorgate.engine.engine import Engine
 from tensorgate.engine.queue import Job
 from tensorgate.engine.stream import Stream
@@ -30,7 +30,7 @@ from tensorgate.http.inference.response import (
     send_reply,
 )
 from tensorgate.http.request_id import request_id
-from tensorgate.protocols.base import Call, Decoder, Reply
+from tensorgate.protocols.base import Decoded, Decoder, Reply
 from tensorgate.protocols.kserve import generate, infer
 from tensorgate.protocols.tfserving import example, predict
 from tensorgate.telemetry.logs import fields
@@ -53,7 +53,7 @@ class Submitted:
     """A request that is decoded and queued already."""
 
     version: Version
-    call: Call
+    call: Decoded
     job: Job
     uploaded_at: float
     allowed_s: float
@@ -134,7 +134,7 @@ class Inference:
         else:
             await events.end(None if events.is_complete else message)
 
-    async def _take_over(self, submitted: Submitted, exchange: Exchange) -> tuple[Version, Call]:
+    async def _take_over(self, submitted: Submitted, exchange: Exchange) -> tuple[Version, Decoded]:
         if (await exchange.receive())["type"] == "http.disconnect":  # Or it is the body's end.
             submitted.job.future.cancel()
             submitted.version.queue.withdraw(submitted.job)
@@ -147,7 +147,7 @@ class Inference:
 
     async def _decode(
         self, dialect: Dialect, address: Address, exchange: Exchange, headers: dict[bytes, bytes]
-    ) -> tuple[Version, Call]:
+    ) -> tuple[Version, Decoded]:
         body = await self._uploads.read(exchange, headers)
         version = self._engine.find(address)
         version.check_room()  # Under overload, refuse before paying for the decoding.
@@ -166,23 +166,29 @@ class Inference:
         dialect: Dialect,
         address: Address,
         version: Version,
-        call: Call,
+        call: Decoded,
         queued: Submitted | None,
     ) -> tuple[Reply, Job | None]:
         if queued and queued.reply:
             return queued.reply, queued.job
         if dialect is V2_GENERATE and version.description.streams:
             stream = await self._engine.open_stream(address, version, call.request)
-            return call.reply(await _only_response(stream), address.name, stream.version), None
+            outputs = await _only_response(stream)
+            return call.reply(Response(outputs, address.name, stream.version)), None
         job = queued.job if queued else None
         version, job, outputs = await self._engine.infer(address, version, call.request, job)
-        number = version.spec.version
+        response = Response(outputs, address.name, version.spec.version)
         if not is_large(outputs):
-            return call.reply(outputs, address.name, number), job
-        return await self._off_the_loop(call.reply, outputs, address.name, number), job
+            return call.reply(response), job
+        return await self._off_the_loop(call.reply, response), job
 
     async def _relay(
-        self, stream: Stream, call: Call, exchange: Exchange, events: EventStream, identity: bytes
+        self,
+        stream: Stream,
+        call: Decoded,
+        exchange: Exchange,
+        events: EventStream,
+        identity: bytes,
     ) -> int:
         """Return the status to count: that of the last failure, if the model sent any."""
         status, name = 200, exchange.awaited
@@ -194,7 +200,7 @@ class Inference:
                     status, message = self._explain(outcome, name, identity)
                     await events.send_error(message)
                 else:
-                    await events.send(call.reply(outcome, name, stream.version).json)
+                    await events.send(call.reply(Response(outcome, name, stream.version)).json)
                 exchange.allow(exchange.allowed_s, monotonic())  # A slow reader took that time.
         events.is_complete = True
         return status

@@ -13,7 +13,7 @@ from time import monotonic
 
 from tensorgate.api.auth import Keys
 from tensorgate.api.observer import RequestObserver
-from tensorgate.contract import Address, Outcome
+from tensorgate.contract import Address, Outcome, Response
 from tensorgate.engine.engine import Engine
 from tensorgate.http.inference.body import JSON_LENGTH_HEADER, BodyParts, read_json_length
 from tensorgate.http.inference.compression import reply_coding
@@ -139,7 +139,8 @@ class FastRequest:
             outputs = future.result()
             if type(outputs) is not dict or is_large(outputs):
                 raise _NeedsHandler
-            reply = submitted.call.reply(outputs, address.name, submitted.version.spec.version)
+            response = Response(outputs, address.name, submitted.version.spec.version)
+            reply = submitted.call.reply(response)
             ended_at = monotonic()
             self._send(reply)
         except Exception:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import orjson
 
-from tensorgate.contract import Description, Request, Tensors
+from tensorgate.contract import Description, Request, Response
 from tensorgate.errors import InvalidInput
 from tensorgate.protocols.base import Body, Reply
 from tensorgate.protocols.kserve.request import member, start_request
@@ -22,10 +22,11 @@ from tensorgate.util.text import counted, quote
 class GenerateCall:
     request: Request
 
-    def reply(self, outputs: Tensors, model_name: str, version: int) -> Reply:
+    def reply(self, response: Response) -> Reply:
         document: dict[str, object] = {"id": self.request.id} if self.request.id else {}
-        document |= {"model_name": model_name, "model_version": str(version)}
-        for name, array in outputs.items():
+        document |= {"model_name": response.model, "model_version": str(response.version)}
+        document |= response.parameters or {}
+        for name, array in response.outputs.items():
             flat = array.reshape(()) if array.size == 1 else array.ravel()
             document[name] = orjson.Fragment(write_tensor(flat))
         return Reply(orjson.dumps(document))

@@ -5,7 +5,7 @@ from typing import Any
 
 import orjson
 
-from tensorgate.contract import Description, Request, Tensors
+from tensorgate.contract import Description, Request, Response
 from tensorgate.protocols.base import Reply
 from tensorgate.protocols.kserve.classification import top_classes
 from tensorgate.tensors.binary import write_binary
@@ -21,10 +21,10 @@ class InferCall:
     classes: dict[str, int] | None = None
     """How many of its best classes are wanted in place of each of these outputs."""
 
-    def reply(self, outputs: Tensors, model_name: str, version: int) -> Reply:
+    def reply(self, response: Response) -> Reply:
         entries = []
         parts = []
-        for name, array in outputs.items():
+        for name, array in response.outputs.items():
             if self.classes and name in self.classes:
                 array = top_classes(name, array, self.classes[name], self.description)
             entry: dict[str, Any] = {
@@ -40,7 +40,10 @@ class InferCall:
             else:
                 entry["data"] = orjson.Fragment(write_tensor(array.ravel()))
             entries.append(entry)
-        document = {"model_name": model_name, "model_version": str(version), "outputs": entries}
-        if self.request.id:
-            document = {"id": self.request.id, **document}
+        document: dict[str, Any] = {"id": self.request.id} if self.request.id else {}
+        document["model_name"] = response.model
+        document["model_version"] = str(response.version)
+        if response.parameters:
+            document["parameters"] = dict(response.parameters)
+        document["outputs"] = entries
         return Reply(orjson.dumps(document), parts)

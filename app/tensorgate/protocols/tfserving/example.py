@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import orjson
 
-from tensorgate.contract import Description, Request, Signature, Tensors
+from tensorgate.contract import Description, Request, Response, Signature, Tensors
 from tensorgate.errors import InvalidInput
 from tensorgate.protocols.base import Body, Reply
 from tensorgate.protocols.tfserving.predict import chosen_signature
@@ -28,7 +28,8 @@ _LARGEST_WITH_CONTEXT = 256 << 20
 class RegressCall:
     request: Request
 
-    def reply(self, outputs: Tensors, model_name: str, version: int) -> Reply:
+    def reply(self, response: Response) -> Reply:
+        outputs = response.outputs
         count = len(self.request.inputs[_INPUT])
         values = _output(outputs, "outputs")
         if values.shape not in ((count,), (count, 1)):
@@ -40,7 +41,8 @@ class RegressCall:
 class ClassifyCall:
     request: Request
 
-    def reply(self, outputs: Tensors, model_name: str, version: int) -> Reply:
+    def reply(self, response: Response) -> Reply:
+        outputs = response.outputs
         count = len(self.request.inputs[_INPUT])
         given = {name: _output(outputs, name) for name in self.request.outputs}
         shape = next(iter(given.values())).shape

@@ -5,7 +5,7 @@ from typing import Any
 
 import orjson
 
-from tensorgate.contract import Description, Request, Signature, Tensors
+from tensorgate.contract import Description, Request, Response, Signature, Tensors
 from tensorgate.errors import InvalidInput
 from tensorgate.protocols.base import Body, Reply
 from tensorgate.protocols.tfserving.tables import is_named, read_table
@@ -27,7 +27,8 @@ class PredictCall:
     request: Request
     in_rows: bool
 
-    def reply(self, outputs: Tensors, model_name: str, version: int) -> Reply:
+    def reply(self, response: Response) -> Reply:
+        outputs = response.outputs
         if self.in_rows:
             _check_row_counts(outputs)
         # The form follows the signature, so that a missing optional output does not change it.
