@@ -5,10 +5,13 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Self, TypeAlias
 
+import numpy as np
+
 from tensorgate.errors import Fault, InvalidInput
-from tensorgate.tensors.datatypes import BY_DTYPE, Array
+from tensorgate.tensors.conform import conform, to_tensor
+from tensorgate.tensors.datatypes import BY_DTYPE, DATATYPES, Array
 from tensorgate.tensors.spec import TensorSpec, fits, shape_mismatch
-from tensorgate.tensors.table import Table
+from tensorgate.tensors.table import Table, copy_cells
 from tensorgate.util.text import listing, quote, unknown
 
 DEFAULT_SIGNATURE = "serving_default"
@@ -123,14 +126,14 @@ class Signature:
 
     def check(self, request: Request) -> None:
         """Check a request that was not decoded against this signature, and arrange its table."""
-        if self.table:
-            request.inputs = self.table.arrange(request.inputs)
-        else:
-            self._check_inputs(request.inputs)
+        request.inputs = self.arrange(request.inputs)
         for name in request.outputs:
             self.output(name)
 
-    def _check_inputs(self, inputs: Tensors) -> None:
+    def arrange(self, inputs: Tensors) -> Tensors:
+        """Check a request's tensors, and return them as the model takes them. Copies nothing."""
+        if self.table:
+            return self.table.arrange(inputs)
         for name, array in inputs.items():
             came = BY_DTYPE[array.dtype].name
             spec = self.variant(self.input(name), came)
@@ -138,6 +141,37 @@ class Signature:
                 raise InvalidInput(f"input {quote(name)}: expected {spec.datatype}, got {came}")
             self.check_shape(spec, array.shape)
         self.check_complete(inputs)
+        return inputs
+
+    def bind(self, inputs: Mapping[str, Any]) -> Tensors:
+        """Return checked copies of in-memory values: arrays, lists, scalars or pandas columns.
+
+        `inputs` may be a DataFrame. In a table, None and NaN are missing cells.
+        """
+        given = {str(name): value for name, value in inputs.items()}
+        if len(given) < len(inputs.keys()):
+            raise InvalidInput(f"an input is given twice among {listing(given)}")
+        if self.table and not self.table.matrix and len(given) == 1:
+            (only,) = given.values()
+            if hasattr(only, "columns"):  # A DataFrame's columns go by name, not by position.
+                return self.bind(only)
+        for name, value in given.items():
+            try:
+                given[name] = copy_cells(value, name) if self.table else self._copy(value, name)
+            except ValueError as error:
+                raise InvalidInput(f"input {quote(name)}: {error}") from None
+        return self.arrange(given)
+
+    def _copy(self, value: Any, name: str) -> Array:
+        spec = self.input(name)
+        if name in self.variants:
+            spec = self.variant(spec, BY_DTYPE[to_tensor(value).dtype].name)
+        datatype = DATATYPES[spec.datatype]
+        # As in JSON, a plain 2 is a float too. An array of integers is not.
+        is_plain = datatype.kind == "float" and isinstance(value, list | tuple | int)
+        if is_plain and np.asarray(value).dtype.kind in "iu":
+            value = np.asarray(value, np.float64)
+        return conform(value, datatype)
 
 
 @dataclass(frozen=True, slots=True)

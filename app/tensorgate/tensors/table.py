@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from tensorgate.errors import InvalidInput
+from tensorgate.tensors.conform import conform, to_tensor
 from tensorgate.tensors.datatypes import BY_DTYPE, DATATYPES, Array, Datatype
 from tensorgate.tensors.json.fast import ListBlock, NeedsSlowPath
 from tensorgate.tensors.json.reader import flatten, read_items
@@ -39,6 +40,28 @@ def read_cells(value: Any, name: str, datatype: Datatype) -> Array:
         return value.read(datatype)
     shape, items = flatten(value, name)
     return _read_cells(items, shape, name, datatype)
+
+
+def copy_cells(value: Any, name: str) -> Array:
+    """Copy an in-memory column or matrix, which may have missing cells. Raises ValueError."""
+    if np.ma.isMaskedArray(value) or (hasattr(value, "dtype") and np.asarray(value).dtype != "O"):
+        return to_tensor(value)
+    cells = np.array(value, object, order="C")
+    items = [x.item() if isinstance(x, np.generic) else x for x in cells.flat]
+    # NAType is pandas' own missing value.
+    items = [None if type(x).__name__ == "NAType" else x for x in items]
+    if not any(isinstance(item, str | bytes) for item in items):
+        if strangers := set(map(type, items)) - {bool, int, float, type(None)}:
+            raise ValueError(f"expected numbers or strings, got {strangers.pop().__name__}")
+        datatype = natural_datatype(items)
+        if datatype is _FP64:
+            items = [int(item) if type(item) is bool else item for item in items]
+        return _read_cells(items, list(cells.shape), name, datatype)
+    gaps = [index for index, item in enumerate(items) if item is None or item != item]
+    cells.flat[gaps] = ""
+    array = conform(cells, _BYTES)
+    array.flat[gaps] = None
+    return array
 
 
 def _read_cells(items: list[Any], shape: list[int], name: str, datatype: Datatype) -> Array:
