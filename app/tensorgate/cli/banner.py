@@ -2,20 +2,22 @@
 
 import json
 import logging
+import threading
 from collections.abc import Mapping
 from urllib.parse import quote
-
-import click
 
 from tensorgate.cli.curl import curl, reachable
 from tensorgate.config.settings import Settings
 from tensorgate.contract import DEFAULT_SIGNATURE, Description
 from tensorgate.protocols.samples import examples, sample_inputs
+from tensorgate.telemetry import logs
+from tensorgate.telemetry.log_writer import write_all
 from tensorgate.tensors.spec import TensorSpec
 from tensorgate.util.text import counted
 
 _MOST_ELEMENTS = 64
 _MOST_MODELS = 20
+_STDOUT = 1
 
 
 def announce(
@@ -38,7 +40,13 @@ def announce(
     if not models:
         lines.append("  It has no models yet.")
     lines.append(f"\nTry it:\n  {curl(settings, *_example(url, models))}\n")
-    click.echo("\n".join(lines))
+    # On a thread, because standard output may be a full pipe.
+    threading.Thread(target=_print, args=["\n".join(lines)], daemon=True).start()
+
+
+def _print(text: str) -> None:
+    logs.flush()
+    write_all(_STDOUT, f"{text}\n".encode(errors="backslashreplace"))
 
 
 def _summary(description: Description) -> str:

@@ -42,6 +42,7 @@ class Launch:
 
 def run(launch: Launch, make_source: Callable[[Settings], "Source"]) -> None:
     """The server is imported late, once native thread pools have been sized."""
+    _open_standard_streams()
     settings = launch.settings()
     logs.configure(settings.log_level, settings.log_format)
     size_native_pools(settings.threads_per_worker)
@@ -54,11 +55,21 @@ def run(launch: Launch, make_source: Callable[[Settings], "Source"]) -> None:
     server.serve(settings, source, lambda *served: announce(settings, *served))
 
 
+def _open_standard_streams() -> None:
+    """If one was closed, a socket would take its number, and a client would get the log."""
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(descriptor, True)
+    os.close(descriptor)
+
+
 class Command(click.Command):
+    """A command that ends with a plain message, and no traceback, if a setting is wrong."""
+
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
         except ConfigError as error:
+            logs.flush()  # The message comes last, and may point to the lines above it.
             raise click.ClickException(str(error)) from None
 
 
