@@ -3,6 +3,7 @@
 import os
 import re
 import signal
+import ssl
 import subprocess
 import sys
 import textwrap
@@ -13,6 +14,9 @@ import httpx
 
 ROOT = Path(__file__).parents[1]
 PATIENCE_S = 40
+
+# httpx would otherwise read every root certificate for each client.
+_NO_ROOTS = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
 
 _PRELUDE = """\
 import os
@@ -51,6 +55,7 @@ class Server:
     def __init__(self, folder, *arguments, env=None, command=("serve", "--http-port=0")):
         self._log_file = Path(folder) / f"server-{time.monotonic_ns()}.log"
         inherited = {k: v for k, v in os.environ.items() if not k.startswith("TENSORGATE_")}
+        inherited.pop("PYTHONDONTWRITEBYTECODE", None)  # Or each start compiles every module.
         with self._log_file.open("wb") as output:
             self.process = subprocess.Popen(
                 [sys.executable, "-m", "tensorgate", *command, *map(str, arguments)],
@@ -81,7 +86,9 @@ class Server:
 
     def wait_until_listening(self):
         self.url = self.wait_for_log(r"listening on (https?://[\w.:]+)")[1]
-        self.http = httpx.Client(base_url=self.url, timeout=PATIENCE_S, trust_env=False)
+        self.http = httpx.Client(
+            base_url=self.url, timeout=PATIENCE_S, trust_env=False, verify=_NO_ROOTS
+        )
         return self
 
     def wait_until_ready(self):
