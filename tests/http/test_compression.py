@@ -1,8 +1,10 @@
 import asyncio
 import gzip
 import random
+import threading
 import zlib
 
+import numpy as np
 import pytest
 
 from tensorgate import InvalidInput
@@ -35,7 +37,7 @@ def test_both_directions(coding, codec, size, chunk_size):
     assert codec.decompress(packed) == data
     pieces = inflate(coding.upper().encode(), packed, chunk_size)
     assert b"".join(pieces) == data
-    assert max(map(len, pieces)) <= 4 << 20
+    assert max(map(len, pieces)) <= 1 << 20
 
 
 @pytest.mark.parametrize("chunk_size", [1, len(SMALL), 1000])
@@ -75,3 +77,45 @@ def test_a_corrupt_stream_is_refused(coding, data):
 )
 def test_a_reply_is_compressed_only_when_that_was_meant(accepted, chosen):
     assert reply_coding(accepted) == chosen
+
+
+@pytest.mark.parametrize(
+    ("accepted", "agent", "chosen"),
+    [
+        (b"gzip", b"Go-http-client/1.1", None),
+        (b"gzip", b"okhttp/4.12.0", None),
+        (b"gzip;q=1", b"Go-http-client/1.1", "gzip"),
+        (b"gzip", b"python/gevent-http-client-2.6.2", "gzip"),
+    ],
+)
+def test_a_librarys_default_gzip_is_not_a_choice(accepted, agent, chosen):
+    assert reply_coding(accepted, agent) == chosen
+
+
+def test_a_large_reply_is_stored_if_it_would_hardly_shrink():
+    floats = np.random.default_rng(0).random(150_000, np.float32)
+    for data, is_stored in [(floats.tobytes(), True), (str(floats.tolist()).encode(), False)]:
+        packed = b"".join(asyncio.run(compress([b"{}", memoryview(data)], "gzip")))
+        assert gzip.decompress(packed) == b"{}" + data
+        assert (len(packed) > len(data)) == is_stored
+
+
+@pytest.mark.parametrize("member_size", [0, 60_000])
+def test_many_bodies_of_many_members_leave_the_loop_its_turns_and_use_few_threads(member_size):
+    body = gzip.compress(bytes(member_size)) * 100
+
+    async def count(sizes):
+        async for piece in inflater_for(b"gzip").feed(body):
+            sizes.append(len(piece))
+
+    async def flood():
+        sizes = []
+        tasks = [asyncio.create_task(count(sizes)) for _ in range(20)]
+        await asyncio.sleep(0)
+        assert sum(sizes) <= 20 * (64 << 10)
+        assert not any(task.done() for task in tasks)
+        await asyncio.gather(*tasks)
+        assert sum(sizes) == 20 * 100 * member_size
+
+    asyncio.run(flood())
+    assert 1 <= sum("zlib" in thread.name for thread in threading.enumerate()) <= 4
