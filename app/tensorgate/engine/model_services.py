@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any, get_args
 from tensorgate.contract import Address, Description, Outcome, Request, Tensors
 from tensorgate.engine.queue import Job
 from tensorgate.engine.stream import Stream
-from tensorgate.errors import Fault, ModelFailure
+from tensorgate.errors import Fault, ModelFailure, Reason
 from tensorgate.ipc.rpc import RpcConnection
 from tensorgate.runtimes.server_client import Method, ServerClient
 from tensorgate.telemetry import metrics
@@ -85,7 +85,8 @@ class ModelServices:
 
     def _end_if_orphaned(self, stream: Stream, _: object) -> None:
         if stream.job.services is self:
-            stream.end(ModelFailure(f"the process of model {quote(self._name)} ended"))
+            message = f"the process of model {quote(self._name)} ended"
+            stream.end(ModelFailure(message, reason=Reason.CRASHED))
 
     def _deadline(self, deadline: float) -> float:
         """A stream's time starts afresh with each response, so its calls' time does too."""

@@ -1,10 +1,13 @@
 """Calls in both directions between two of our processes, over a socket pair.
 
-Messages take effect in the order in which they were sent.
+Messages take effect in the order in which they were sent. Declare each side's methods as a
+Protocol. One side then serves `Methods[That](target)`, the other calls through `Remote[That]`,
+and mypy checks both. Arguments go by position.
 """
 
 import asyncio
 import contextlib
+import functools
 import inspect
 import itertools
 import pickle
@@ -13,21 +16,40 @@ import struct
 import threading
 from collections.abc import Awaitable, Callable, Mapping
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, Concatenate, Generic, ParamSpec, TypeVar, cast
 
-from tensorgate.errors import Fault, Unavailable
+from tensorgate.errors import Fault, InternalError, Unavailable
 from tensorgate.util.aio import Tasks
+
+Interface = TypeVar("Interface")
+P = ParamSpec("P")
+T = TypeVar("T")
 
 _SIZE = struct.Struct("=Q")
 _ANSWER = ""
 
 
 class ConnectionClosed(Unavailable):
+    """The other process has gone."""
+
     def __init__(self, message: str = "the server is shutting down") -> None:
         super().__init__(message)
 
 
+class Methods(Generic[Interface]):
+    """The dispatch table for an object that implements `Interface`."""
+
+    def __init__(self, target: Interface) -> None:
+        self._target = target
+
+    def __getitem__(self, name: str) -> Callable[..., Any]:
+        method: Callable[..., Any] = getattr(self._target, name)
+        return method
+
+
 class RpcConnection:
+    """One end of a connection, on an event loop. It both makes calls and answers them."""
+
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._reader, self._writer = reader, writer
         self._numbers = itertools.count(1)
@@ -62,7 +84,7 @@ class RpcConnection:
         number, method, payload = pickle.loads(await self._reader.readexactly(size))
         return number, method, payload
 
-    async def serve(self, methods: Mapping[str, Callable[..., Any]]) -> None:
+    async def serve(self, methods: Methods[Any] | Mapping[str, Callable[..., Any]]) -> None:
         """Answer calls until the other side is gone."""
         try:
             while True:
@@ -85,7 +107,7 @@ class RpcConnection:
     async def _answer(
         self, number: int, method: Callable[..., Awaitable[object] | None], arguments: tuple[object]
     ) -> None:
-        result: object = Unavailable("the server failed internally; see its log")
+        result: object = InternalError()
         try:
             returned = method(*arguments)
             result = await returned if inspect.isawaitable(returned) else returned
@@ -102,6 +124,43 @@ class RpcConnection:
     def _send(self, number: int, method: str, payload: object) -> None:
         if not self._writer.is_closing():
             self._writer.write(_framed(number, method, payload))
+
+
+class Remote(Generic[Interface]):
+    """The other process's `Interface`, as in `await remote.call(Fleet.unload, load_id)`."""
+
+    def __init__(self, connection: RpcConnection) -> None:
+        self._connection = connection
+        self.proxy = cast(Interface, _Proxy(connection))
+        """Stands in for the other side's object, if all of its methods are async."""
+
+    async def call(
+        self,
+        method: Callable[Concatenate[Interface, P], Awaitable[T]],
+        *arguments: P.args,
+        **named: P.kwargs,
+    ) -> T:
+        """Return the result, or raise the other side's fault or `ConnectionClosed`."""
+        assert not named, "arguments go by position"
+        return cast(T, await self._connection.call(method.__name__, *arguments))
+
+    def notify(
+        self,
+        method: Callable[Concatenate[Interface, P], object],
+        *arguments: P.args,
+        **named: P.kwargs,
+    ) -> None:
+        """Send a call, and wait for no answer."""
+        assert not named, "arguments go by position"
+        self._connection.notify(method.__name__, *arguments)
+
+
+class _Proxy:
+    def __init__(self, connection: RpcConnection) -> None:
+        self._connection = connection
+
+    def __getattr__(self, name: str) -> Callable[..., Awaitable[Any]]:
+        return functools.partial(self._connection.call, name)
 
 
 class BlockingRpcClient:

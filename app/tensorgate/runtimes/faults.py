@@ -1,13 +1,18 @@
 """From whatever a model raised to a fault that is safe to keep, pickle and show."""
 
+import errno
 import traceback
 from pathlib import Path
 
+from tensorgate import errors
 from tensorgate.contract import Tensors
-from tensorgate.errors import Fault, InvalidInput, LoadFailure, ModelFailure
+from tensorgate.errors import Fault, InvalidInput, LoadFailure, ModelFailure, Reason
 from tensorgate.util.text import quote, shorten
 
 _LONGEST_CAUSE = 1000
+_LONGEST_TRACE_PART = 4000
+_LONGEST_TRACE = 16_000
+_SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EAGAIN)
 
 
 def _text(error: BaseException) -> str:
@@ -22,25 +27,77 @@ def cause_of(error: BaseException) -> str:
 
 
 def trace_of(error: BaseException) -> str:
-    return "".join(traceback.format_exception(error))
+    """The traceback, bounded in size, because an exception's text may quote a whole request."""
+    parts = [shorten(part, _LONGEST_TRACE_PART) for part in traceback.format_exception(error)]
+    trace = "".join(part.removesuffix("\n") + "\n" for part in parts)
+    if len(trace) <= _LONGEST_TRACE:
+        return trace
+    return f"{trace[: _LONGEST_TRACE // 2]}\n...\n{trace[-_LONGEST_TRACE // 2 :]}"
+
+
+def broken_contract(message: str) -> ModelFailure:
+    """The fault of a model that returned what its signature or its interface does not allow."""
+    return ModelFailure(message, reason=Reason.BROKE_CONTRACT)
 
 
 def as_call_fault(error: BaseException, model_name: str) -> Fault:
     """Always a new, plain fault: the original holds the model's frames, and may not pickle."""
     name = quote(model_name)
     if not isinstance(error, Fault):
-        return ModelFailure(f"model {name} raised {cause_of(error)}", trace=trace_of(error))
-    if isinstance(error, InvalidInput):  # A model's own subclass may not exist in the server.
-        message = _text(error) or "the model refused the input"
-        if type(error).__module__ != InvalidInput.__module__:
-            return InvalidInput(message)
-        return InvalidInput(message, code=error.code, origin=error.origin, reason=error.reason)
-    is_failure = isinstance(error, ModelFailure)
-    return error.reworded(f"model {name} failed: {_text(error)}" if is_failure else _text(error))
+        return ModelFailure(
+            f"model {name} raised {cause_of(error)}",
+            reason=Reason.CODE_ERROR if _is_code_error(error) else Reason.OTHER,
+            trace=trace_of(error),
+        )
+    if isinstance(error, ModelFailure):
+        return _plain_copy(error, f"model {name} failed: {_text(error)}")
+    fallback = "the model refused the input" if isinstance(error, InvalidInput) else ""
+    return _plain_copy(error, _text(error) or fallback)
+
+
+def _plain_copy(fault: Fault, message: str) -> Fault:
+    """A model's own subclass, and what it holds, may not exist in the server's process."""
+    kind: type[Fault] = next(x for x in type(fault).__mro__ if x.__module__ == errors.__name__)
+    plain = kind(message)
+    for name in ("code", "origin", "reason", "trace"):
+        if type(value := getattr(fault, name)) is type(getattr(plain, name)):
+            setattr(plain, name, value)
+    return plain
+
+
+def _is_code_error(error: BaseException) -> bool:
+    if isinstance(error, AttributeError):  # None is what a lookup of an odd input gives.
+        return error.name is None or error.obj is not None
+    return isinstance(error, NameError | ImportError)
+
+
+def _is_out_of_resources(error: BaseException | None) -> bool:
+    seen = set()
+    while error is not None and id(error) not in seen:
+        if (
+            isinstance(error, MemoryError)
+            or (isinstance(error, OSError) and error.errno in _SHORTAGES)
+            or (isinstance(error, Fault) and error.reason is Reason.OUT_OF_RESOURCES)
+            # CPython has no class for the first, and native libraries pass on only the second.
+            or any(x in _text(error) for x in ("can't start new thread", "Too many open files"))
+        ):
+            return True
+        seen.add(id(error))
+        error = error.__cause__ or error.__context__
+    return False
 
 
 def as_load_failure(error: BaseException, file: Path) -> LoadFailure:
     """A new failure with the cause, at the last line of the model's own code that led to it."""
+    failure = _located(error, file)
+    if _is_out_of_resources(error):
+        failure.reason = Reason.OUT_OF_RESOURCES
+    elif isinstance(error, Fault):
+        failure.reason = error.reason
+    return failure
+
+
+def _located(error: BaseException, file: Path) -> LoadFailure:
     if isinstance(error, LoadFailure):
         return error.reworded(str(error))
     if isinstance(error, SyntaxError) and error.filename and error.lineno:

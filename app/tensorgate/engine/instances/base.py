@@ -15,7 +15,7 @@ from tensorgate.contract import Description, Outcome
 from tensorgate.engine.instances.runner import InstanceSetup
 from tensorgate.engine.model_services import ModelServices
 from tensorgate.engine.queue import Job, JobQueue
-from tensorgate.errors import LoadFailure
+from tensorgate.errors import Fault, LoadFailure, Reason
 from tensorgate.repository.wanted import VersionSpec
 from tensorgate.telemetry.logs import fields
 
@@ -35,7 +35,7 @@ class Owner(Protocol):
     def finish(self, jobs: list[Job], outcomes: list[Outcome], started_at: float) -> None: ...
 
     def open_services(self, child: socket.socket | None = None) -> ModelServices:
-        """With `child`, the desk answers on that socket."""
+        """With `child`, the services answer on that socket."""
 
     def forget_sequences(self, instance: int) -> None:
         """Return once no request can count on the state that this instance had."""
@@ -66,6 +66,9 @@ class Instance(ABC):
         self.problem = ""
         """Why this instance takes no jobs for now."""
 
+        self.is_broken = False
+        """Set when only a restart of the server's process can make this instance work again."""
+
     async def start(self) -> Description:
         """Load and warm up, or raise LoadFailure. Then serve until the queue closes."""
         self._launch()
@@ -76,6 +79,12 @@ class Instance(ABC):
 
     @abstractmethod
     def _launch(self) -> None: ...
+
+    def _finish(self, jobs: list[Job], outcomes: list[Outcome], started_at: float) -> None:
+        """Deliver the outcomes of a call that ran in this process."""
+        if has_lost_device(outcomes):
+            self.is_broken, self.problem = True, "its GPU cannot be used until the server restarts"
+        self._owner.finish(jobs, outcomes, started_at)
 
     def _end(self, failure: LoadFailure | None) -> None:
         """The last step of an instance, outside any `except` block."""
@@ -89,3 +98,7 @@ class Instance(ABC):
 
     def abort(self) -> None:  # noqa: B027
         """Stop at once, where that is possible."""
+
+
+def has_lost_device(outcomes: list[Outcome]) -> bool:
+    return any(isinstance(x, Fault) and x.reason is Reason.DEVICE_LOST for x in outcomes)

@@ -22,6 +22,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from tensorgate.contract import Outcome, Request, Tensors
+from tensorgate.engine.instances.base import has_lost_device
 from tensorgate.engine.instances.runner import Driver, InstanceSetup, ModelRunner
 from tensorgate.errors import Fault, LoadFailure
 from tensorgate.ipc.pipe import TensorPipe
@@ -82,7 +83,7 @@ def _answer(calls: list[list[Any]], pipe: TensorPipe, model: ModelRunner, driver
     due = monotonic() + _LONGEST_LIST_S
     for call in calls:
         outcomes = driver.run(model.run(list(map(unpack_request, call))))
-        goes_on = call is not calls[-1] and monotonic() < due
+        goes_on = call is not calls[-1] and monotonic() < due and not has_lost_device(outcomes)
         pipe.send((list(map(pack_outcome, outcomes)), goes_on))
         if not goes_on:
             return

@@ -72,7 +72,7 @@ class InlineInstance(Instance):
         self.services.begin(jobs)
         outcomes = await model.run([job.request for job in jobs])
         self.services.running = []
-        self._owner.finish(jobs, outcomes, started_at)
+        self._finish(jobs, outcomes, started_at)
 
     def abort(self) -> None:
         if self._is_async and (self.busy_since is not None or not self._started.done()):

@@ -9,11 +9,11 @@ from concurrent.futures import Future
 from time import monotonic
 
 from tensorgate.contract import Description
-from tensorgate.engine.instances.base import Owner
+from tensorgate.engine.instances.base import Owner, has_lost_device
 from tensorgate.engine.instances.child import ModelChild
 from tensorgate.engine.instances.thread import ThreadInstance
 from tensorgate.engine.queue import Job
-from tensorgate.errors import DeadlineExceeded, Fault, LoadFailure, ModelFailure
+from tensorgate.errors import DeadlineExceeded, Fault, LoadFailure, ModelFailure, Reason
 from tensorgate.ipc.spawn import STEADY_AFTER_S, backoff_s, blocking_pair
 from tensorgate.repository.fingerprint import fingerprint
 from tensorgate.runtimes.faults import as_load_failure
@@ -80,7 +80,9 @@ class ProcessInstance(ThreadInstance):
             ending = self._end_child(1) or f"could not start ({error})"
             if isinstance(error, TimeoutError):
                 ending = f"did not answer within {owner.load_timeout_s:g} s"
-            raise LoadFailure(f"{owner.spec.location}: the model's process {ending}") from None
+            failure = LoadFailure(f"{owner.spec.location}: the model's process {ending}")
+            failure.__cause__ = error  # It may be a lack of descriptors or memory.
+            raise as_load_failure(failure, owner.spec.location) from None
         except Exception as error:  # Such as an answer that cannot be read; a retry may work.
             answer = as_load_failure(error, owner.spec.location)
         if not isinstance(answer, Description):
@@ -124,6 +126,9 @@ class ProcessInstance(ThreadInstance):
                 owner.finish(jobs, outcomes, started_at)
                 self._failures_in_a_row, started_at = 0, monotonic()
             self._call_s = max(started_at - began_at, 1e-6) / (count - len(calls))
+            if has_lost_device(outcomes):
+                child.process.kill()
+                self._lose_child("was killed, as it could no longer use its GPU")
         except (OSError, EOFError, MemoryError) as error:
             self._fail(child, calls, error, started_at)
         if calls:
@@ -135,6 +140,7 @@ class ProcessInstance(ThreadInstance):
         """Leaves in `calls` what may run in another child."""
         owner, name, jobs = self._owner, quote(self._owner.spec.name), calls[0]
         kind: type[Fault] = ModelFailure
+        reason = Reason.OTHER
         if isinstance(error, TimeoutError):
             child.process.kill()
             self._lose_child(f"was killed after a call of {owner.timeout_s:g} s")
@@ -146,6 +152,7 @@ class ProcessInstance(ThreadInstance):
             message = f"no memory for a call to model {name}"
         else:
             message = f"the process of model {name} {self._lose_child()}"
+            reason = Reason.CRASHED
         self.services.running = []
         # A reset, unlike an end of file, means that the child died with the call unread.
         may_run_again = all(not job.was_returned and job.instance is None for job in jobs)
@@ -153,7 +160,7 @@ class ProcessInstance(ThreadInstance):
             for job in jobs:
                 job.was_returned, job.services = True, None
         else:
-            owner.finish(calls.popleft(), [kind(message) for _ in jobs], started_at)
+            owner.finish(calls.popleft(), [kind(message, reason=reason) for _ in jobs], started_at)
 
     def _lose_child(self, ending: str = "") -> str:
         self._owner.queue.leave(self._wake)

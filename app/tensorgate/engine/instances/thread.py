@@ -52,7 +52,7 @@ class ThreadInstance(Instance):
             except BaseException as error:  # An async model can stop its own event loop.
                 outcomes = [as_call_fault(error, self._owner.spec.name) for _ in jobs]
             self.busy_since, self.services.running = None, []
-            self._owner.finish(jobs, outcomes, started_at)
+            self._finish(jobs, outcomes, started_at)
         return jobs is not None
 
     def _next_jobs(self, patience_s: float) -> list[Job] | None:

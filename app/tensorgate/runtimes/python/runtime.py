@@ -9,10 +9,10 @@ from dataclasses import replace
 from typing import Any
 
 from tensorgate.contract import Address, Description, Request, Tensors
-from tensorgate.errors import BadCall, LoadFailure, ModelFailure, NotFound
+from tensorgate.errors import BadCall, LoadFailure, ModelFailure, NotFound, Reason
 from tensorgate.model import Context, Model
 from tensorgate.runtimes.base import ModelSource, Runtime
-from tensorgate.runtimes.faults import cause_of, trace_of
+from tensorgate.runtimes.faults import broken_contract, cause_of, trace_of
 from tensorgate.runtimes.python.imports import ModelPackage
 from tensorgate.tensors.conform import conform, to_tensor
 from tensorgate.tensors.datatypes import DATATYPES
@@ -132,8 +132,11 @@ class PythonRuntime(Runtime):
             with _as_own_mistake():
                 return await self._server.ask_async("infer", *call(model, inputs))
 
-        # A copy, because a failed batch is run again from the same requests.
-        parameters = copy.deepcopy(request.parameters)
+        # A copy, because the steps of an ensemble and the reruns of a batch share the original.
+        parameters = {
+            key: copy.deepcopy(value) if isinstance(value, dict | list) else value
+            for key, value in request.parameters.items()
+        }
         caller = infer_later if self._predicts_async else infer
         return Context(request.id, parameters, list(request.outputs), caller)
 
@@ -161,7 +164,7 @@ class PythonRuntime(Runtime):
 
     def _check(self, result: object, request: Request) -> Tensors:
         if not isinstance(result, dict | Mapping):
-            raise ModelFailure(
+            raise broken_contract(
                 f"predict must return a dict with {listing(self._outputs)}, "
                 f"got {type(result).__name__}"
             )
@@ -169,22 +172,24 @@ class PythonRuntime(Runtime):
         for name, value in result.items():
             spec = self._outputs.get(name)
             if spec is None:
-                raise ModelFailure(f"it returned the {unknown('output', str(name), self._outputs)}")
+                raise broken_contract(
+                    f"it returned the {unknown('output', str(name), self._outputs)}"
+                )
             if name not in request.outputs:
                 continue
             try:
-                outputs[name] = array = conform(value, DATATYPES[spec.datatype])
+                outputs[spec.name] = array = conform(value, DATATYPES[spec.datatype])
             except (ValueError, TypeError) as error:
-                raise ModelFailure(f"output {quote(name)}: {error}") from None
+                raise broken_contract(f"output {quote(name)}: {error}") from None
             if not fits(array.shape, spec.shape):
-                raise ModelFailure(
+                raise broken_contract(
                     f"output {quote(name)}: declared with shape {list(spec.shape or ())}, "
                     f"got {list(array.shape)}"
                 )
         if len(outputs) < len(request.outputs):
             for name in request.outputs:
                 if name not in outputs and not self._outputs[name].optional:
-                    raise ModelFailure(f"output {quote(name)} is declared but was not returned")
+                    raise broken_contract(f"output {quote(name)} is declared but was not returned")
         return outputs
 
     async def close(self) -> None:
@@ -225,4 +230,4 @@ def _as_own_mistake() -> Iterator[None]:
     try:
         yield
     except (BadCall, NotFound) as fault:
-        raise ModelFailure(str(fault)) from None
+        raise ModelFailure(str(fault), reason=Reason.BAD_CALL) from None

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from tensorgate.contract import Address, Description, Request, Tensors
-from tensorgate.errors import Fault, LoadFailure, ModelFailure, Unavailable
+from tensorgate.errors import Fault, LoadFailure, Unavailable
 from tensorgate.runtimes.base import ModelSource, Runtime
+from tensorgate.runtimes.faults import broken_contract
 from tensorgate.runtimes.triton.config import Config
 from tensorgate.runtimes.triton.interface import Interface
 from tensorgate.tensors.spec import TensorSpec, fits
@@ -131,7 +132,9 @@ class EnsembleRuntime(Runtime):
             waiting.remove(ready[0])
             return await self._follow_stream(ready[0], request, tensors, waiting)
         if waiting and not self.description.streams:
-            raise ModelFailure(f"step {quote(waiting[0].address.name)} was left without an input")
+            raise broken_contract(
+                f"step {quote(waiting[0].address.name)} was left without an input"
+            )
         outputs = {name: tensors[name] for name in request.outputs if name in tensors}
         outputs = self._interface.client_outputs(outputs)
         if not self.description.streams:

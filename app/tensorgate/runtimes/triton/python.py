@@ -12,9 +12,9 @@ from time import monotonic
 from typing import Any
 
 from tensorgate.contract import Outcome, Request, Tensors
-from tensorgate.errors import DeadlineExceeded, Fault, LoadFailure, ModelFailure
+from tensorgate.errors import DeadlineExceeded, Fault, LoadFailure
 from tensorgate.runtimes.base import ModelSource, Runtime
-from tensorgate.runtimes.faults import as_call_fault
+from tensorgate.runtimes.faults import as_call_fault, broken_contract
 from tensorgate.runtimes.python.imports import ModelPackage
 from tensorgate.runtimes.server_client import ServerClient
 from tensorgate.runtimes.triton.interface import Interface
@@ -76,7 +76,7 @@ class _Sender(ResponseSender):
         if streams:
             return next((x for x in self.outcomes if isinstance(x, Fault)), {})
         if len(self.outcomes) != 1:
-            return ModelFailure(f"it sent {len(self.outcomes)} responses, but is not decoupled")
+            return broken_contract(f"it sent {len(self.outcomes)} responses, but is not decoupled")
         return self.outcomes[0]
 
 
@@ -181,13 +181,13 @@ class TritonPythonRuntime(Runtime):
     def _take(self, returned: object, senders: list[_Sender]) -> None:
         if returned is None:
             if not self.description.streams and not any(x.was_taken for x in senders):
-                raise ModelFailure("execute returned None; it must return a list of responses")
+                raise broken_contract("execute returned None; it must return a list of responses")
             return
         if self.description.streams:
-            raise ModelFailure("a decoupled model's execute must return None")
+            raise broken_contract("a decoupled model's execute must return None")
         if not isinstance(returned, list | tuple) or len(returned) != len(senders):
             came = len(returned) if isinstance(returned, list) else type(returned).__name__
-            raise ModelFailure(
+            raise broken_contract(
                 f"execute must return a list of {len(senders)} responses, got {came}"
             )
         for sender, response in zip(senders, returned, strict=True):

@@ -7,7 +7,8 @@ import numpy as np
 
 from tensorgate import errors
 from tensorgate.contract import Outcome, Tensors
-from tensorgate.errors import Fault
+from tensorgate.errors import Code, Fault
+from tensorgate.runtimes.faults import broken_contract
 from tensorgate.runtimes.triton.schema import DATA_TYPES
 from tensorgate.tensors.datatypes import BY_DTYPE, Array, object_array
 
@@ -34,13 +35,18 @@ class TritonError:
         return f"TritonError({self._message!r})"
 
 
-_FAULTS: dict[int, type[Fault]] = {
-    TritonError.INTERNAL: errors.ModelFailure,
-    TritonError.NOT_FOUND: errors.NotFound,
-    TritonError.INVALID_ARG: errors.InvalidInput,
-    TritonError.UNAVAILABLE: errors.Unavailable,
-    TritonError.UNSUPPORTED: errors.Unsupported,
+# The class gives the HTTP status that Triton answers with. The code is the error's own.
+_FAULTS: dict[int, tuple[type[Fault], Code]] = {
+    TritonError.INTERNAL: (errors.ModelFailure, Code.INTERNAL),
+    TritonError.NOT_FOUND: (errors.NotFound, Code.NOT_FOUND),
+    TritonError.INVALID_ARG: (errors.InvalidInput, Code.INVALID_ARGUMENT),
+    TritonError.UNAVAILABLE: (errors.Unavailable, Code.UNAVAILABLE),
+    TritonError.UNSUPPORTED: (errors.Unsupported, Code.UNIMPLEMENTED),
+    TritonError.UNKNOWN: (errors.InvalidInput, Code.UNKNOWN),
+    TritonError.ALREADY_EXISTS: (errors.InvalidInput, Code.ALREADY_EXISTS),
+    TritonError.CANCELLED: (errors.InvalidInput, Code.CANCELLED),
 }
+_TRITON_CODES = {code: number for number, (_, code) in _FAULTS.items()}
 
 
 def numpy_to_triton_type(data_type: Any) -> int | None:
@@ -150,14 +156,15 @@ def _to_array(array: Array) -> Array:
 
 def to_outcome(response: object, wanted: Iterable[str]) -> Outcome:
     if not isinstance(response, InferenceResponse):
-        return errors.ModelFailure(f"expected an InferenceResponse, got {type(response).__name__}")
+        return broken_contract(f"expected an InferenceResponse, got {type(response).__name__}")
     if error := response.error():
-        return _FAULTS.get(error.code(), errors.InvalidInput)(error.message())
+        kind, code = _FAULTS.get(error.code(), _FAULTS[TritonError.UNKNOWN])
+        return kind(error.message(), code=code)
     return to_arrays(tensor for tensor in response.output_tensors() if tensor.name() in wanted)
 
 
 def to_response(outcome: Outcome) -> InferenceResponse:
     if not isinstance(outcome, Fault):
         return InferenceResponse([Tensor(name, array) for name, array in outcome.items()])
-    codes = (code for code, kind in _FAULTS.items() if isinstance(outcome, kind))
-    return InferenceResponse(error=TritonError(str(outcome), next(codes, TritonError.INTERNAL)))
+    code = _TRITON_CODES.get(outcome.code, TritonError.INTERNAL)
+    return InferenceResponse(error=TritonError(str(outcome), code))
