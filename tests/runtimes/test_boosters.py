@@ -2,11 +2,13 @@
 
 import codecs
 import json
+import tomllib
 
 import numpy as np
 import pytest
 
-from tests.runtimes.in_process import load_error
+from tensorgate.runtimes.tabular.releases import OLDEST
+from tests.runtimes.in_process import load_error, serving
 from tests.runtimes.tables import (
     Shelf,
     assert_equals_its_library,
@@ -16,6 +18,7 @@ from tests.runtimes.tables import (
     predictions,
     refusal,
 )
+from tests.support import ROOT
 
 pytestmark = pytest.mark.heavy
 
@@ -206,3 +209,34 @@ def test_names_that_xgboost_lost_are_refused_with_the_fix(client, shelf):
 )
 def test_files_that_cannot_be_served_say_why(client, name, error):
     assert error in load_error(client, name)
+
+
+def test_releases_that_give_wrong_rows_are_refused(shelf, repository, monkeypatch):
+    import joblib
+    import lightgbm
+    import xgboost
+    from sklearn.ensemble import VotingRegressor
+    from sklearn.linear_model import Ridge
+
+    _, y, matrix = table()
+    voting = VotingRegressor([("a", lightgbm.LGBMRegressor(n_estimators=1, verbose=-1))])
+    for name, model in {"lightgbm-voting": voting, "ridge": Ridge()}.items():
+        (repository / name).mkdir()
+        joblib.dump(model.fit(matrix[:, :1], y), repository / name / "model.joblib")
+    saved = ["lightgbm-binary", "xgboost-json", "xgboost-pipeline"]
+    for name in saved:
+        (repository / name).symlink_to(shelf.folder / name)
+    monkeypatch.setattr(lightgbm, "__version__", "4.4.0")
+    monkeypatch.setattr(xgboost, "__version__", "3.1.0")
+    with serving(repository) as client:
+        for name in [*saved, "lightgbm-voting"]:
+            oldest = OLDEST[name.partition("-")[0]]
+            assert f">={oldest}', and restart the server" in load_error(client, name)
+        assert client.get("/v2/models/ridge/ready").status_code == 200
+
+
+def test_the_extras_install_no_release_that_is_refused():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    for library, oldest in OLDEST.items():
+        bounds = [x for x in project["optional-dependencies"][library] if x.startswith(library)]
+        assert {x.partition(">=")[2].partition(";")[0] for x in bounds} == {oldest}

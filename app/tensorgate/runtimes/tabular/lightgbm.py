@@ -20,6 +20,7 @@ from tensorgate.runtimes.tabular.columns import (
     with_declared,
 )
 from tensorgate.runtimes.tabular.inputs import Inputs
+from tensorgate.runtimes.tabular.releases import check_release
 from tensorgate.util.text import counted, listing
 
 _CLASSIFYING = ("binary", "cross_entropy", "multiclass", "multiclassova")
@@ -30,6 +31,7 @@ class LightGBMRuntime(TabularRuntime):
     platform = "lightgbm"
 
     def _load(self, source: ModelSource) -> None:
+        check_release("lightgbm", source.file)
         # Read as text: LightGBM finds its trees by byte counts, and aborts on CRLF or a cut file.
         text = source.file.read_text("utf-8-sig")
         if "\nend of trees\n" not in text:

@@ -22,9 +22,11 @@ from tensorgate.runtimes.tabular import sklearn_files
 from tensorgate.runtimes.tabular.base import NotATensor, TabularRuntime
 from tensorgate.runtimes.tabular.columns import ANY, TEXT, Column, read_declared, with_declared
 from tensorgate.runtimes.tabular.inputs import Inputs
+from tensorgate.runtimes.tabular.releases import OLDEST, check_release
 from tensorgate.runtimes.tabular.sklearn_columns import (
     class_names,
     columns_of,
+    parts_of,
     steps_of,
     takes_text,
 )
@@ -64,6 +66,9 @@ class _SklearnRuntime(TabularRuntime):
             self._estimator = estimator = self._read(source)
         steps = list(steps_of(estimator))
         _check_servable(estimator, steps, source)
+        for library in OLDEST:
+            if any(class_names(part, library) for part in parts_of(estimator)):
+                check_release(library, source.file)
         self._learn_inputs(steps[0], read_declared(source.config.parameters))
         self._methods = {x: partial(self._call, x) for x in _METHODS if hasattr(estimator, x)}
         self._classes = _classes(estimator)

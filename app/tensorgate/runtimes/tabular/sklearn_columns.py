@@ -58,11 +58,16 @@ def _members(estimator: Any) -> list[Any]:
     return list(estimator.estimators_) if names & _COMMITTEES else []
 
 
+def parts_of(estimator: Any) -> Iterator[Any]:
+    """Its steps, and those of the members of any ensemble or union among them."""
+    for step in steps_of(estimator):
+        yield step
+        for member in _members(step):
+            yield from parts_of(member)
+
+
 def takes_text(estimator: Any) -> bool:
-    return any(
-        hasattr(step, "build_analyzer") or any(map(takes_text, _members(step)))
-        for step in steps_of(estimator)
-    )
+    return any(hasattr(part, "build_analyzer") for part in parts_of(estimator))
 
 
 def columns_of(estimator: Any, count: int, declared: Mapping[str, Column]) -> list[Column]:

@@ -22,6 +22,7 @@ from tensorgate.runtimes.tabular.columns import (
     with_declared,
 )
 from tensorgate.runtimes.tabular.inputs import Inputs
+from tensorgate.runtimes.tabular.releases import check_release
 from tensorgate.tensors.datatypes import Array
 
 _LOST = "\ufffd"
@@ -31,6 +32,7 @@ class XGBoostRuntime(TabularRuntime):
     platform = "xgboost"
 
     def _load(self, source: ModelSource) -> None:
+        check_release("xgboost", source.file)
         self._booster = booster = _open(source)
         found = columns_of(booster)
         names = booster.feature_names
