@@ -1,8 +1,10 @@
 """Serves models through `create_app`, so that a test sees what a caller would."""
 
+import pytest
 from fastapi.testclient import TestClient
 
-from tensorgate import create_app
+from tensorgate import create_app, load
+from tensorgate.errors import Fault
 
 
 def serving(path, **settings):
@@ -17,3 +19,10 @@ def load_error(client, model):
     (status,) = client.get(f"/v1/models/{model}").json()["model_version_status"]
     assert status["state"] == "END"
     return status["status"]["error_message"]
+
+
+def fault_of(path, inputs, **options):
+    """The fault that a call to the model in this folder raises."""
+    with load(path) as models, pytest.raises(Fault) as raised:
+        models.infer(path.name, inputs, **options)
+    return raised.value

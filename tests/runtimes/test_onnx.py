@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 
+from tensorgate.errors import Code, Origin
 from tensorgate.tensors.datatypes import DATATYPES
-from tests.runtimes.in_process import load_error, predict, serving
+from tests.runtimes.in_process import fault_of, load_error, predict, serving
 
 onnxruntime = pytest.importorskip("onnxruntime")
 onnx = pytest.importorskip("onnx")
@@ -25,7 +26,7 @@ def save(repository, name, operator, inputs, output, weights=None, **options):
 
 
 @pytest.fixture(scope="module")
-def client(tmp_path_factory):
+def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("onnx")
 
     def identity(name, shape, kind=Types.FLOAT):
@@ -52,6 +53,11 @@ def client(tmp_path_factory):
     assert (folder / "external/weights.bin").stat().st_size == 8
     weights, indices = tensor("x", [3]), tensor("i", [None], Types.INT64)
     save(folder, "gather", "Gather", [weights, indices], y)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def client(folder):
     with serving(folder) as client:
         yield client
 
@@ -107,6 +113,19 @@ def test_input_that_the_graph_cannot_take_is_a_400(client, model, inputs, text):
     assert reply.status_code == 400
     assert text in reply.json()["error"]
     assert ".h:" not in reply.text
+
+
+@pytest.mark.parametrize(
+    ("model", "inputs", "origin"),
+    [
+        ("reshape", {"x": [1.0, 2.0]}, Origin.FRAMEWORK),
+        ("gather", {"x": np.float32([1, 2, 3]), "i": [7]}, Origin.FRAMEWORK),
+        ("BYTES", {"x": [b"\xff"]}, Origin.CALLER),
+    ],
+)
+def test_only_a_proved_refusal_is_blamed_on_the_caller(folder, model, inputs, origin):
+    fault = fault_of(folder / model, inputs)
+    assert (fault.code, fault.origin) == (Code.INVALID_ARGUMENT, origin)
 
 
 def test_any_other_failure_of_the_graph_is_a_500(client):

@@ -10,8 +10,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from tensorgate.errors import Code, Origin, Reason
 from tensorgate.tensors.datatypes import BY_DTYPE, DATATYPES
-from tests.runtimes.in_process import load_error, predict, serving
+from tests.runtimes.in_process import fault_of, load_error, predict, serving
 from tests.support import ROOT
 from tests.test_docs import blocks
 
@@ -266,6 +267,24 @@ def test_a_callers_mistake_is_a_400(client, model, inputs, text):
     assert reply.status_code == 400
     assert text in reply.json()["error"]
     assert "forward" not in reply.text
+
+
+@pytest.mark.parametrize(
+    ("model", "inputs", "expected"),
+    [
+        ("tokens", {"ids": IDS + 1}, (Code.INVALID_ARGUMENT, Origin.FRAMEWORK, Reason.OTHER)),
+        (
+            "exported_tokens",
+            {"ids": IDS + 1},
+            (Code.INVALID_ARGUMENT, Origin.FRAMEWORK, Reason.OTHER),
+        ),
+        ("traced_lstm", {"input": [[[0.0]]]}, (Code.INVALID_ARGUMENT, Origin.CALLER, Reason.OTHER)),
+        ("undeclared", {"x": X}, (Code.INTERNAL, Origin.MODEL, Reason.BROKE_CONTRACT)),
+    ],
+)
+def test_a_fault_says_whose_it_is(folder, model, inputs, expected):
+    fault = fault_of(folder / model, inputs)
+    assert (fault.code, fault.origin, fault.reason) == expected
 
 
 def test_the_models_own_error_is_a_500_without_its_source(client):

@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 
 import tensorgate
-from tests.runtimes.in_process import load_error, serving
+from tensorgate.errors import Code, Origin
+from tests.runtimes.in_process import fault_of, load_error, serving
 from tests.runtimes.tables import (
     Shelf,
     assert_equals_its_library,
@@ -357,3 +358,11 @@ def test_the_manuals_example(tmp_path, serve, monkeypatch):
     # As one line, which is how the commands are found.
     commands = blocks("docs/tabular.md", "sh")[0].replace("\n  {", "{")
     assert_curls_answer_as_shown(serve("churn.joblib"), commands)
+
+
+def test_the_librarys_refusal_is_not_blamed_on_the_caller(sk, repository):
+    import joblib
+
+    joblib.dump(sk.Ridge().fit([[0], [1]], [0, 1]), repository / "model.joblib")
+    fault = fault_of(repository, {"features": np.array([[np.nan]])})
+    assert (fault.code, fault.origin) == (Code.INVALID_ARGUMENT, Origin.FRAMEWORK)

@@ -7,8 +7,10 @@ import numpy as np
 import pytest
 import tritonclient.http as triton
 
+from tensorgate.errors import Code, Origin
 from tensorgate.util.protobuf.wire import delimited
 from tests.gates import metric
+from tests.runtimes.in_process import fault_of
 from tests.support import Server
 
 pytestmark = [pytest.mark.heavy, pytest.mark.filterwarnings("ignore")]
@@ -176,6 +178,11 @@ def test_errors_get_tf_servings_statuses(server, signature, value, status, menti
     assert reply.status_code == status
     assert mention in reply.json()["error"]
     assert ".py" not in reply.json()["error"]
+
+
+def test_tensorflows_refusal_is_not_blamed_on_the_caller(exported):
+    fault = fault_of(exported[0] / "toolbox", {"slot": [7]})
+    assert (fault.code, fault.origin) == (Code.INVALID_ARGUMENT, Origin.FRAMEWORK)
 
 
 def test_metadata_is_the_models_own(server):

@@ -14,6 +14,7 @@ from tensorgate.contract import Description, Request, Signature, Tensors
 from tensorgate.errors import InvalidInput, LoadFailure
 from tensorgate.runtimes.base import ModelSource, Runtime
 from tensorgate.runtimes.faults import shapes_sent
+from tensorgate.runtimes.frameworks.errors import framework_fault
 from tensorgate.runtimes.onnx.columns import as_graph_input, table_of
 from tensorgate.runtimes.onnx.graph import Graph
 from tensorgate.tensors.conform import conform
@@ -82,15 +83,13 @@ class OnnxRuntime(Runtime):
             self._check_named_dimensions(request.inputs)
             cause = " ".join(_PREAMBLE.sub("", str(error)).split())
             if _UNSEEN_CATEGORY in cause:
-                raise InvalidInput(
-                    "the graph refused the input: it has a category that an encoder has not seen"
-                ) from None
-            if isinstance(error, InvalidArgument) or _SHAPE_FAULT.search(cause):
-                raise InvalidInput(
-                    f"the graph refused the input: {shorten(cause, 300)}; "
-                    f"{shapes_sent(request.inputs)}"
-                ) from None
-            raise
+                cause = "it has a category that an encoder has not seen"
+            elif isinstance(error, InvalidArgument) or _SHAPE_FAULT.search(cause):
+                cause = f"{shorten(cause, 300)}; {shapes_sent(request.inputs)}"
+            else:
+                raise
+            message = f"the graph refused the input: {cause}"
+            raise framework_fault(InvalidInput, message, error) from None
         outputs = {}
         for name, result in zip(request.outputs, results, strict=True):
             if type(result) is list:

@@ -9,7 +9,8 @@ import torch
 
 from tensorgate.contract import Tensors
 from tensorgate.errors import Fault, InvalidInput, LoadFailure, ModelFailure, ResourceExhausted
-from tensorgate.runtimes.faults import shapes_sent, trace_of
+from tensorgate.runtimes.faults import shapes_sent
+from tensorgate.runtimes.frameworks.errors import framework_fault
 from tensorgate.tensors.datatypes import DATATYPES
 from tensorgate.util.text import quote, shorten
 
@@ -79,9 +80,8 @@ def last_words(error: Exception) -> str:
 def as_fault(error: Exception, inputs: Tensors, advice: str = "") -> Fault:
     cause = last_words(error)
     if _OUT_OF_MEMORY.search(cause):
-        return ResourceExhausted(f"PyTorch ran out of memory: {cause}")
+        return framework_fault(ResourceExhausted, f"PyTorch ran out of memory: {cause}", error)
     if isinstance(error, IndexError) or _REFUSAL.search(cause):
-        return InvalidInput(
-            f"the model refused the input: {cause.removeprefix('builtins.')}; {shapes_sent(inputs)}"
-        )
-    return ModelFailure(cause + advice, trace=trace_of(error))
+        cause = f"{cause.removeprefix('builtins.')}; {shapes_sent(inputs)}"
+        return framework_fault(InvalidInput, f"the model refused the input: {cause}", error)
+    return framework_fault(ModelFailure, cause + advice, error)

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from tensorgate.contract import DEFAULT_SIGNATURE, Description, Request, Signature, Tensors
-from tensorgate.errors import InvalidInput, LoadFailure, ModelFailure
+from tensorgate.errors import InvalidInput, LoadFailure, ModelFailure, Reason
 from tensorgate.runtimes.base import ModelSource, Runtime
 from tensorgate.runtimes.pytorch.calls import (
     as_fault,
@@ -105,7 +105,10 @@ class ScriptRuntime(Runtime):
                 continue
             if value is None:
                 returned = [key for key in results if results[key] is not None]
-                raise ModelFailure(f"it returned {listing(returned)}, and no {quote(name)}")
+                raise ModelFailure(
+                    f"it returned {listing(returned)}, and no {quote(name)}",
+                    reason=Reason.BROKE_CONTRACT,
+                )
             arrays[name] = self._array(value, spec)
         return arrays
 
@@ -113,13 +116,16 @@ class ScriptRuntime(Runtime):
         if torch.is_tensor(value):
             if (came := datatype_of(value.dtype, spec.name, self._file)) != spec.datatype:
                 raise ModelFailure(
-                    f"output {quote(spec.name)} is {came}, not {spec.datatype}; {_DECLARE}"
+                    f"output {quote(spec.name)} is {came}, not {spec.datatype}; {_DECLARE}",
+                    reason=Reason.BROKE_CONTRACT,
                 )
             value = value.numpy(force=True)
         try:
             return conform(value, DATATYPES[spec.datatype])
         except ValueError as error:
-            raise ModelFailure(f"output {quote(spec.name)}: {error}") from None
+            raise ModelFailure(
+                f"output {quote(spec.name)}: {error}", reason=Reason.BROKE_CONTRACT
+            ) from None
 
     def _specs_of(self, trial: dict[str, Any]) -> list[TensorSpec]:
         """A size is fixed if a second trial, with larger inputs, gives it again."""

@@ -8,9 +8,10 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from tensorgate.contract import DEFAULT_SIGNATURE, Description, Request, Signature, Tensors
-from tensorgate.errors import ConfigError, InvalidInput, LoadFailure, ModelFailure
+from tensorgate.errors import ConfigError, InvalidInput, LoadFailure, ModelFailure, Reason
 from tensorgate.runtimes.base import ModelSource, Runtime
 from tensorgate.runtimes.faults import cause_of
+from tensorgate.runtimes.frameworks.errors import framework_fault
 from tensorgate.runtimes.tabular.inputs import Inputs
 from tensorgate.tensors.conform import conform, to_tensor
 from tensorgate.tensors.datatypes import BY_DTYPE, DATATYPES, Array
@@ -101,14 +102,17 @@ class TabularRuntime(Runtime):
             try:
                 result = self._methods[name](features)
             except NotATensor as problem:
-                raise ModelFailure(f"{name} returned {problem}") from None
+                raise ModelFailure(
+                    f"{name} returned {problem}", reason=Reason.BROKE_CONTRACT
+                ) from None
             except Exception as error:
                 suspects = self._inputs.suspects(request.inputs)
-                trips_on_a_gap = suspects and isinstance(error, TypeError | AttributeError)
-                if not (trips_on_a_gap or self._is_refusal(error)):
+                fails_on_odd_value = suspects and isinstance(error, TypeError | AttributeError)
+                if not (fails_on_odd_value or self._is_refusal(error)):
                     raise
                 cause = shorten(cause_of(error).partition("\n")[0].rstrip("."), 300)
-                raise InvalidInput(f"the model refused the input: {cause}{suspects}") from None
+                message = f"the model refused the input: {cause}{suspects}"
+                raise framework_fault(InvalidInput, message, error) from None
             outputs[name] = _conform(name, result, self._outputs[name])
         return outputs
 
@@ -127,7 +131,7 @@ def _conform(name: str, result: Array, spec: TensorSpec) -> Array:
     try:
         return conform(result, datatype)
     except ValueError as error:
-        raise ModelFailure(f"output {quote(name)}: {error}") from None
+        raise ModelFailure(f"output {quote(name)}: {error}", reason=Reason.BROKE_CONTRACT) from None
 
 
 def both_classes(probabilities: Array) -> Array:

@@ -15,6 +15,7 @@ from tensorgate import errors
 from tensorgate.contract import DEFAULT_SIGNATURE, Description, Request, Signature, Tensors
 from tensorgate.errors import Code, Fault, LoadFailure, ModelFailure
 from tensorgate.runtimes.base import ModelSource, Runtime
+from tensorgate.runtimes.frameworks.errors import framework_fault
 from tensorgate.runtimes.tensorflow.warmup import WARMUP_FILE, read_warmup_records
 from tensorgate.tensors.datatypes import BY_DTYPE
 from tensorgate.tensors.spec import TensorSpec, fits, shape_mismatch
@@ -130,7 +131,8 @@ class _Function:
         except tf.errors.OpError as error:
             kind = _FAULTS.get(error.error_code, ModelFailure)
             hint = self._shape_hint(inputs) if kind is errors.InvalidInput else ""
-            raise kind(f"signature {quote(self.signature.name)}: {_message(error)}{hint}") from None
+            message = f"signature {quote(self.signature.name)}: {_message(error)}{hint}"
+            raise framework_fault(kind, message, error, Code(error.error_code)) from None
         for tensor, result in zip(self._fetches, results, strict=True):
             values[tensor] = np.asarray(result, object if isinstance(result, bytes) else None)
         return {key: values[tensor] for key, tensor in self._outputs.items()}

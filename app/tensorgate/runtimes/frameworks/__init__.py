@@ -1,0 +1,1 @@
+"""What the runtimes for ONNX, PyTorch, TensorFlow and the tabular libraries share."""
