@@ -18,6 +18,7 @@ PATIENCE_S = 40
 # httpx would otherwise read every root certificate for each client.
 _NO_ROOTS = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
 
+_RUN_MAIN = "\nimport runpy\nrunpy.run_module('tensorgate', run_name='__main__')"
 _PRELUDE = """\
 import os
 import time
@@ -50,15 +51,19 @@ def write_model(repository, name, source, version=1, config=None):
 
 
 class Server:
-    """A `tensorgate` process on a free loopback port. Its output goes to a file in `folder`."""
+    """A `tensorgate` process on a free loopback port. Its output goes to a file in `folder`.
 
-    def __init__(self, folder, *arguments, env=None, command=("serve", "--http-port=0")):
+    `setup` is Python code that the process runs first.
+    """
+
+    def __init__(self, folder, *arguments, env=None, command=("serve", "--http-port=0"), setup=""):
+        program = ("-c", textwrap.dedent(setup) + _RUN_MAIN) if setup else ("-m", "tensorgate")
         self._log_file = Path(folder) / f"server-{time.monotonic_ns()}.log"
         inherited = {k: v for k, v in os.environ.items() if not k.startswith("TENSORGATE_")}
         inherited.pop("PYTHONDONTWRITEBYTECODE", None)  # Or each start compiles every module.
         with self._log_file.open("wb") as output:
             self.process = subprocess.Popen(
-                [sys.executable, "-m", "tensorgate", *command, *map(str, arguments)],
+                [sys.executable, *program, *command, *map(str, arguments)],
                 env={**inherited, "TENSORGATE_HOST": "127.0.0.1", **(env or {})},
                 stdin=subprocess.DEVNULL,
                 stdout=output,

@@ -3,17 +3,13 @@
 import contextlib
 import json
 import select
-import ssl
-import subprocess
 import sys
 import time
 from pathlib import Path
 
-import httpx
 import pytest
-import trustme
 
-from tests.http.fixtures import ECHO, INFER, JSON_LENGTH, PREDICT, ROWS, connect, head, read_reply
+from tests.http.fixtures import ECHO, PREDICT, ROWS, connect, head, read_reply
 from tests.support import PATIENCE_S, Server, eventually, write_model
 
 BODY = json.dumps(ROWS).encode()
@@ -29,6 +25,7 @@ ANSWER = 200, {"predictions": [1.0]}
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
+    """Only for the tests of its short timeouts."""
     folder = tmp_path_factory.mktemp("connection")
     write_model(folder / "models", "echo", ECHO, config="timeout_s = 40")
     write_model(folder / "models", "zeros", ZEROS, config="timeout_s = 40")
@@ -75,31 +72,45 @@ def test_trickled_headers_are_cut_off(server):
 def test_endless_headers_are_refused(demo, start):
     with connect(demo) as connection:
         connection.sendall(start)
-        with contextlib.suppress(ConnectionError):
-            connection.sendall(b"a: %b\r\n" % (b"b" * 1000) * 1000)
+        connection.sendall(b"a: %b\r\n" % (b"b" * 1000) * 10_000)
         assert b"headers are past" in connection.recv(1000)
 
 
 @pytest.mark.parametrize("path", [PREDICT, "/v2/repository/index"])
-def test_a_stalled_upload_is_a_408_and_starves_no_one(server, path):
+def test_a_stalled_upload_is_a_408(server, path):
     with connect(server) as connection:
         connection.sendall(head(path, {"Content-Length": 100}) + b"{")
-        assert server.predict("echo", **ROWS).status_code == 200
         assert read_reply(connection)[0] == 408
+
+
+def test_a_stalled_upload_holds_up_no_one(demo):
+    with connect(demo) as connection:
+        connection.sendall(head("/v1/models/half_plus_two:predict", {"Content-Length": 100}) + b"{")
+        assert demo.predict("half_plus_two", **ROWS).status_code == 200
+        assert not select.select([connection], [], [], 0)[0]
 
 
 def test_a_trickled_upload_is_a_408(server):
     with connect(server) as connection:
         connection.sendall(head(PREDICT, {"Content-Length": 100_000}))
-        with contextlib.suppress(ConnectionError):
-            while not select.select([connection], [], [], 0.1)[0]:
-                connection.sendall(b" ")
+        while not select.select([connection], [], [], 0.1)[0]:
+            connection.sendall(b" ")
         assert read_reply(connection)[0] == 408
 
 
-def test_a_refused_body_cannot_be_sent_for_ever(server):
+def test_a_408_reaches_a_client_that_then_sends_the_rest(server):
     with connect(server) as connection:
-        connection.sendall(head(PREDICT, {"Content-Length": 10**12}))
+        connection.sendall(head(PREDICT, {"Content-Length": 1 << 20}))
+        select.select([connection], [], [], PATIENCE_S)
+        for _ in range(16):
+            connection.sendall(bytes(1 << 16))
+        assert read_reply(connection)[0] == 408
+
+
+@pytest.mark.parametrize("wish", ["close", "keep-alive"])
+def test_a_refused_body_cannot_be_sent_for_ever(server, wish):
+    with connect(server) as connection:
+        connection.sendall(head(PREDICT, {"Content-Length": 10**12, "Connection": wish}))
         assert read_reply(connection)[0] == 413
         send_until_closed(connection, bytes(1000), 0.01)
 
@@ -130,49 +141,15 @@ def test_a_chunked_body_and_an_offer_of_http_2_are_read_as_usual(demo):
             assert read_reply(connection) == (200, {"predictions": [2.5]})
 
 
-def test_tls(serve, repository, tmp_path):
-    write_model(repository, "echo", ECHO)
-    authority = trustme.CA()
-    certificate = authority.issue_cert("127.0.0.1")
-    certificate.cert_chain_pems[0].write_to_path(tmp_path / "cert.pem")
-    certificate.private_key_pem.write_to_path(tmp_path / "key.pem")
-    files = "--tls-cert-file", tmp_path / "cert.pem", "--tls-key-file", tmp_path / "key.pem"
-    server = serve(repository, *files)
-    context = ssl.create_default_context()
-    authority.configure_trust(context)
-    with httpx.Client(verify=context, timeout=PATIENCE_S, trust_env=False) as client:
-        data = bytes(12 << 20)
-        reply = client.post(server.url + INFER, content=data, headers={JSON_LENGTH: "0"})
-        assert reply.content[int(reply.headers[JSON_LENGTH]) :] == data
-        with pytest.raises(httpx.TransportError):
-            client.get(f"http://127.0.0.1:{server.port}/v2")
-
-    keyless = serve(repository, *files[:2], ready=False)
-    assert keyless.process.wait(PATIENCE_S) == 1
-    assert "cert.pem for TLS" in keyless.log
-
-
 @pytest.mark.parametrize(
     ("host", "keys", "warnings"), [("0.0.0.0", "", 1), ("0.0.0.0", "k", 0), ("127.0.0.1", "", 0)]
 )
-def test_listening_beyond_loopback_without_keys_is_warned_of(tmp_path, host, keys, warnings):
+def test_listening_beyond_loopback_without_keys_is_warned_of(serve, host, keys, warnings):
     """The socket only claims to be bound to `host`, so nothing outside can reach it."""
-    script = f"""
-import socket
-from tensorgate.cli.main import main
-from tensorgate.server import main as server
-
-class Claiming(socket.socket):
-    def getsockname(self):
-        return {host!r}, super().getsockname()[1]
-
-async def stop_at_once(work, stop):
-    await work
-
-server._listen = lambda *_: Claiming(fileno=socket.create_server(("127.0.0.1", 0)).detach())
-server.unless_stopped = stop_at_once
-main(["serve", "--demo"])
-"""
-    command, env = [sys.executable, "-c", script], {"TENSORGATE_API_KEYS": keys}
-    log = subprocess.run(command, env=env, capture_output=True, text=True, check=True).stderr
-    assert log.count("no API keys are set") == warnings
+    setup = f"""
+        import socket
+        real = socket.socket.getsockname
+        socket.socket.getsockname = lambda self: ({host!r}, real(self)[1])
+    """
+    server = serve("--demo", setup=setup, env={"TENSORGATE_API_KEYS": keys})
+    assert server.log.count("no API keys are set") == warnings

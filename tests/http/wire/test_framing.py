@@ -1,12 +1,17 @@
 """HTTP/1.1 on the wire: what clients other than the usual libraries may send."""
 
 import json
+import re
+import select
 import socket
+from concurrent.futures import ThreadPoolExecutor
+from http.client import HTTPResponse
 
 import pytest
 
-from tests.gates import Gate, Pending, wait_for_queue
+from tests.gates import HOLD, Gate, outputs, predict_later, wait_for_queue
 from tests.http.fixtures import connect, read_reply
+from tests.support import Server
 
 BODY = b'{"instances": [2.0]}'
 ANSWER = {"predictions": [3.0]}
@@ -14,6 +19,13 @@ ANSWER = {"predictions": [3.0]}
 
 def head(*headers, version="1.1", line="POST /v1/models/half_plus_two:predict"):
     return "\r\n".join([f"{line} HTTP/{version}", "Host: x", *headers, "", ""]).encode()
+
+
+REQUEST = head(f"Content-Length: {len(BODY)}") + BODY
+
+
+def statuses(replies):
+    return [int(status) for status in re.findall(rb"HTTP/1.1 (\d+) ", replies)]
 
 
 @pytest.fixture
@@ -94,14 +106,117 @@ def test_what_is_not_http_gets_a_400_and_the_connection_ends(wire, request_bytes
     assert reply.endswith(b'{"error": "the request is not valid HTTP/1.1"}')
 
 
-def test_a_hang_up_after_a_large_upload_is_noticed(repository, serve):
-    (gate := Gate(repository)).write()
-    server = serve(repository)
+def test_a_long_head_is_refused_though_it_comes_in_one_piece(wire):
+    wire.sendall(head("a: " + "b" * 70_000, line="GET /v2"))
+    assert b"headers are past 65536 bytes" in until_closed(wire)
+
+
+@pytest.mark.parametrize(
+    "garbage",
+    [
+        b"GARBAGE\r\n\r\n",
+        head(line="GET http://"),
+        head("Transfer-Encoding: chunked") + b"not a size\r\n",
+        b"GET /v2 HTTP/1.1\r\na: " + b"b" * (1 << 20),
+    ],
+    ids=["request line", "target", "chunk", "long head"],
+)
+@pytest.mark.parametrize("good", [1, 3])
+def test_garbage_gets_its_400_after_the_replies_that_are_due(wire, good, garbage):
+    wire.sendall(REQUEST * good + garbage)
+    assert statuses(until_closed(wire)) == [200] * good + [400]
+
+
+def test_a_request_that_was_refused_gets_no_second_reply_for_a_bad_chunk(wire):
+    wire.sendall(head("Transfer-Encoding: chunked", "Content-Encoding: br"))
+    assert read_reply(wire)[0] == 415
+    wire.sendall(b"not a size\r\n")
+    assert until_closed(wire) == b""
+
+
+def test_a_pipeline_longer_than_what_is_read_ahead_is_answered_whole(wire):
+    with ThreadPoolExecutor(1) as pool:
+        replies = pool.submit(until_closed, wire)
+        wire.sendall(head(line="GET /v2/health/live") * 1200)
+        wire.sendall((head("Content-Length: 700000") + BODY.ljust(700_000)) * 4)
+        wire.shutdown(socket.SHUT_WR)
+        assert statuses(replies.result()) == [200] * 1204
+
+
+def test_http_1_0_keeps_a_connection_alive_if_asked_and_is_not_told_to_continue(wire):
+    length = f"Content-Length: {len(BODY)}"
+    wire.sendall(head(length, "Connection: keep-alive", version="1.0") + BODY)
+    with HTTPResponse(wire) as reply:
+        reply.begin()
+        assert (reply.headers["connection"], json.load(reply)) == ("keep-alive", ANSWER)
+    wire.sendall(head("Content-Length: 8", "Expect: 100-continue", version="1.0"))
+    assert not select.select([wire], [], [], 0.2)[0]
+    wire.sendall(b"not JSON")
+    assert statuses(until_closed(wire)) == [400]
+
+
+def test_a_target_with_a_host_and_no_path_is_the_root(wire, demo):
+    wire.sendall(head("Connection: close", line="GET http://x"))
+    assert statuses(until_closed(wire)) == [demo.http.get("/").status_code]
+
+
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
+    (gate := Gate(tmp_path_factory.mktemp("framing") / "models")).write()
+    with Server(gate.folder, gate.repository) as server:
+        yield server, gate
+    assert "Traceback" not in server.log
+
+
+def gated(number, padding=0):
+    body = json.dumps({"inputs": {"x": [number]}}).encode() + b" " * padding
+    return head(f"Content-Length: {len(body)}", line="POST /v1/models/m:predict") + body
+
+
+@pytest.mark.parametrize(
+    "sent",
+    [gated(7, padding=4 << 20), gated(7) * 3, gated(7) + b"GARBAGE\r\n", gated(7) + gated(7)[:-1]],
+    ids=["large", "pipelined", "garbage", "cut off"],
+)
+def test_a_hang_up_is_noticed(site, sent):
+    server, gate = site
     with gate.held(server) as (running,):
-        body = {"inputs": {"x": [7]}, "padding": " " * (4 << 20)}
-        large = Pending(server, "/v1/models/m:predict", body)
-        wait_for_queue(server, "m", 1)
-        large.hang_up()
+        with connect(server) as wire:
+            wire.sendall(sent)
+            wait_for_queue(server, "m", 1)
         wait_for_queue(server, "m", 0)
     assert running.reply().is_success
+    assert outputs(predict_later(server, "m", [8]).reply())["y"] == [8]
     assert [7] not in gate.calls()
+
+
+def test_a_client_that_half_closes_gets_its_replies(site):
+    server, gate = site
+    with connect(server) as wire:
+        with gate.marker("hold"):
+            wire.sendall(gated(HOLD) + gated(5))
+            wire.shutdown(socket.SHUT_WR)
+            assert wire.recv(1, socket.MSG_PEEK) == b"H"  # The server checks that we are there.
+        replies = until_closed(wire)
+    assert replies.startswith(b"HTTP/1.1 200 OK\r\n")
+    assert re.findall(rb'"y":\[(.*?)\]', replies) == [b"-1", b"5"]
+
+
+def test_pipelined_requests_are_read_only_so_far_ahead(site):
+    server, gate = site
+    with gate.marker("hold"), connect(server) as wire:
+        wire.sendall(gated(HOLD))
+        wire.settimeout(0.5)
+        with pytest.raises(TimeoutError):
+            wire.sendall(gated(9, padding=100_000) * 640)
+
+
+def test_our_own_failure_while_parsing_is_logged_and_is_a_500(serve):
+    setup = """
+        from tensorgate.http.wire.connection import Connection
+        Connection.on_body = lambda self, body: 1 / 0
+    """
+    with connect(server := serve("--demo", setup=setup)) as wire:
+        wire.sendall(REQUEST)
+        assert statuses(until_closed(wire)) == [500]
+    server.wait_for_log("ZeroDivisionError")

@@ -1,122 +1,208 @@
-"""One HTTP/1.1 connection, parsed by httptools. uvicorn accepts it and tells it when to shut down.
+"""One HTTP/1.1 connection, parsed by httptools. The event loop owns it.
 
-This stands in for uvicorn's own, which spends a task, a timer and two writes on each request, and
+This replaces uvicorn's own, which spends a task, a timer and two writes on each request, and
 lets a client connect and say nothing, send headers without end, or never read its reply.
 """
 
 import asyncio
+import contextlib
 import logging
+import socket
 from collections import deque
-from collections.abc import Mapping
-from typing import Any, ClassVar, cast
+from time import monotonic
+from typing import Any, cast
 
 import httptools
-from starlette.types import Scope
-from uvicorn import Config
-from uvicorn.server import ServerState
+from starlette.types import ASGIApp, Scope
 
+from tensorgate.errors import InternalError
 from tensorgate.http.errors import error_response
-from tensorgate.http.wire.cycle import Cycle
+from tensorgate.http.wire.cycle import MAX_UNREAD, Cycle, reply_head
 from tensorgate.http.wire.fast_path import FastPath
+from tensorgate.http.wire.shared import SharedState
 
 log = logging.getLogger("tensorgate")
 
-_LONGEST_HEAD = 64 << 10
-_LOOKS = 4  # in the shorter of the two times that a client is given
-_REFUSAL = (
-    b"HTTP/1.1 400 Bad Request\r\ncontent-type: application/json\r\ncontent-length: %d\r\n"
-    b"connection: close\r\n\r\n%b"
-)
-_GONE = ("", 0)  # The address of a socket that was reset before we could ask.
+_MAX_HEAD = 64 << 10
+_MAX_PIPELINED = 1024
+_CHECKS_PER_TIMEOUT = 4
+_RESET_CHECK_S = 0.05
+_TLS_LINGER_S = 2.0
+_SHUTDOWN_LINGER_S = 0.5
+_REFUSAL_HEADERS = b"content-type: application/json\r\ncontent-length: %d\r\nconnection: close\r\n"
+_NOT_HTTP = 400, "the request is not valid HTTP/1.1"
+_HEAD_TOO_LONG = 400, f"the request's headers are past {_MAX_HEAD} bytes"
+_OUR_FAILURE = 500, str(InternalError())
+_NO_ADDRESS = ("", 0)  # The socket was reset before we could ask.
 _ASGI = {"version": "3.0", "spec_version": "2.3"}
 
 
+class _HeadTooLong(Exception):
+    """Stops the parser from inside one of its callbacks."""
+
+
 class Connection(asyncio.Protocol):
-    patience_s: ClassVar[float]
-    """How long a client may stall in the middle of a request or a reply."""
+    """An accepted socket, from its TLS handshake to its close. Replies go out in request order."""
 
-    fast_paths: ClassVar[Mapping[int, FastPath]]
-    """the fast path of each port that has one."""
+    transport: asyncio.Transport
+    scope: Scope
 
-    def __init__(self, config: Config, server_state: ServerState, **_: object) -> None:
-        self.server = server_state
+    def __init__(
+        self, accepted: socket.socket, shared: SharedState, app: ASGIApp, fast_path: FastPath | None
+    ) -> None:
+        self.shared = shared
         self.loop = asyncio.get_running_loop()
-        self.has_room = asyncio.Event()
-        self.has_room.set()
-        self._app = config.loaded_app
-        self._keep_alive_s = config.timeout_keep_alive
-        self._parser: Any = self._new_parser()
+        self.can_write = asyncio.Event()
+        self.can_write.set()
+        self._socket = accepted
+        self._app = app
+        self._fast_path = fast_path
+        self._parser: Any = self._new_parser()  # None once no more requests are taken.
         self._url = b""
         self._headers: list[tuple[bytes, bytes]] = []
         self._head_size = 0  # Trailers count too.
+        self._pipelined_size = 0
         self._arriving: Cycle | None = None
         self._unanswered: deque[Cycle] = deque()  # Several only if the client pipelines.
-        self._arrival: asyncio.Future[None] | None = None
+        self._refusal: tuple[int, str] | None = None  # Sent after the replies that are due.
+        self._waiter: asyncio.Future[None] | None = None
+        self._is_open = self._is_idle = self._is_stopping = self._has_eof = False
         self._is_reading = True
-        self._is_idle = False
+        self._last_reply_at = monotonic()
         self._last_unsent = 0
         self._stalled_s = 0.0
 
-    def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self.transport = cast(asyncio.Transport, transport)
-        self.scope: Scope = {
-            "type": "http",
-            "asgi": _ASGI,
-            "scheme": "https" if transport.get_extra_info("sslcontext") else "http",
-            "server": (transport.get_extra_info("sockname") or _GONE)[:2],
-            "client": (transport.get_extra_info("peername") or _GONE)[:2],
-            "root_path": "",
-        }
-        self._fast_path = self.fast_paths.get(self.scope["server"][1])
-        self.server.connections.add(self)  # type: ignore[arg-type]
-        task = self.loop.create_task(self._answer_in_turn())
-        self.server.tasks.add(task)
-        task.add_done_callback(self.server.tasks.discard)
-        self._look(0)
+    async def run(self) -> None:
+        """Return when the connection has closed, and the app has ended its request."""
+        tls = self.shared.tls
+        try:
+            await self.loop.connect_accepted_socket(
+                lambda: self,
+                self._socket,
+                ssl=tls,
+                ssl_handshake_timeout=self.shared.client_timeout_s if tls else None,
+            )
+        except OSError:  # Such as a failed TLS handshake.
+            return
+        while self._is_open or self._unanswered:
+            if self._unanswered and not self._unanswered[0].fast:
+                await self._answer(self._unanswered[0])
+                if self._unanswered:  # A long pipeline must not keep the loop to itself.
+                    await asyncio.sleep(0)
+            else:
+                self._waiter = self.loop.create_future()
+                await self._waiter
 
-    def connection_lost(self, exc: Exception | None) -> None:
-        self.server.connections.discard(self)
-        self._next_look.cancel()
-        self._parser = self._arriving = None
-        for cycle in self._unanswered:
-            if cycle.fast:
-                cycle.fast.hand_over()
-            cycle.is_over = True
-            cycle.wake()
-        self.has_room.set()
-        self.wake()
+    def wake(self) -> None:
+        if self._waiter and not self._waiter.done():
+            self._waiter.set_result(None)
+
+    # What the server asks of a connection.
+
+    def idle_since(self) -> float | None:
+        """None while a request awaits its reply, or a reply its reader."""
+        if self._unanswered or (self._is_open and self.transport.get_write_buffer_size()):
+            return None
+        return self._last_reply_at
+
+    def close(self) -> None:
+        """Close once what has been written is sent."""
+        self._parser = None
+        if self._is_open:
+            is_flushed = not self.transport.get_write_buffer_size()
+            self.transport.close()
+            if not (self.shared.tls and is_flushed):
+                return
+        # TLS would wait for the client's handshake or close_notify. The end of input stops that.
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RD)
 
     def shutdown(self) -> None:
         """Close now, or after the reply that is under way."""
+        self._is_stopping = True
         if self._unanswered:
             cycle = self._unanswered[0]
             cycle.keep_alive = False
             if cycle.fast:  # The fast path can neither close a connection nor be interrupted.
                 cycle.fast.hand_over()
+        elif self._arriving or not self._parser:  # A refused body may still be coming.
+            self._parser = None
+            self.loop.call_later(_SHUTDOWN_LINGER_S, self.close)
         else:
-            self.transport.close()
+            self.close()
+
+    # The transport's callbacks, and flow control.
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
+        self.scope = {
+            "type": "http",
+            "asgi": _ASGI,
+            "scheme": "https" if self.shared.tls else "http",
+            "server": (transport.get_extra_info("sockname") or _NO_ADDRESS)[:2],
+            "client": (transport.get_extra_info("peername") or _NO_ADDRESS)[:2],
+            "root_path": "",
+        }
+        self._is_open = True
+        self._check_timeout(0)
+        if not self._parser:
+            self.close()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        if self._is_open:
+            self._next_check.cancel()
+        self._is_open = False
+        self._parser = self._arriving = None
+        if self._unanswered:  # The oldest may have a job to withdraw, and must be counted.
+            self._unanswered[0].abandon()
+        self.can_write.set()
+        self.wake()
+
+    def eof_received(self) -> bool:
+        """Return whether to stay open. asyncio's TLS cannot."""
+        self._has_eof = True
+        if self.shared.tls or not self._unanswered:
+            return False
+        if self._parser and self._unanswered[0].has_more_body:  # The upload was cut off.
+            return False
+        self._stop_parsing(self._refusal)
+        self.loop.call_later(_RESET_CHECK_S, self._check_for_reset)
+        return True
+
+    def _check_for_reset(self) -> None:
+        """A hang-up looks like a half-close until we send: a closed socket answers with a reset."""
+        if self._unanswered and not self.transport.is_closing():
+            self._unanswered[0].send_a_byte_early()
+            if self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
+                self.transport.abort()
+            self.loop.call_later(_RESET_CHECK_S, self._check_for_reset)
 
     def pause_writing(self) -> None:
-        self.has_room.clear()
+        self.can_write.clear()
 
     def resume_writing(self) -> None:
-        # A reply sent in slices can have the same amount unsent at every look, and yet be moving.
+        # A reply sent in slices can have the same amount unsent at every check, and yet be moving.
         self._stalled_s = 0
-        self.has_room.set()
+        self.can_write.set()
 
-    def stop_reading(self) -> None:
+    def pause_reading(self) -> None:
         if self._is_reading and not self.transport.is_closing():
             self._is_reading = False
             self.transport.pause_reading()
 
-    def read_on(self) -> None:
-        """Also after a whole body, to notice a hang-up; but not past a pipelined request."""
-        if not self._is_reading and len(self._unanswered) <= 1 and not self.transport.is_closing():
+    def resume_reading(self) -> None:
+        """Also called after a whole body, to notice a hang-up."""
+        if not (self._is_reading or self._is_pipeline_full() or self.transport.is_closing()):
             self._is_reading = True
             self.transport.resume_reading()
 
+    def _is_pipeline_full(self) -> bool:
+        return self._pipelined_size > MAX_UNREAD or len(self._unanswered) > _MAX_PIPELINED
+
     def data_received(self, data: bytes) -> None:
         self._head_size += len(data)
+        if not self._parser:
+            return
         if self._is_idle:
             self._is_idle, self._stalled_s = False, 0
         unread: bytes | memoryview = data
@@ -128,10 +214,23 @@ class Connection(asyncio.Protocol):
                 except httptools.HttpParserUpgrade as offer:
                     unread = memoryview(unread)[offer.args[0] :]
                     self._decline_upgrade()
+        except httptools.HttpParserCallbackError as error:
+            if isinstance(error.__context__, _HeadTooLong):
+                self._stop_parsing(_HEAD_TOO_LONG)
+            else:
+                log.error("a request failed", exc_info=error.__context__)
+                self._stop_parsing(_OUR_FAILURE)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):  # The latter is CONNECT.
-            self._refuse("the request is not valid HTTP/1.1")
-        if self._head_size > _LONGEST_HEAD:
-            self._refuse(f"the request's headers are past {_LONGEST_HEAD} bytes")
+            self._stop_parsing(_NOT_HTTP)
+        else:
+            if self._head_size > _MAX_HEAD:
+                self._stop_parsing(_HEAD_TOO_LONG)
+        if len(self._unanswered) > 1:
+            self._pipelined_size += len(data)
+            if self._is_pipeline_full():
+                self.pause_reading()
+
+    # The parser's callbacks.
 
     def on_url(self, url: bytes) -> None:
         self._url += url
@@ -140,19 +239,21 @@ class Connection(asyncio.Protocol):
         self._headers.append((name.lower(), value.rstrip(b" \t")))
 
     def on_headers_complete(self) -> None:
-        parser = self._parser
+        parser, url = self._parser, self._url
+        if self._head_size > _MAX_HEAD:  # That count includes whatever came with the head.
+            size = len(url) + sum(len(name) + len(value) + 4 for name, value in self._headers)
+            if size > _MAX_HEAD:
+                raise _HeadTooLong
         if parser.should_upgrade():
             return
         method, version = parser.get_method(), parser.get_http_version()
-        keep_alive = version == "1.1" and parser.should_keep_alive()
-        cycle = Cycle(self, self._url, self._headers, keep_alive)
-        if self._unanswered:
-            self.stop_reading()
-        elif self._fast_path and keep_alive and method == b"POST":
-            cycle.fast = self._fast_path.admit(cycle, self._url)
-        if not cycle.fast:
-            cycle.prepare_for_app(method.decode(), version)
-            self.wake()
+        keep_alive = parser.should_keep_alive() and self.shared.has_room
+        cycle = Cycle(self, (method, url, version), self._headers, keep_alive)
+        if not self._unanswered:
+            if self._fast_path and keep_alive and method == b"POST" and version == "1.1":
+                cycle.fast = self._fast_path.admit(cycle, url)
+            if not cycle.fast:
+                self.wake()
         self._arriving, self._headers, self._head_size = cycle, [], 0
         self._unanswered.append(cycle)
 
@@ -169,7 +270,7 @@ class Connection(asyncio.Protocol):
 
     def _new_parser(self) -> httptools.HttpRequestParser:
         parser = httptools.HttpRequestParser(self)
-        # Or what follows a request with "connection: close" would cost that request its reply.
+        # Or what follows a request with "connection: close" would count as an error.
         parser.set_dangerous_leniencies(lenient_data_after_close=True)
         return parser
 
@@ -181,56 +282,109 @@ class Connection(asyncio.Protocol):
         self._parser, self._url, self._headers = self._new_parser(), b"", []
         self._parser.feed_data(b"\r\n".join([*lines, b"", b""]))
 
-    def wake(self) -> None:
-        if self._arrival and not self._arrival.done():
-            self._arrival.set_result(None)
+    # Answering and closing.
 
-    async def _answer_in_turn(self) -> None:
-        while True:
-            cycle = self._unanswered[0] if self._unanswered else None
-            # What the fast path began must be ended: its job withdrawn, and the request counted.
-            if self.transport.is_closing() and not (cycle and (cycle.fast or cycle.was_fast)):
-                return
-            if cycle is None or cycle.fast:
-                del cycle  # It holds its body.
-                self._arrival = self.loop.create_future()
-                await self._arrival
-                continue
+    async def _answer(self, cycle: Cycle) -> None:
+        refusal = None
+        if cycle.was_fast or (not cycle.is_over and cycle.prepare_for_app()):
             try:
                 await self._app(cycle.scope, cycle.receive, cycle.send)
             except Exception:
                 log.exception("a request failed")
-            if not (cycle.is_over and cycle.keep_alive):
-                self.transport.close()
-            self.move_on()
+                refusal = _OUR_FAILURE
+        elif not cycle.is_over:
+            refusal = _NOT_HTTP
+        if not cycle.has_begun:
+            self._end(cycle.unsent_part(self._render(refusal or self._refusal or _OUR_FAILURE)))
+        elif cycle.is_over and cycle.keep_alive and self._is_open:
+            self.finish_request()
+        else:
+            self._end(b"")
 
-    def move_on(self) -> None:
-        """The oldest request has its reply."""
+    def finish_request(self) -> None:
+        """The oldest request has its reply, and the connection may take another."""
         self._unanswered.popleft()
-        self._stalled_s = 0
+        self._last_reply_at, self._stalled_s = monotonic(), 0
+        if len(self._unanswered) <= 1:
+            self._pipelined_size = 0
         if self._unanswered:
             self.wake()
+        elif not self._parser:
+            self._end(self._render(self._refusal))
         else:
             self._is_idle = not (self._arriving or self._url)
             if not self._is_reading:
-                self.read_on()
+                self.resume_reading()
 
-    def _refuse(self, message: str) -> None:
-        if not self.transport.is_closing():
-            if not (self._unanswered and self._unanswered[0].has_begun):
-                body = error_response(400, message).body
-                self.transport.write(_REFUSAL % (len(body), body))
-            self.transport.close()
+    def _stop_parsing(self, refusal: tuple[int, str] | None) -> None:
+        """Take no more requests. The complete ones get their replies, and then comes `refusal`."""
+        self._parser, self._refusal = None, refusal
+        if (broken := self._arriving) and broken.has_begun:  # One reply is enough for it.
+            self._refusal = None
+        elif broken and broken is self._unanswered[0]:
+            broken.abandon()
+        elif broken:
+            self._unanswered.pop()
+            self._arriving = None
+        if not self._unanswered:
+            self._end(self._render(self._refusal))
 
-    def _look(self, elapsed_s: float) -> None:
-        """Close the connection if it has waited on the client, and seen nothing move, for long."""
-        unsent = self.transport.get_write_buffer_size()
+    def _render(self, refusal: tuple[int, str] | None) -> bytes:
+        if refusal is None:
+            return b""
+        body = error_response(*refusal).body
+        headers = self.shared.reply_headers + _REFUSAL_HEADERS % len(body)
+        return reply_head(refusal[0], headers) + body
+
+    def _end(self, last_reply: bytes) -> None:
+        """Close in stages if the client may still be sending (RFC 9112, section 9.6).
+
+        A socket that is closed with unread input is reset, and the client can lose the reply. So
+        discard the input until the client closes, or `_check_timeout` does.
+        """
+        may_be_sending = (
+            last_reply
+            or self._arriving
+            or self._head_size
+            or self._url
+            or len(self._unanswered) > 1
+            or not self._is_reading
+        )
+        if self._unanswered:
+            self._unanswered[0].abandon()
+        self._unanswered.clear()
+        self._parser, self._arriving, self._url, self._headers = None, None, b"", []
+        self._last_reply_at, self._stalled_s, self._is_idle = monotonic(), 0, False
+        self._pipelined_size = 0
+        if not self._is_open or self.transport.is_closing():
+            return
+        self.transport.write(last_reply)
+        if self._has_eof or not may_be_sending:
+            self.close()
+            return
+        self.resume_reading()
+        if self._is_stopping:
+            self.loop.call_later(_SHUTDOWN_LINGER_S, self.close)
+        if self.shared.tls:  # It cannot close one direction, and the client may wait for the end.
+            self._close_when_silent(None)
+        elif not self.transport.is_closing():
+            self.transport.write_eof()
+
+    def _close_when_silent(self, received_before: int | None) -> None:
+        if self._head_size == received_before:
+            self.close()
+        elif self._is_open:
+            self.loop.call_later(_TLS_LINGER_S, self._close_when_silent, self._head_size)
+
+    def _check_timeout(self, elapsed_s: float) -> None:
+        """Close the connection if it has waited too long for a client that makes no progress."""
+        shared, unsent = self.shared, self.transport.get_write_buffer_size()
         if unsent != self._last_unsent or (self._unanswered and not unsent):
             self._last_unsent, self._stalled_s = unsent, 0
         else:
             self._stalled_s += elapsed_s
-        allowed_s = self._keep_alive_s if self._is_idle and not unsent else self.patience_s
+        allowed_s = shared.keep_alive_s if self._is_idle and not unsent else shared.client_timeout_s
         if self._stalled_s > allowed_s:
             self.transport.abort()
-        every_s = min(self.patience_s, self._keep_alive_s) / _LOOKS
-        self._next_look = self.loop.call_later(every_s, self._look, every_s)
+        every_s = min(shared.client_timeout_s, shared.keep_alive_s) / _CHECKS_PER_TIMEOUT
+        self._next_check = self.loop.call_later(every_s, self._check_timeout, every_s)

@@ -2,110 +2,158 @@
 
 import asyncio
 from http import HTTPStatus
-from typing import TYPE_CHECKING
+from typing import Protocol
 from urllib.parse import unquote
 
 import httptools
 from starlette.types import Message, Scope
 
-from tensorgate.http.inference.response import Headers
+from tensorgate.http.wire.shared import SharedState
 
-if TYPE_CHECKING:
-    from tensorgate.http.wire.connection import Connection
-    from tensorgate.http.wire.fast_path import FastRequest
-
-_MOST_UNREAD = 1 << 20
-_LONGEST_COPY = 64 << 10
-_LONGEST_SINGLE_WRITE = 1 << 20
+MAX_UNREAD = 1 << 20
+_MAX_COPY = 64 << 10
+_MAX_SINGLE_WRITE = 1 << 20
+_REPLY_PREFIX = b"HTTP/1.1 "
 _STATUS_LINES = {
     status.value: f"HTTP/1.1 {status.value} {status.phrase}\r\n".encode() for status in HTTPStatus
 }
 
 
-class Cycle:
-    __slots__ = (
-        *(
-            "_chunks",
-            "_connection",
-            "_head",
-            "_is_chunked",
-            "_is_read",
-            "_waiter",
-            "_unread",
-            "_url",
-        ),
-        *("expects_continue", "has_begun", "has_more_body", "headers", "is_over", "was_fast"),
-        *("keep_alive", "scope", "fast"),
-    )
+class CycleConnection(Protocol):
+    """What a cycle uses of its connection."""
+
+    loop: asyncio.AbstractEventLoop
+    transport: asyncio.Transport
     scope: Scope
+    shared: SharedState
+    can_write: asyncio.Event
+
+    def pause_reading(self) -> None: ...
+
+    def resume_reading(self) -> None: ...
+
+    def wake(self) -> None: ...
+
+    def finish_request(self) -> None: ...
+
+
+class FastHandler(Protocol):
+    """What a cycle and its connection use of a request on the fast path."""
+
+    def submit(self, data: bytes) -> None: ...
+
+    def hand_over(self) -> None: ...
+
+
+class Cycle:
+    """One request and its reply. Either the fast path or the ASGI app answers it."""
+
+    scope: Scope
+    has_begun = False
+    """The app has given the reply's status."""
+    is_over = False
+    """The reply is complete, or is no longer wanted."""
+    was_fast = False
+    _expects_continue = _is_read = _is_chunked = False
+    _head = b""
+    _prefix_sent = 0
+    _waiter: asyncio.Future[None] | None = None
 
     def __init__(
-        self, connection: "Connection", url: bytes, headers: Headers, keep_alive: bool
+        self,
+        connection: CycleConnection,
+        request_line: tuple[bytes, bytes, str],
+        headers: list[tuple[bytes, bytes]],
+        keep_alive: bool,
     ) -> None:
         self.headers = headers
         self.keep_alive = keep_alive
         self.has_more_body = True
-        self.has_begun = self.is_over = False
-        self.fast: FastRequest | None = None
+        self.fast: FastHandler | None = None
         """While it is set, the fast path has the request, and the app has not."""
         self._connection = connection
-        self._url = url
+        self._request_line = request_line
         self._chunks: list[bytes] = []
         self._unread = 0
-        self._waiter: asyncio.Future[None] | None = None
 
     @property
     def connection_scope(self) -> Scope:
         """The part of the ASGI scope that the connection's requests share, such as "client"."""
         return self._connection.scope
 
-    def prepare_for_app(self, method: str, http_version: str) -> None:
-        url = httptools.parse_url(self._url)
-        path = url.path.decode("ascii")
+    def prepare_for_app(self) -> bool:
+        """Make the scope. False if the request's target is not a URL."""
+        method, target, version = self._request_line
+        try:
+            url = httptools.parse_url(target)
+            raw_path = url.path or b"/"
+            path = raw_path.decode("ascii")
+        except (httptools.HttpParserInvalidURLError, UnicodeDecodeError):
+            return False
         self.scope = {
             **self._connection.scope,
-            "http_version": http_version,
-            "method": method,
+            "http_version": version,
+            "method": method.decode(),
             "path": unquote(path) if "%" in path else path,
-            "raw_path": url.path,
+            "raw_path": raw_path,
             "query_string": url.query or b"",
             "headers": self.headers,
         }
-        self.expects_continue = dict(self.headers).get(b"expect", b"").lower() == b"100-continue"
-        self.was_fast = self._is_read = self._is_chunked = False
-        self._head = b""
+        headers = dict(self.headers)
+        if version == "1.1":
+            self._expects_continue = headers.get(b"expect", b"").lower() == b"100-continue"
+        elif version != "1.0" or b"transfer-encoding" in headers:  # RFC 9112, section 6.1
+            self.keep_alive = False
+        return True
 
     def leave_fast_path(self, progress: Scope, is_body_used: bool) -> None:
         self.fast = None
         if is_body_used:  # The app then gets it empty, in one message.
             self._chunks, self._unread = [], 0
-        self.prepare_for_app("POST", "1.1")
+        self.prepare_for_app()
         self.scope.update(progress)
         self.was_fast = True
         self._connection.wake()
 
     def reply_at_once(self, headers: bytes, body: bytes) -> bool:
-        """For the fast path: a whole reply of status 200. False if that is no simple matter."""
+        """Send the fast path's whole reply, of status 200.
+
+        False if the body is over 1 MiB, or the socket is full or closing.
+        """
         connection = self._connection
-        is_simple = len(body) <= _LONGEST_SINGLE_WRITE and connection.has_room.is_set()
-        if not is_simple or connection.transport.is_closing():
+        fits = len(body) <= _MAX_SINGLE_WRITE and connection.can_write.is_set()
+        if not fits or connection.transport.is_closing():
             return False
-        (date,) = connection.server.default_headers
         connection.transport.write(
-            b"HTTP/1.1 200 OK\r\ndate: %b\r\n%b\r\n\r\n%b" % (date[1], headers, body)
+            b"HTTP/1.1 200 OK\r\n%b%b\r\n\r\n%b" % (connection.shared.reply_headers, headers, body)
         )
         self.fast = None
-        connection.move_on()
+        connection.finish_request()
         return True
+
+    def send_a_byte_early(self) -> None:
+        """Send one more of the bytes that every reply starts with, if any is left."""
+        if self.fast:
+            self.fast.hand_over()
+        if not self.has_begun and self._prefix_sent < len(_REPLY_PREFIX):
+            self._connection.transport.write(_REPLY_PREFIX[self._prefix_sent :][:1])
+            self._prefix_sent += 1
+
+    def abandon(self) -> None:
+        """Tell the app that the caller has left."""
+        if self.fast:
+            self.fast.hand_over()
+        self.is_over = True
+        self._wake()
 
     def add_body(self, chunk: bytes) -> None:
         if not self.is_over:  # The rest of a body that was refused is dropped.
             self._chunks.append(chunk)
             self._unread += len(chunk)
             if not self.fast:
-                if self._unread > _MOST_UNREAD:
-                    self._connection.stop_reading()
-                self.wake()
+                if self._unread > MAX_UNREAD:
+                    self._connection.pause_reading()
+                self._wake()
 
     def end_body(self) -> None:
         self.has_more_body = False
@@ -113,24 +161,24 @@ class Cycle:
             # Later in this turn of the loop: the caches stay warm if all parsing comes first.
             self._connection.loop.call_soon(self.fast.submit, b"".join(self._chunks))
         else:
-            self.wake()
+            self._wake()
 
-    def wake(self) -> None:
+    def _wake(self) -> None:
         if self._waiter and not self._waiter.done():
             self._waiter.set_result(None)
 
     async def receive(self) -> Message:
-        # After the body, the only news is that the exchange is over.
+        # After the body, the only message left is the disconnect.
         while (self.has_more_body or self._is_read) and not (self._chunks or self.is_over):
-            if self.expects_continue and not self.has_begun:
-                self.expects_continue = False
+            if self._expects_continue and self.has_more_body and not self.has_begun:
+                self._expects_continue = False
                 self._connection.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
-            self._connection.read_on()
+            self._connection.resume_reading()
             self._waiter = self._connection.loop.create_future()
             await self._waiter
         if self.is_over:
             return {"type": "http.disconnect"}
-        if self._chunks and len(self._chunks[0]) > _LONGEST_COPY:
+        if self._chunks and len(self._chunks[0]) > _MAX_COPY:
             body = self._chunks.pop(0)
         else:
             body, self._chunks = b"".join(self._chunks), []
@@ -140,8 +188,8 @@ class Cycle:
 
     async def send(self, message: Message) -> None:
         connection = self._connection
-        if not connection.has_room.is_set():
-            await connection.has_room.wait()
+        if not connection.can_write.is_set():
+            await connection.can_write.wait()
         if self.is_over or connection.transport.is_closing():
             return
         if not self.has_begun:
@@ -154,33 +202,46 @@ class Cycle:
             body = b""
         elif self._is_chunked:
             body = (body and b"%x\r\n%b\r\n" % (len(body), body)) + b"0\r\n\r\n" * is_last
-        if len(body) > _LONGEST_COPY:
+        if len(body) > _MAX_COPY:
             connection.transport.writelines([self._head, body])
         else:
             connection.transport.write(self._head + body)
         self._head = b""
         if is_last:
-            self.is_over = True
-            self.wake()
+            self.is_over, self._chunks = True, []
+            self._wake()
 
     def _begin(self, message: Message) -> None:
-        status, headers = message["status"], message.get("headers", ())
-        self.has_begun = True
-        lines = [_STATUS_LINES.get(status) or b"HTTP/1.1 %d \r\n" % status]
-        has_length = False
-        for name, value in (*self._connection.server.default_headers, *headers):
+        status, is_1_1 = message["status"], self.scope["http_version"] == "1.1"
+        lines = []
+        has_length = status in (204, 304)
+        for name, value in message.get("headers", ()):
             if name == b"connection":
                 self.keep_alive = self.keep_alive and value != b"close"
             else:
                 has_length = has_length or name == b"content-length"
                 lines.append(b"%b: %b\r\n" % (name, value))
-        if not has_length and self.scope["http_version"] == "1.1":
+        if not has_length and is_1_1:
             self._is_chunked = True
             lines.append(b"transfer-encoding: chunked\r\n")
-        # A client that was never told to continue may or may not send its body.
-        if self.expects_continue and self.has_more_body:
+        elif not has_length:  # HTTP/1.0 has no chunks, so closing marks the end.
             self.keep_alive = False
-        lines.append(b"\r\n" if self.keep_alive else b"connection: close\r\n\r\n")
-        self._head = b"".join(lines)
-        if self._head.count(b"\n") != len(lines) + (not self.keep_alive):
+        # A client that was never told to continue may or may not send its body.
+        if self._expects_continue and self.has_more_body:
+            self.keep_alive = False
+        if not self.keep_alive:
+            lines.append(b"connection: close\r\n")
+        elif not is_1_1:
+            lines.append(b"connection: keep-alive\r\n")
+        headers = b"".join(lines)
+        if headers.count(b"\n") != len(lines):
             raise ValueError("a reply's header has a line break")
+        head = reply_head(status, self._connection.shared.reply_headers + headers)
+        self._head, self.has_begun = self.unsent_part(head), True
+
+    def unsent_part(self, reply: bytes) -> bytes:
+        return reply[self._prefix_sent :]
+
+
+def reply_head(status: int, headers: bytes) -> bytes:
+    return b"%b%b\r\n" % (_STATUS_LINES.get(status) or b"HTTP/1.1 %d \r\n" % status, headers)

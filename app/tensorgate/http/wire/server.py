@@ -1,10 +1,16 @@
-"""The HTTP server of one process: uvicorn, hosting our connections."""
+"""The HTTP server of one process: uvicorn, hosting our connections.
+
+uvicorn loads the TLS files, keeps the headers of every reply current, and drains the connections at
+shutdown. This is the only module that relies on its internals.
+"""
 
 import asyncio
 import contextlib
 import socket
 import ssl
 from collections.abc import Iterator
+from functools import partial
+from typing import Any, cast
 
 import uvicorn
 from starlette.types import ASGIApp, Receive, Scope, Send
@@ -12,40 +18,50 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from tensorgate.config.settings import Settings
 from tensorgate.errors import ConfigError
 from tensorgate.http.errors import error_response
-from tensorgate.http.wire.acceptor import Acceptor, ConnectionCounts
+from tensorgate.http.wire.acceptor import Acceptor, ConnectionCounts, connection_limit
 from tensorgate.http.wire.connection import Connection
 from tensorgate.http.wire.fast_path import FastPath
+from tensorgate.http.wire.shared import SharedState
 
 BACKLOG = 2048
 
 
 class _Uvicorn(uvicorn.Server):
+    def __init__(self, config: uvicorn.Config, shared: SharedState) -> None:
+        super().__init__(config)
+        self._shared = shared
+
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
         yield  # They are ours: readiness must turn false before the port closes.
 
+    async def on_tick(self, counter: int) -> bool:
+        should_exit = await super().on_tick(counter)
+        headers = self.server_state.default_headers
+        self._shared.reply_headers = b"".join(b"%b: %b\r\n" % header for header in headers)
+        return should_exit
+
+    async def host(self, acceptor: Acceptor) -> None:
+        """At its end, uvicorn calls `shutdown` on each connection and waits for the tasks."""
+        self.server_state.connections = cast(Any, acceptor.connections)
+        self.server_state.tasks = acceptor.tasks
+        await self.serve(sockets=[])
+
 
 class HttpServer:
-    """One process's HTTP server."""
+    """One process's HTTP server. Call `start`, `stop_accepting` and `drained` in that order."""
 
     def __init__(self, settings: Settings, app: ASGIApp, fast_path: FastPath | None) -> None:
-        self._app, self._fast_path = app, fast_path
-        self._metrics_ports: set[int] = set()
-        self._fast_paths: dict[int, FastPath] = {}
-        constants = {"patience_s": settings.client_timeout_s, "fast_paths": self._fast_paths}
-        self._connection_class = type("Connection", (Connection,), constants)
+        self._settings, self._app, self._fast_path = settings, app, fast_path
         config = uvicorn.Config(
-            self._by_port if settings.metrics_port is not None else self._app,
-            http=self._connection_class,
+            app,
             interface="asgi3",
+            http="httptools",
             ws="none",
             lifespan="off",
             log_config=None,
             access_log=False,
-            proxy_headers=False,
             server_header=False,
-            backlog=BACKLOG,
-            timeout_keep_alive=settings.keep_alive_s,  # type: ignore[arg-type]
             timeout_graceful_shutdown=int(settings.shutdown_timeout_s) + 2,
             ssl_certfile=settings.tls_cert_file,
             ssl_keyfile=settings.tls_key_file,
@@ -55,35 +71,28 @@ class HttpServer:
         except (OSError, ssl.SSLError) as error:
             files = " and ".join(map(str, filter(None, (config.ssl_certfile, config.ssl_keyfile))))
             raise ConfigError(f"cannot use {files} for TLS: {error}") from None
-        self._uvicorn = _Uvicorn(config)
-
-    async def _by_port(self, scope: Scope, receive: Receive, send: Send) -> None:
-        """The metrics port may be open to a network that must not reach the models."""
-        is_stray = scope["server"][1] in self._metrics_ports and scope["path"] != "/metrics"
-        app = error_response(404, "this port serves only /metrics") if is_stray else self._app
-        await app(scope, receive, send)
-
-    async def _adopt(self, accepted: socket.socket) -> None:
-        config, state = self._uvicorn.config, self._uvicorn.server_state
-        await asyncio.get_running_loop().connect_accepted_socket(
-            lambda: self._connection_class(config, state), accepted, ssl=config.ssl
-        )
+        self._shared = SharedState(settings.client_timeout_s, settings.keep_alive_s, config.ssl)
+        self._uvicorn = _Uvicorn(config, self._shared)
 
     def start(self, listeners: list[socket.socket], counts: ConnectionCounts | None) -> None:
         """Any listener after the first is for the metrics alone. Several workers share `counts`."""
-        self._metrics_ports = {listener.getsockname()[1] for listener in listeners[1:]}
-        if self._fast_path:
-            self._fast_paths[listeners[0].getsockname()[1]] = self._fast_path
-        connections = self._uvicorn.server_state.connections
-        self._acceptor = counts and Acceptor(listeners[0], counts, connections, self._adopt)
-        self._running = asyncio.create_task(
-            self._uvicorn.serve(listeners[1:] if counts else listeners)
-        )
+        shared = self._shared
+        for_all = partial(Connection, shared=shared, app=self._app, fast_path=self._fast_path)
+        for_metrics = partial(Connection, shared=shared, app=self._only_metrics, fast_path=None)
+        factories = {listeners[0]: for_all} | dict.fromkeys(listeners[1:], for_metrics)
+        limit = connection_limit(self._settings.max_connections)
+        self._acceptor = Acceptor(factories, limit, shared, counts)
+        self._running = asyncio.create_task(self._uvicorn.host(self._acceptor))
+
+    async def _only_metrics(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """The metrics port may be open to a network that must not reach the models."""
+        is_allowed = scope["path"] == "/metrics"
+        app = self._app if is_allowed else error_response(404, "this port serves only /metrics")
+        await app(scope, receive, send)
 
     def stop_accepting(self) -> None:
         """Close the ports and the idle connections. The others close after their replies."""
-        if self._acceptor:
-            self._acceptor.close()
+        self._acceptor.close()
         self._uvicorn.should_exit = True
 
     async def drained(self) -> None:
