@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from tensorgate.config.settings import read_settings
+from tensorgate.config.settings import Settings, read_settings
 from tensorgate.errors import ConfigError
 
 
@@ -67,3 +67,12 @@ def test_keys_are_never_shown():
     with pytest.raises(ConfigError) as refusal:
         read_settings(api_keys={"hunter2": 1})
     assert "hunter2" not in str(refusal.value)
+
+
+def test_every_path_is_absolute_from_the_start(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("TENSORGATE_API_KEYS_FILE", "x")
+    names = [name for name, x in Settings.model_fields.items() if "Path" in str(x.annotation)]
+    settings = read_settings(**{name: "x" for name in names if name != "api_keys_file"})
+    assert {getattr(settings, name) for name in names} == {tmp_path / "x"}
+    assert read_settings(path="s3://a/b").path == "s3://a/b"

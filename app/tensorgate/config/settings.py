@@ -1,5 +1,6 @@
 """The server's settings. Each is a flag, a `create_app` argument and a `TENSORGATE_` variable."""
 
+import os
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -9,6 +10,7 @@ from pydantic import (
     Field,
     SecretStr,
     ValidationError,
+    field_validator,
     model_validator,
 )
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
@@ -35,6 +37,8 @@ _Size = Annotated[ByteSize, Field(gt=0)]
 
 
 class Settings(BaseSettings):
+    """The settings of one server. They never change, and each local path in them is absolute."""
+
     model_config = SettingsConfigDict(
         env_prefix="TENSORGATE_",
         env_ignore_empty=True,
@@ -60,7 +64,7 @@ class Settings(BaseSettings):
     """In explicit mode, a model to load at start; * is all of them."""
 
     poll_interval_s: _Seconds = 2
-    """Time between looks at the repository."""
+    """Time between scans of the repository."""
 
     load_timeout_s: _Seconds = 600
     """Time for a version to load and warm up."""
@@ -193,6 +197,14 @@ class Settings(BaseSettings):
 
     tracing: bool | None = None
     """Export OpenTelemetry spans. The default is on if OTEL_EXPORTER_OTLP_ENDPOINT is set."""
+
+    @field_validator("*")
+    @classmethod
+    def _make_absolute(cls, value: object) -> object:
+        """A model may change the working directory. Links stay, so that swapping one is seen."""
+        if not isinstance(value, Path):
+            return value
+        return Path(os.path.expanduser(value)).absolute()  # noqa: PTH111 (it never raises)
 
     @model_validator(mode="after")
     def _check_combinations(self) -> Self:

@@ -26,29 +26,31 @@ class BasePaths:
         self._overrides = overrides
         self._settings = settings
         self._had_versions: set[Path | str] = set()
-        self._places: dict[Path | str, Location] = {}
-        self._take(models)
+        self._locations: dict[Path | str, Location] = {}
+        self._use(models)
 
-    def _take(self, models: dict[str, ModelEntry]) -> None:
-        self._places = {
-            path: self._places.get(path) or open_location(path, self._settings)
+    def _use(self, models: dict[str, ModelEntry]) -> None:
+        self._locations = {
+            path: self._locations.get(path) or open_location(path, self._settings)
             for path in {entry.base_path for entry in models.values()}
         }
         self._models = models
+        self._had_versions &= self._locations.keys()
 
     def scan(self) -> dict[str, Wanted]:
         return {
-            name: self._places[entry.base_path].resolve(self._read(name, entry))
+            name: self._locations[entry.base_path].resolve(self._read(name, entry))
             for name, entry in self._models.items()
         }
 
     def _read(self, name: str, entry: ModelEntry) -> Wanted:
         """Only a path that loses its versions retires the model; a mistyped one must not."""
         try:
-            path = self._places[entry.base_path].refresh()
+            path = self._locations[entry.base_path].refresh()
+            exists = path.exists()
         except OSError as error:
             return Wanted(problem=f"cannot read its base path {error}")
-        if not path.exists():
+        if not exists:
             return Wanted(problem=f"its base path {path} does not exist", is_awaited=True)
         wanted = read_model(name, path, self._overrides | entry.overrides)
         if wanted.specs:
@@ -69,29 +71,29 @@ class ModelConfigFile(BasePaths):
         overrides: dict[str, Any],
         settings: Settings,
     ) -> None:
-        self._file = file
+        self._file = file.absolute()  # A model may change the working directory.
         self._reread_s = reread_s or math.inf
         self._allow_absent_labels = allow_absent_labels
-        self._said: set[str] = set()
+        self._logged: set[str] = set()
         super().__init__(self._read_file(), overrides, settings)
 
     def scan(self) -> dict[str, Wanted]:
         if monotonic() - self._read_at >= self._reread_s:
             try:
-                self._take(self._read_file())
+                self._use(self._read_file())
             except ConfigError as error:
-                self._say(logging.ERROR, [f"{error}; the last good config stays in force"])
+                self._log_once(logging.ERROR, [f"{error}; the last good config stays in force"])
         return super().scan()
 
     def _read_file(self) -> dict[str, ModelEntry]:
         self._read_at = monotonic()
         models, warnings = read_models(self._file, self._allow_absent_labels)
-        self._say(logging.WARNING, warnings)
+        self._log_once(logging.WARNING, warnings)
         return models
 
-    def _say(self, level: int, messages: list[str]) -> None:
+    def _log_once(self, level: int, messages: list[str]) -> None:
         """Once for each state of the file, not for each reading."""
         for message in messages:
-            if message not in self._said:
+            if message not in self._logged:
                 log.log(level, "%s", message)
-        self._said = set(messages)
+        self._logged = set(messages)
