@@ -1,11 +1,23 @@
 """What a folder is: a repository, a model or a version; and what to say when it is none of them."""
 
+import contextlib
+import os
 import re
+import stat
 from collections.abc import Iterator
 from pathlib import Path
 
 from tensorgate.errors import Code, ConfigError, LoadFailure
-from tensorgate.repository.fingerprint import CONFIG_FILE, entries
+from tensorgate.repository.fingerprint import (
+    CONFIG_FILE,
+    entries,
+    is_file,
+    is_folder,
+    raise_if_shortage,
+    shared_files,
+    snapshot_around,
+    version_files,
+)
 from tensorgate.repository.wanted import VersionSpec
 from tensorgate.runtimes.registry import (
     FILE_NAMES,
@@ -18,6 +30,7 @@ from tensorgate.util.text import listing, quote
 
 _LAYOUT = f"the layout is <model>/<version number>/<file>, with one of {', '.join(FILE_NAMES)}"
 _VERSION_LIKE = re.compile(r"(?:v|version)?[-_ ]?([0-9]+)(?:\.[0-9]+)*", re.IGNORECASE)
+_PIPE_SUFFIXES = ("", ".fifo", ".pipe")  # A pipe with such a name is there on purpose.
 _FOR_WEIGHTS = "load the weights from a model.py, or write a model.pt2 with torch.export.save()"
 _FIXES = {
     ".py": "name it model.py",
@@ -37,11 +50,11 @@ def is_number(name: str) -> bool:
 
 
 def version_folders(folder: Path) -> list[Path]:
-    return [Path(e.path) for e in entries(folder) if is_number(e.name) and e.is_dir()]
+    return [Path(e.path) for e in entries(folder) if is_number(e.name) and is_folder(e)]
 
 
 def _files(folder: Path) -> list[Path]:
-    return [folder / entry.name for entry in entries(folder) if not entry.is_dir()]
+    return [folder / entry.name for entry in entries(folder) if not is_folder(entry)]
 
 
 def model_file(folder: Path) -> Path | None:
@@ -59,26 +72,38 @@ def _is_configured(folder: Path) -> bool:
 def holds_a_model(folder: Path) -> bool:
     try:
         return bool(version_folders(folder) or model_file(folder) or _is_configured(folder))
-    except OSError:
+    except OSError as error:
+        raise_if_shortage(error)
         return True  # It may; read_model reports the error, and what is serving stays.
 
 
 def is_one_model(folder: Path) -> bool:
-    file = model_file(folder)
-    if _is_configured(folder) or (file and has_standard_name(file)):
+    # A pipe or a broken link with a model file's name must not hide a whole repository.
+    files = list(filter(is_file, _files(folder)))
+    file = pick_model_file(files)
+    is_configured = any(x.name.lower() in (CONFIG_FILE, triton_config.CONFIG_FILE) for x in files)
+    if is_configured or (file and has_standard_name(file)):
         return True
     versions = version_folders(folder)
-    others = [Path(e.path) for e in entries(folder) if e.is_dir() and not is_number(e.name)]
+    others = [Path(e.path) for e in entries(folder) if is_folder(e) and not is_number(e.name)]
     # A model may be named with digits, and a stray model file may lie among models.
-    if any(version_folders(version) and not model_file(version) for version in versions):
+    if any(_has_versions(version) and not model_file(version) for version in versions):
         return False
     if versions:
-        return not any(holds_a_model(other) and version_folders(other) for other in others)
-    return bool(file) and not any(map(holds_a_model, others))
+        return not any(map(_has_versions, others))
+    return holds_a_model(folder) and not any(map(holds_a_model, others))
+
+
+def _has_versions(folder: Path) -> bool:
+    try:
+        return bool(version_folders(folder))
+    except OSError as error:
+        raise_if_shortage(error)
+        return False
 
 
 def version_locations(path: Path) -> dict[int, Path]:
-    if not path.is_dir():
+    if not is_folder(path):
         return {1: path}
     folders = version_folders(path)
     if model_file(path) and not any(map(model_file, folders)):
@@ -98,16 +123,24 @@ def model_folder(location: Path) -> Path:
 
 def why_no_model(folder: Path) -> str:
     """What the folder holds in place of a model, and the likely fix."""
+    try:
+        return _why_no_model(folder)
+    except OSError as error:
+        raise_if_shortage(error)
+        return f"it cannot be read: {error.strerror}"
+
+
+def _why_no_model(folder: Path) -> str:
     if len(rivals := freely_named(_files(folder))) > 1:
         names = listing([file.name for file in rivals])
         return f"it holds {names}; keep one, or name it model{rivals[0].suffix.lower()}"
     inside = [Path(entry.path) for entry in entries(folder)]
     for path in inside:
-        if path.is_dir() and holds_a_model(path):
+        if is_folder(path) and holds_a_model(path):
             if number := _VERSION_LIKE.fullmatch(path.name):
                 return f"it holds {quote(path.name)}; name that version's folder {number[1]}"
             return f"the model in {quote(path.name)} is one level too deep; {_LAYOUT}"
-        if path.is_file() and (fix := _FIXES.get(path.suffix.lower())):
+        if is_file(path) and (fix := _FIXES.get(path.suffix.lower())):
             return f"it holds {quote(path.name)}; {fix}"
     found = f"it holds {listing([path.name for path in inside])}" if inside else "it is empty"
     return f"{found}; {_LAYOUT}"
@@ -124,21 +157,59 @@ def overlooked(folder: Path) -> Iterator[str]:
                 yield f"{file} is ignored; move it up, beside the version folders"
     for entry in entries(folder):
         number = _VERSION_LIKE.fullmatch(entry.name)
-        if number and not is_number(entry.name) and entry.is_dir():
+        if number and not is_number(entry.name) and is_folder(entry):
             yield f"{entry.path} is ignored; name that version's folder {number[1]}"
+        elif is_number(entry.name) and not (is_folder(entry) or is_file(entry)):
+            yield f"{entry.path} is ignored, as {why_not_a_file(Path(entry.path))}"
+
+
+def why_not_a_file(path: Path) -> str:
+    try:
+        path.stat()
+    except OSError as error:
+        return f"it is a link that cannot be followed ({error.strerror})"
+    return "it is not a regular file"
 
 
 def file_to_load(spec: VersionSpec) -> Path:
+    """The version's main file. Raises LoadFailure if there is none, or it must not be loaded."""
+    if spec.refusal:
+        raise LoadFailure(spec.refusal, code=Code.FAILED_PRECONDITION)
+    file = _main_file(spec)
+    if not is_file(file):
+        raise LoadFailure(f"cannot read {file}: {why_not_a_file(file)}")
+    if not snapshot_around(file) and (pipe := _find_pipe(spec)):
+        raise LoadFailure(f"{pipe} is a pipe or a device, and reading it may never end; remove it")
+    return file
+
+
+def _find_pipe(spec: VersionSpec) -> Path | None:
+    """A pipe or device where the load may read. It would hold up the loads that wait their turn."""
+    folder = model_folder(spec.location)
+    labels = [x.labels for x in spec.config.classes.values()]
+    paths = [parent / name for parent in (spec.location, folder) for name in labels]
+    with contextlib.suppress(OSError):  # The load reports that, if it needs the folder.
+        shared = shared_files(folder) if spec.triton and spec.triton.shared_files else ()
+        files = (Path(x.path) for x in (*version_files(spec.location), *shared) if not is_file(x))
+        paths += [file for file in files if file.suffix not in _PIPE_SUFFIXES]
+    for path in paths:
+        with contextlib.suppress(OSError):
+            if stat.S_IFMT(path.stat().st_mode) in (stat.S_IFIFO, stat.S_IFCHR, stat.S_IFBLK):
+                return path
+    return None
+
+
+def _main_file(spec: VersionSpec) -> Path:
     folder = spec.location
-    if not folder.is_dir():
+    if not is_folder(folder):
         return folder
     if spec.triton and spec.triton.backend == "ensemble":
         return model_folder(folder) / triton_config.CONFIG_FILE
     name = spec.triton.config["default_model_filename"] if spec.triton else None
     file = model_file(folder) if name is None else folder / name
-    if file and file.is_dir():  # Triton's place for a graph whose weights are beside it.
+    if file and is_folder(file):  # Triton's layout for a graph with external weights.
         file /= "model.onnx"
-    if not (file and file.exists()):
+    if not (file and os.path.lexists(file)):
         found = f"it holds {listing([entry.name for entry in entries(folder)])}"
         lack = f"model file; {why_no_model(folder)}" if name is None else f"{name}; {found}"
         raise LoadFailure(f"{folder} has no {lack}", code=Code.NOT_FOUND)

@@ -8,8 +8,10 @@ from tensorgate.repository.wanted import Wanted
 
 
 class Location(Protocol):
+    """A local folder or a store, which the scan reads as a local folder."""
+
     def refresh(self) -> Path:
-        """A local path that is laid out as the place is now. It may not exist. Raises OSError."""
+        """A local path with the location's current layout. It may not exist. Raises OSError."""
 
     def resolve(self, wanted: Wanted) -> Wanted:
         """Turn what was read below that path into something that can be loaded."""
@@ -22,6 +24,8 @@ class Location(Protocol):
 
 
 class LocalLocation:
+    """A path on this machine."""
+
     def __init__(self, path: Path) -> None:
         self._path = path.expanduser().absolute()  # Links stay, so that swapping one is seen.
         if self._path.name == "saved_model.pb":  # It is nothing without the files around it.

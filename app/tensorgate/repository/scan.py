@@ -9,7 +9,15 @@ from typing import Any, Protocol
 from tensorgate.config.model_toml import ModelConfig, read_model_config
 from tensorgate.config.settings import Settings
 from tensorgate.errors import ConfigError
-from tensorgate.repository.fingerprint import CONFIG_FILE, entries, fingerprint, shared_fingerprint
+from tensorgate.repository.fingerprint import (
+    CONFIG_FILE,
+    entries,
+    fingerprint,
+    is_file,
+    is_folder,
+    raise_if_shortage,
+    shared_fingerprint,
+)
 from tensorgate.repository.layout import (
     file_named,
     holds_a_model,
@@ -19,6 +27,7 @@ from tensorgate.repository.layout import (
     overlooked,
     version_locations,
     why_no_model,
+    why_not_a_file,
 )
 from tensorgate.repository.location import Location, open_location
 from tensorgate.repository.wanted import VersionSpec, Wanted
@@ -35,14 +44,14 @@ class Source(Protocol):
     """Where the wanted models come from."""
 
     def scan(self) -> dict[str, Wanted]:
-        """Raises OSError or ConfigError if nothing can be said about any model."""
+        """Runs on a thread. Raises OSError, ConfigError or a Fault if no model can be read."""
 
 
 class ModelFolders:
     """Lists a repository, and warns once of each folder that it passes over."""
 
-    def __init__(self, place: Location) -> None:
-        self._display = place.shown
+    def __init__(self, location: Location) -> None:
+        self._display = location.shown
         self._ignored: set[str] = set()
         self._was_bare = False
 
@@ -50,12 +59,17 @@ class ModelFolders:
         if not path.is_dir():
             fault = "is not a folder" if path.exists() else "does not exist"
             raise ConfigError(f"{self._display(path)} {fault}")
-        folders = [Path(entry.path) for entry in entries(path) if entry.is_dir()]
+        others = [
+            Path(entry.path) for entry in entries(path) if is_folder(entry) or not is_file(entry)
+        ]
+        folders = list(filter(is_folder, others))
         # A name that is not text could not be written in a URL, a reply or a metric.
         models = [x for x in folders if x.name.isprintable() and holds_a_model(x)]
-        ignored = {folder.name for folder in set(folders) - set(models)}
+        ignored = {folder.name for folder in set(others) - set(models)}
         for folder in (path / name for name in sorted(ignored - self._ignored)):
-            if folder.name.isprintable():
+            if not is_folder(folder):
+                self._warn("ignoring %s, as %s", folder, why_not_a_file(folder))
+            elif folder.name.isprintable():
                 self._warn("ignoring %s, which holds no model: %s", folder, why_no_model(folder))
             else:
                 self._warn("ignoring %s, as its name is not printable text", folder)
@@ -125,6 +139,7 @@ def read_model(
     try:
         return _read_model(name, path, overrides, as_triton)
     except (OSError, ConfigError) as error:
+        raise_if_shortage(error)
         return Wanted(problem=str(error))
     except RecursionError:
         return Wanted(problem=f"{path}: its {CONFIG_FILE} is nested too deeply")
@@ -132,7 +147,7 @@ def read_model(
 
 def _read_model(name: str, path: Path, overrides: Mapping[str, Any], as_triton: bool) -> Wanted:
     folder = path if path.is_dir() else path.parent
-    config_file = file_named(CONFIG_FILE, folder)
+    config_file = _config_file(CONFIG_FILE, folder)
     own = read_model_config(config_file) if config_file else ModelConfig()
     stated = {key: getattr(own, key) for key in own.model_fields_set} | dict(overrides)
     config, specs = own.model_copy(update=stated), []
@@ -146,18 +161,25 @@ def _read_model(name: str, path: Path, overrides: Mapping[str, Any], as_triton: 
     return Wanted(tuple(specs), config.versions, config.labels, notes=notes)
 
 
+def _config_file(name: str, folder: Path) -> Path | None:
+    file = file_named(name, folder)
+    if file and not is_file(file):
+        raise ConfigError(f"cannot read {file}: {why_not_a_file(file)}")
+    return file
+
+
 def _triton_model(
     name: str, folder: Path, location: Path, as_triton: bool
 ) -> triton_config.TritonModel | None:
-    config_file = file_named(triton_config.CONFIG_FILE, folder)
+    config_file = _config_file(triton_config.CONFIG_FILE, folder)
     file = model_file(location) if location.is_dir() else location
-    if file is None and (location / "model.onnx").is_dir():
+    if file is None and is_folder(location / "model.onnx"):
         file = location / "model.onnx"
     is_onnx = file is not None and file.suffix.lower() == ".onnx"
     if (
         config_file
         or (as_triton and is_onnx)
-        or (file and triton_config.defines_triton_model(file))
+        or (file and is_file(file) and triton_config.defines_triton_model(file))
     ):
         shared = shared_fingerprint(folder) if location.is_dir() and location != folder else ""
         return triton_config.read_triton_model(name, config_file, file.name if file else "", shared)

@@ -11,6 +11,8 @@ from tensorgate.repository.wanted import Wanted
 
 
 class TritonRepositories:
+    """The `Source` of `tensorgate triton`. A model's name may be in only one repository."""
+
     def __init__(self, locations: Sequence[Path | str], settings: Settings) -> None:
         for path in locations:
             if isinstance(path, Path) and not path.expanduser().is_dir():
@@ -20,20 +22,20 @@ class TritonRepositories:
         unique = dict.fromkeys(
             x.expanduser().absolute() if isinstance(x, Path) else x.rstrip("/") for x in locations
         )
-        places = [open_location(location, settings) for location in unique]
-        self._repositories = [(place, ModelFolders(place)) for place in places]
+        opened = [open_location(location, settings) for location in unique]
+        self._repositories = [(location, ModelFolders(location)) for location in opened]
 
     def scan(self) -> dict[str, Wanted]:
         found: dict[str, list[tuple[Location, Path]]] = {}
-        for place, folders in self._repositories:
-            for folder in folders.list(place.refresh()):
-                found.setdefault(folder.name, []).append((place, folder))
-        return {name: _read(name, rivals) for name, rivals in found.items()}
+        for location, folders in self._repositories:
+            for folder in folders.list(location.refresh()):
+                found.setdefault(folder.name, []).append((location, folder))
+        return {name: _read(name, copies) for name, copies in found.items()}
 
 
-def _read(name: str, rivals: list[tuple[Location, Path]]) -> Wanted:
-    if len(rivals) > 1:
-        shown = " and ".join(place.shown(folder) for place, folder in rivals)
+def _read(name: str, copies: list[tuple[Location, Path]]) -> Wanted:
+    if len(copies) > 1:
+        shown = " and ".join(location.shown(folder) for location, folder in copies)
         return Wanted(problem=f"{shown} have the same name")
-    place, folder = rivals[0]
-    return place.resolve(read_model(name, folder, as_triton=True))
+    location, folder = copies[0]
+    return location.resolve(read_model(name, folder, as_triton=True))

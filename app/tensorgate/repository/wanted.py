@@ -32,6 +32,9 @@ class VersionSpec:
     fingerprint: str
     config: ModelConfig = field(compare=False)
     triton: TritonModel | None = field(default=None, compare=False)
+    refusal: str = ""
+    """Why the scan found that it must not be loaded. Its load fails with this text."""
+
     download: Download | None = field(default=None, compare=False, repr=False)
     """What brings its files to `location`, if they are in a store. Only the reconciler has it."""
 
