@@ -2,10 +2,11 @@
 
 import asyncio
 import logging
+import time
 from typing import Protocol
 
 from tensorgate.config.settings import Settings
-from tensorgate.errors import ConfigError, InvalidInput, NotFound, Unavailable
+from tensorgate.errors import ConfigError, Fault, InvalidInput, NotFound, Origin, Unavailable
 from tensorgate.lifecycle.reconciler import Fleet, Reconciler
 from tensorgate.repository.scan import Source
 from tensorgate.repository.wanted import Wanted
@@ -14,20 +15,35 @@ from tensorgate.util.text import quote, unknown
 
 log = logging.getLogger("tensorgate")
 
+_SHORTEST_SCAN_TIMEOUT_S = 60.0
+
 
 class Control(Protocol):
-    """What a worker may ask of the controller, wherever that runs."""
+    """What a worker may ask of the controller, in its own process or in the supervisor.
 
-    async def load_model(self, name: str) -> None: ...
+    Call it on the worker's event loop, in any order; calls may overlap. A call that changes a
+    model returns once the change is in force in every worker.
+    """
 
-    async def unload_model(self, name: str, with_steps: bool) -> None: ...
+    async def load_model(self, name: str) -> None:
+        """Scan, and load the model as its files are now. Only in explicit mode."""
 
-    async def refresh(self, name: str) -> None: ...
+    async def unload_model(self, name: str, with_steps: bool) -> None:
+        """Drain and unload. `with_steps` also unloads what was loaded only for this ensemble."""
 
-    async def loadable_models(self) -> list[str]: ...
+    async def refresh(self, name: str) -> None:
+        """Scan, and load the model again if its files have changed. Works in every mode."""
+
+    async def loadable_models(self) -> list[str]:
+        """The repository's models in explicit mode, and none in the other modes."""
 
 
 class Controller:
+    """Scans the source and tells the reconciler what is wanted. It implements `Control`.
+
+    Call `start` once, and `close` last, on the event loop. Only the scans run on other threads.
+    """
+
     def __init__(self, settings: Settings, source: Source, fleet: Fleet) -> None:
         self.reconciler = Reconciler(fleet, settings.load_retries, settings.load_retry_interval_s)
         self._settings = settings
@@ -36,6 +52,7 @@ class Controller:
         self._chosen: set[str] = set()
         self._only_as_steps: set[str] = set()
         self._scanning = asyncio.Lock()  # Keeps an older scan from overriding a newer one.
+        self._scan_timeout_s: float | None = None  # The first scan shows how long one takes.
         self._tasks = Tasks()
 
     async def start(self) -> None:
@@ -78,6 +95,7 @@ class Controller:
     def _want(self, name: str, wanted: Wanted | None, retry: bool = False) -> None:
         if wanted is None:
             self._chosen.discard(name)
+            self._only_as_steps.discard(name)
         else:
             self._chosen.add(name)
         self.reconciler.want(name, wanted or Wanted(), retry)
@@ -85,25 +103,40 @@ class Controller:
     async def _scan(self) -> dict[str, Wanted]:
         try:
             async with self._scanning:
-                return await in_background(self._source.scan)
-        except (OSError, ConfigError) as error:
+                return await self._scan_in_time()
+        except (OSError, ConfigError, Fault) as error:
             raise Unavailable(f"cannot read the repository: {error}") from None
         except Exception as error:  # Polling must outlive whatever a file provokes.
             raise Unavailable(f"cannot read the repository: {error!r}") from None
 
+    async def _scan_in_time(self) -> dict[str, Wanted]:
+        """A stalled scan keeps its thread, so each timeout doubles the next."""
+        started, timeout_s = time.monotonic(), self._scan_timeout_s
+        try:
+            async with asyncio.timeout(timeout_s) as timeout:
+                found = await in_background(self._source.scan)
+        except TimeoutError:
+            if not (timeout_s and timeout.expired()):
+                raise
+            self._scan_timeout_s = 2 * timeout_s
+            raise OSError(f"a scan did not end within {timeout_s:.0f} s") from None
+        self._scan_timeout_s = max(_SHORTEST_SCAN_TIMEOUT_S, 4 * (time.monotonic() - started))
+        return found
+
     async def _poll(self, previous: dict[str, Wanted]) -> None:
-        trouble = ""
+        last_error = ""
         while True:
             await asyncio.sleep(self._settings.poll_interval_s)
             try:
                 found = await self._scan()
             except Unavailable as error:
-                if trouble != (trouble := str(error)):
-                    log.error("%s; what is serving stays", trouble)
+                if str(error) != last_error:
+                    log.error("%s; what is serving stays", error)
+                last_error = str(error)
                 continue
-            trouble = ""
-            for name in self._chosen | found.keys():
-                # Files that differ from the last look may still be arriving.
+            last_error = ""
+            for name in sorted(self._chosen | found.keys()):
+                # Files that differ from the last scan may still be arriving.
                 if found.get(name) == previous.get(name):
                     self._want(name, found.get(name))
             previous = found
@@ -125,10 +158,9 @@ class Controller:
             reason = failures[-1] if failures else "it has no version to serve, or was unloaded"
             if self._settings.hide_model_errors:
                 reason = "see the server's log"
-            raise InvalidInput(f"model {quote(name)} did not load: {reason}")
+            raise InvalidInput(f"model {quote(name)} did not load: {reason}", origin=Origin.MODEL)
 
     async def unload_model(self, name: str, with_steps: bool) -> None:
-        """`with_steps` also unloads the models that were loaded only for this ensemble."""
         self._require_explicit_mode()
         steps = self.reconciler.wanted(name).steps if with_steps else set()
         self._want(name, None)
@@ -138,7 +170,6 @@ class Controller:
                 await self.unload_model(step, with_steps)
 
     async def refresh(self, name: str) -> None:
-        """A restarted process found other files than the ones it should load: load those anew."""
         try:
             found = await self._scan()
         except Unavailable as error:

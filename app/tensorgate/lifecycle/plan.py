@@ -14,12 +14,16 @@ from tensorgate.repository.wanted import VersionSpec, Wanted
 
 @dataclass(frozen=True, slots=True)
 class Actual:
+    """One model's loads and labels as they are now."""
+
     states: Mapping[VersionSpec, State] = field(default_factory=dict)
     labels: Mapping[str, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True)
 class Plan:
+    """What to load, serve and unload next for one model."""
+
     load: list[VersionSpec]
     serve: dict[int, VersionSpec]
     labels: dict[str, int]
@@ -59,7 +63,7 @@ def plan(wanted: Wanted, actual: Actual) -> Plan:
 def _targets(
     wanted: Wanted, actual: Actual, serving: Mapping[int, VersionSpec]
 ) -> list[VersionSpec]:
-    """The loads that should end up serving, highest version first."""
+    """The versions that should end up serving, highest version first."""
     usable = []
     for spec in sorted(wanted.specs, key=lambda spec: -spec.version):
         if actual.states.get(spec) is not State.FAILED:

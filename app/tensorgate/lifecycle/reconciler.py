@@ -5,11 +5,12 @@ import itertools
 import logging
 import time
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 from tensorgate.contract import Description
-from tensorgate.errors import Code, LoadFailure
+from tensorgate.errors import Code, LoadFailure, Reason
 from tensorgate.lifecycle.plan import Actual, plan
 from tensorgate.lifecycle.status import TRANSITIONS, State
 from tensorgate.lifecycle.view import LoadStatus, ModelView, problems, statuses
@@ -21,20 +22,28 @@ from tensorgate.util.aio import Tasks
 log = logging.getLogger("tensorgate")
 
 _REMEMBERED_VERSIONS = 32
-_LONGEST_DOWNLOAD_PAUSE_S = 30
+_REMEMBERED_MODELS = 32
+_LONGEST_BACKOFF_S = 30
 _CHANGING = (State.LOADING, State.LOADED)
 
 
 class Fleet(Protocol):
-    """Whatever holds the models: this process, or all the workers. It acts in the order told."""
+    """Holds the loaded models: this process's engine, or all the workers.
+
+    Every method is called on the controller's event loop, and takes effect in the order called.
+    For one `load_id` the order is: `load`; `publish` of a view that serves it; `publish` of a view
+    that does not; `unload`. Each `load` gets one `unload`, also if it failed or is still running,
+    except at shutdown, when the fleet unloads what is left. Different loads overlap.
+    """
 
     async def load(self, load_id: int, spec: VersionSpec) -> Description:
         """Load and warm up, or raise LoadFailure."""
 
-    def publish(self, name: str, view: ModelView) -> None: ...
+    def publish(self, name: str, view: ModelView) -> None:
+        """Route by this view from now on. An empty one means that the model is forgotten."""
 
     async def unload(self, load_id: int) -> None:
-        """Drain and unload; or give up a load that is under way."""
+        """Drain and unload, or cancel a load that is running. An unknown id is ignored."""
 
     async def settle(self, ready: bool) -> None:
         """Return once all that was published is in force. `ready` ends the start-up."""
@@ -60,14 +69,18 @@ class _Model:
     records: dict[VersionSpec, _Record] = field(default_factory=dict)
     view: ModelView = field(default_factory=ModelView)
     retried: Counter[VersionSpec] = field(default_factory=Counter)
-    failed_downloads: Counter[VersionSpec] = field(default_factory=Counter)
+    temporary_failures: Counter[VersionSpec] = field(default_factory=Counter)
 
 
 class Reconciler:
+    """Loads and unloads versions until the fleet has what is wanted. The event loop owns it."""
+
     def __init__(self, fleet: Fleet, retries: int = 0, retry_interval_s: float = 0) -> None:
         self._fleet = fleet
         self._retries, self._retry_interval_s = retries, retry_interval_s
         self._models: dict[str, _Model] = {}
+        self._unloaded: dict[str, None] = {}  # Models kept only for their status, oldest first.
+        self._ensembles: dict[str, set[str]] = {}  # The steps of each.
         self._load_ids = itertools.count(1)
         self._tasks = Tasks()
         self._changed = asyncio.Event()
@@ -83,7 +96,10 @@ class Reconciler:
             log.warning("model %r: %s", name, note)
         model.wanted = wanted
         model.retried = Counter({spec: model.retried[spec] for spec in wanted.specs})
-        model.failed_downloads = Counter({x: model.failed_downloads[x] for x in wanted.specs})
+        model.temporary_failures = Counter({x: model.temporary_failures[x] for x in wanted.specs})
+        self._ensembles.pop(name, None)
+        if steps := wanted.steps:
+            self._ensembles[name] = steps
         for problem in problems(wanted).values():
             log.error("model %r: %s", name, problem)
         for spec, record in list(model.records.items()):
@@ -95,8 +111,8 @@ class Reconciler:
         return self._models.get(name, _Model()).wanted
 
     def lose(self, spec: VersionSpec, failure: LoadFailure) -> None:
-        """No worker holds `load` any more, and it cannot be loaded again."""
-        record = self._models[spec.name].records.get(spec)
+        """No worker holds this version any more, and loading it again has failed."""
+        record = self._record_of(spec)
         if record and State.FAILED in TRANSITIONS[record.state]:
             self._fail(record, failure)
             self._advance(spec.name)
@@ -106,8 +122,7 @@ class Reconciler:
         busy = (*_CHANGING, State.UNLOADING) if unloaded else _CHANGING
         while any(
             record.state in busy
-            for key, model in self._models.items()
-            if name in (None, key)
+            for model in self._select(name)
             for record in model.records.values()
         ):
             self._changed.clear()
@@ -116,8 +131,8 @@ class Reconciler:
     def failures(self, name: str | None = None) -> list[str]:
         return [
             status.reason
-            for key, model in self._models.items()
-            if name in (None, key) and not model.wanted.is_awaited
+            for model in self._select(name)
+            if not model.wanted.is_awaited
             for status in model.view.statuses
             if status.reason
         ]
@@ -134,8 +149,15 @@ class Reconciler:
     async def close(self) -> None:
         await self._tasks.cancel()
 
+    def _select(self, name: str | None) -> Iterable[_Model]:
+        return self._models.values() if name is None else [self._models.get(name, _Model())]
+
+    def _record_of(self, spec: VersionSpec) -> _Record | None:
+        return self._models.get(spec.name, _Model()).records.get(spec)
+
     def _advance(self, name: str) -> None:
-        model = self._models[name]
+        if (model := self._models.get(name)) is None:  # A cancelled load can end this late.
+            return
         records = model.records
         states = {spec: record.state for spec, record in records.items()}
         step = plan(model.wanted, Actual(states, model.view.labels))
@@ -155,14 +177,26 @@ class Reconciler:
             del records[spec]
         serving = {version: records[spec].load_id for version, spec in step.serve.items()}
         has_arrived = bool(serving.items() - model.view.serving.items())
-        specs = [LoadStatus(spec.version, x.state, x.failure) for spec, x in records.items()]
-        model.view = ModelView(serving, step.labels, statuses(model.wanted, specs))
+        loads = [LoadStatus(spec.version, x.state, x.failure) for spec, x in records.items()]
+        model.view = ModelView(serving, step.labels, statuses(model.wanted, loads))
         self._fleet.publish(name, model.view)
         self._changed.set()
-        if has_arrived:  # An ensemble that failed for want of this version may load now.
-            for other, ensemble in self._models.items():
-                if name in ensemble.wanted.steps:
-                    self.want(other, ensemble.wanted, retry=True)
+        self._unloaded.pop(name, None)
+        if model.wanted == Wanted() and len(retired) == len(states):
+            self._remember_unloaded(name)
+        if has_arrived:  # An ensemble that failed without this version may load now.
+            for ensemble in [x for x, steps in self._ensembles.items() if name in steps]:
+                self.want(ensemble, self.wanted(ensemble), retry=True)
+
+    def _remember_unloaded(self, name: str) -> None:
+        if not self._models[name].records:  # Its view is empty already.
+            del self._models[name]
+            return
+        self._unloaded[name] = None
+        if len(self._unloaded) > _REMEMBERED_MODELS:
+            oldest = next(iter(self._unloaded))
+            del self._unloaded[oldest], self._models[oldest]
+            self._fleet.publish(oldest, ModelView())
 
     async def _load(self, record: _Record) -> None:
         spec = record.spec
@@ -182,8 +216,12 @@ class Reconciler:
         else:
             if record.state is State.LOADING:
                 record.move(State.LOADED)
-                seconds = time.monotonic() - started
-                log.info("loaded %r version %d in %.2f s", spec.name, spec.version, seconds)
+                del self._models[spec.name].temporary_failures[spec]
+                seconds, device = time.monotonic() - started, record.description.device
+                log.info(
+                    "loaded %r version %d in %.2f s%s",
+                    *(spec.name, spec.version, seconds, device and f" on {device}"),
+                )
         self._advance(spec.name)
 
     async def _download(self, record: _Record, download: Download) -> bool:
@@ -191,7 +229,6 @@ class Reconciler:
         record.downloading = asyncio.current_task()
         try:
             await download.fetch()
-            del self._models[record.spec.name].failed_downloads[record.spec]
         except Exception as error:
             if record.state is State.LOADING and isinstance(error, OSError):
                 self._fail_for_now(record, LoadFailure(str(error), code=Code.UNAVAILABLE))
@@ -202,19 +239,22 @@ class Reconciler:
         return record.state is State.LOADING
 
     def _fail(self, record: _Record, failure: LoadFailure) -> None:
+        if failure.reason is Reason.OUT_OF_RESOURCES:
+            self._fail_for_now(record, failure)
+            return
         self._mark_failed(record, failure, logging.ERROR)
         if self._models[record.spec.name].retried[record.spec] < self._retries:
             self._tasks.start(self._retry(record))
 
     def _fail_for_now(self, record: _Record, failure: LoadFailure) -> None:
-        """The store or the disk is at fault, not the files, so there is no limit to the tries."""
-        failures = self._models[record.spec.name].failed_downloads
+        """The store or the machine is at fault, not the files, so the tries have no limit."""
+        failures = self._models[record.spec.name].temporary_failures
         self._mark_failed(
             record, failure, logging.DEBUG if failures[record.spec] else logging.ERROR
         )
-        pause_s = min(2 ** failures[record.spec], _LONGEST_DOWNLOAD_PAUSE_S)
+        pause_s = min(2 ** failures[record.spec], _LONGEST_BACKOFF_S)
         failures[record.spec] += 1
-        self._tasks.start(self._download_again(record, pause_s))
+        self._tasks.start(self._retry_after(record, pause_s))
 
     def _mark_failed(self, record: _Record, failure: LoadFailure, level: int) -> None:
         record.move(State.FAILED)
@@ -236,15 +276,15 @@ class Reconciler:
         await asyncio.sleep(self._retry_interval_s)
         self._try_again(record, counts=True)
 
-    async def _download_again(self, record: _Record, pause_s: float) -> None:
+    async def _retry_after(self, record: _Record, pause_s: float) -> None:
         await asyncio.sleep(pause_s)
-        # Or it would end the download of the lower version that stands in for it.
+        # Wait for the fallback version to load; retrying now would cancel its download.
         await self.settled(record.spec.name)
         self._try_again(record, counts=False)
 
     def _try_again(self, record: _Record, counts: bool) -> None:
-        model = self._models[record.spec.name]
-        if model.records.get(record.spec) is record:
+        if self._record_of(record.spec) is record:
+            model = self._models[record.spec.name]
             model.retried[record.spec] += counts
             del model.records[record.spec]
             self._advance(record.spec.name)

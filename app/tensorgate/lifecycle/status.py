@@ -10,6 +10,8 @@ from dataclasses import dataclass
 
 
 class State(enum.Enum):
+    """How far one load of a version has come."""
+
     LOADING = "loading"
     LOADED = "loaded"
     SERVING = "serving"
@@ -30,7 +32,10 @@ TRANSITIONS: dict[State, set[State]] = {
 
 @dataclass(frozen=True, slots=True)
 class VersionStatus:
-    """A SERVING version has a `reason` when the files that should replace it do not load."""
+    """One version's row in the status routes.
+
+    A SERVING version has a `reason` when the files that should replace it do not load.
+    """
 
     version: int
     state: State

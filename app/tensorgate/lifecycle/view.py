@@ -22,14 +22,18 @@ _SHOWN_FIRST = [
 
 @dataclass(frozen=True, slots=True)
 class ModelView:
-    """What every worker is told about one model. Loads are known by their serial numbers."""
+    """What every worker is told about one model. An empty view means that it is forgotten."""
 
     serving: Mapping[int, int] = field(default_factory=dict)
+    """The load id of each version that takes requests."""
+
     labels: Mapping[str, int] = field(default_factory=dict)
     statuses: tuple[VersionStatus, ...] = ()
 
 
 class LoadStatus(NamedTuple):
+    """The state of one attempt to load a version."""
+
     version: int
     state: State
     failure: LoadFailure | None
@@ -45,20 +49,21 @@ def problems(wanted: Wanted) -> dict[int | None, str]:
     }
 
 
-def statuses(wanted: Wanted, specs: Iterable[LoadStatus]) -> tuple[VersionStatus, ...]:
+def statuses(wanted: Wanted, loads: Iterable[LoadStatus]) -> tuple[VersionStatus, ...]:
     """One row for each version, though it may have several loads."""
     states: dict[int, State] = {}
     failures: dict[int, LoadFailure] = {}
-    for spec in sorted(specs, key=lambda x: _SHOWN_FIRST.index(x.state)):
-        states.setdefault(spec.version, spec.state)
-        if spec.failure:
-            failures[spec.version] = spec.failure
-    for version, problem in problems(wanted).items():
+    for version, state, failure in sorted(loads, key=lambda x: _SHOWN_FIRST.index(x.state)):
+        states.setdefault(version, state)
+        if failure:
+            failures[version] = failure
+    for named, problem in problems(wanted).items():
         live = [number for number, state in states.items() if state not in _ENDED]
-        for number in [version] if version is not None else live or [max(states, default=1)]:
-            failures[number] = LoadFailure(
-                problem, code=Code.INVALID_ARGUMENT if version is None else Code.NOT_FOUND
-            )
+        # A problem of the whole model shows on its live versions, or else on its highest.
+        affected = [named] if named is not None else live or [max(states, default=1)]
+        code = Code.INVALID_ARGUMENT if named is None else Code.NOT_FOUND
+        for number in affected:
+            failures[number] = LoadFailure(problem, code=code)
             if number not in live:
                 states[number] = State.FAILED
     return tuple(_status(x, state, failures.get(x)) for x, state in sorted(states.items()))
