@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from tensorgate.errors import InvalidInput
-    from tensorgate.http.app import create_app
     from tensorgate.model import Context, Model
+    from tensorgate.server.embedded import create_app
     from tensorgate.server.in_process import load
     from tensorgate.tensors.spec import TensorSpec
 
@@ -22,7 +22,7 @@ _HOMES = {
     "InvalidInput": "tensorgate.errors",
     "Model": "tensorgate.model",
     "TensorSpec": "tensorgate.tensors.spec",
-    "create_app": "tensorgate.http.app",
+    "create_app": "tensorgate.server.embedded",
     "load": "tensorgate.server.in_process",
 }
 

@@ -1,29 +1,21 @@
-"""API keys. Every path needs one, but for the probes and the pages that hold no data."""
+"""API keys: callers' keys, and admin keys, which may also load and unload models."""
 
 import hashlib
 import hmac
 import logging
-import re
 from collections.abc import Iterable
 from pathlib import Path
 from time import monotonic
 
 from pydantic import SecretStr
-from starlette.types import ASGIApp, Receive, Scope, Send
 
+from tensorgate.api.caller import Headers
 from tensorgate.config.settings import Settings
-from tensorgate.engine.engine import Engine
 from tensorgate.errors import ConfigError, Forbidden, Unauthorized
-from tensorgate.http.errors import fault_response
-from tensorgate.http.routes.table import local_path
 
 log = logging.getLogger("tensorgate")
 
 _READ_EVERY_S = 1.0
-OPEN_PATHS = re.compile(
-    r"/|/v2/health/(live|ready)|/v2/models/[^/]+(/versions/[^/]+)?/ready"
-    r"|/openapi\.json|/docs(/[^/]+)?|/ui/?|/ui/static/[^/]+"
-)
 
 
 def _digest(key: bytes) -> bytes:
@@ -32,6 +24,8 @@ def _digest(key: bytes) -> bytes:
 
 
 class _KeyRing:
+    """One set of keys. Its file is read again once a second at most."""
+
     def __init__(self, keys: Iterable[SecretStr], file: Path | None) -> None:
         self._fixed = [_digest(key.get_secret_value().encode()) for key in keys]
         self._file = file
@@ -67,52 +61,28 @@ def _read_keys(file: Path) -> list[bytes]:
 
 
 class Keys:
+    """Checks the key that a request presents, as `Authorization: Bearer KEY`."""
+
     def __init__(self, settings: Settings) -> None:
         self._callers = _KeyRing(settings.api_keys, settings.api_keys_file)
         self._admins = _KeyRing(settings.admin_keys, settings.admin_keys_file)
+        self.are_configured = self._admins.is_configured or self._callers.is_configured
 
-    def check_caller(self, scope: Scope) -> None:
-        digest = _presented(scope)
+    def check_caller(self, headers: Headers) -> None:
+        digest = _presented(headers)
         if not self._callers.holds(digest) | self._admins.holds(digest):
             raise Unauthorized("the API key is not valid")
 
-    def check_admin(self, scope: Scope) -> None:
-        if not (self._admins.is_configured or self._callers.is_configured):
+    def check_admin(self, headers: Headers) -> None:
+        if not self.are_configured:
             return
-        if not self._admins.holds(_presented(scope)):
-            self.check_caller(scope)
+        if not self._admins.holds(_presented(headers)):
+            self.check_caller(headers)
             raise Forbidden("loading and unloading need an admin key (admin_keys)")
 
 
-def _presented(scope: Scope) -> bytes:
-    scheme, _, key = dict(scope["headers"]).get(b"authorization", b"").strip().partition(b" ")
+def _presented(headers: Headers) -> bytes:
+    scheme, _, key = headers.get(b"authorization", b"").strip().partition(b" ")
     if scheme.lower() != b"bearer" or not key.strip():
         raise Unauthorized("this needs an API key, sent as Authorization: Bearer KEY")
     return _digest(key.strip())
-
-
-class RequireKey:
-    def __init__(self, app: ASGIApp, keys: Keys, engine: Engine) -> None:
-        self._app = app
-        self._keys = keys
-        self._engine = engine
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        app = self._app
-        if scope["type"] == "http" and not _is_open(scope):
-            try:
-                self._keys.check_caller(scope)
-            except Unauthorized as fault:
-                app = fault_response(fault)
-                self._count(local_path(scope), scope["method"])
-        await app(scope, receive, send)
-
-    def _count(self, path: str, method: str) -> None:
-        is_v2 = path.endswith(("/infer", "/generate", "/generate_stream"))
-        protocol = "v2" if is_v2 else "tfserving" if ":" in path else ""
-        if protocol and method == "POST":
-            self._engine.metrics_for("").requests[protocol, 401] += 1
-
-
-def _is_open(scope: Scope) -> bool:
-    return scope["method"] in ("GET", "HEAD") and bool(OPEN_PATHS.fullmatch(local_path(scope)))

@@ -9,7 +9,6 @@ import fcntl
 import logging
 import os
 import random
-import re
 import stat
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -18,27 +17,24 @@ from urllib.parse import quote
 
 import orjson
 import pybase64
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from tensorgate.api.caller import Headers
 from tensorgate.config.settings import Settings
 from tensorgate.errors import ConfigError
-from tensorgate.http.inference.body import JSON_LENGTH_HEADER
-from tensorgate.http.routes.table import local_path
 
 log = logging.getLogger("tensorgate")
 
-_INFERENCE_PATH = re.compile(
-    r"/v2/models/.+/(infer|generate|generate_stream)|(?i:/v1/models/.+:(predict|classify|regress))"
-)
 # Only what a body cannot be read without. Any other header, or a query, may hold a secret.
-_KEPT_HEADERS = (b"content-encoding", JSON_LENGTH_HEADER)
+_KEPT_HEADERS = (b"content-encoding", b"inference-header-content-length")
 _MOST_WAITING_BYTES = 64 << 20
 _MOST_WAITING_REQUESTS = 1024
 _PRIVATE = 0o600
 
 
-class SampleRequests:
-    def __init__(self, app: ASGIApp, settings: Settings) -> None:
+class RequestCapture:
+    """Chooses the requests to record, and has them written."""
+
+    def __init__(self, settings: Settings) -> None:
         assert settings.record_requests
         path = settings.record_requests.expanduser().absolute()
         models = isinstance(settings.path, Path) and settings.path.expanduser().resolve()
@@ -47,46 +43,21 @@ class SampleRequests:
                 f"record_requests: {path} is among the models, where each write could count as a "
                 "change to one; put it elsewhere"
             )
-        self._app = app
         self._fraction = settings.record_fraction
         self._file = _RequestFile(path, int(settings.record_max_size))
         self._random = random.Random()  # A model may seed the shared one.
         self._writer = ThreadPoolExecutor(1, "recording")
         self._waiting_bytes = self._waiting_requests = 0
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if (
-            self._file.room
-            and scope.get("method") == "POST"
-            and self._random.random() < self._fraction
-            and _INFERENCE_PATH.fullmatch(path := local_path(scope))
-        ):
-            receive = self._overhearing(receive, path, dict(scope["headers"]))
-        await self._app(scope, receive, send)
+    def sample(self) -> "Sample | None":
+        """None if this request is not to be recorded."""
+        is_chosen = self._file.room and self._random.random() < self._fraction
+        return Sample(self) if is_chosen else None
 
-    def _overhearing(self, receive: Receive, path: str, headers: dict[bytes, bytes]) -> Receive:
-        """A body that the app does not read to its end is not recorded."""
-        chunks: list[bytes] = []
-        size, is_listening = 0, True
+    def has_room_for(self, size: int) -> bool:
+        return size <= min(self._file.room, _MOST_WAITING_BYTES - self._waiting_bytes)
 
-        async def overhear() -> Message:
-            nonlocal chunks, size, is_listening
-            message = await receive()
-            if is_listening and message["type"] == "http.request":
-                chunks.append(message.get("body", b""))
-                size += len(chunks[-1])
-                fits = size <= min(self._file.room, _MOST_WAITING_BYTES - self._waiting_bytes)
-                if fits and not message.get("more_body"):
-                    self._hand_over(path, headers, chunks, size)
-                if not (fits and message.get("more_body")):
-                    chunks, is_listening = [], False
-            return message
-
-        return overhear
-
-    def _hand_over(
-        self, path: str, headers: dict[bytes, bytes], chunks: list[bytes], size: int
-    ) -> None:
+    def save(self, path: str, headers: Headers, chunks: list[bytes], size: int) -> None:
         if self._waiting_requests >= _MOST_WAITING_REQUESTS:
             return  # The disk is behind, and a sample can do without this one.
 
@@ -101,7 +72,29 @@ class SampleRequests:
         ).add_done_callback(written)
 
 
-def _line(path: str, headers: dict[bytes, bytes], body: bytes) -> bytes:
+class Sample:
+    """The body of one request that is being recorded, as it came over the wire."""
+
+    def __init__(self, capture: RequestCapture) -> None:
+        self._capture = capture
+        self._chunks: list[bytes] | None = []
+        self._size = 0
+
+    def add(self, chunk: bytes) -> None:
+        self._size += len(chunk)
+        if self._chunks is not None and self._capture.has_room_for(self._size):
+            self._chunks.append(chunk)
+        else:
+            self._chunks = None
+
+    def save(self, path: str, headers: Headers) -> None:
+        """The body is whole."""
+        if self._chunks is not None:
+            self._capture.save(path, headers, self._chunks, self._size)
+            self._chunks = None
+
+
+def _line(path: str, headers: Headers, body: bytes) -> bytes:
     """The body is kept as text, not as JSON, so that it is replayed byte for byte."""
     entry: dict[str, object] = {"path": quote(path, safe="/:", errors="replace")}
     kept = {x.decode(): headers[x].decode("latin-1") for x in _KEPT_HEADERS if x in headers}

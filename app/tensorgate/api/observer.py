@@ -1,63 +1,77 @@
-"""Notes each inference request, once, in the metrics and in the trace."""
+"""Notes each inference request, once: in the metrics, the access log and the trace."""
 
-from collections.abc import Mapping
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
+from tensorgate.api.caller import Caller, Endpoint
 from tensorgate.engine.engine import Engine
 from tensorgate.engine.queue import Job
-from tensorgate.telemetry import tracing
+from tensorgate.errors import Fault
+from tensorgate.telemetry import logs, tracing
 from tensorgate.telemetry.compat_metrics import record_tf_request
+from tensorgate.util.text import shorten
 
 Times: TypeAlias = tuple[float, float, float]
-"""When a request's head came, when its body was in, and when its reply was ready."""
+"""When a request's head came, when it was accepted, and when its reply was ready."""
 
 
 class RequestObserver:
-    """`job` is None for a request that failed or streamed."""
+    """Writes the metrics, log line and spans of each call that has ended."""
 
     def __init__(self, engine: Engine) -> None:
-        self.tracer = tracing.Tracer() if tracing.is_wanted(engine.settings.tracing) else None
+        settings = engine.settings
         self._engine = engine
-        self._as_tfserving = bool(engine.settings.tfserving_metrics_path)
+        self._tracer = tracing.Tracer() if tracing.is_wanted(settings.tracing) else None
+        self._logs_access = settings.access_log
+        self._as_tfserving = bool(settings.tfserving_metrics_path)
 
-    def record(
-        self, protocol: str, verb: str, name: str, status: int, times: Times, job: Job | None
-    ) -> None:
-        started_at, uploaded_at, now = times
-        metrics = self._engine.metrics_for(name)
-        metrics.requests[protocol, status] += 1
-        metrics.request_time.observe(now - started_at)
-        if job:
-            metrics.codec_time.observe(job.queued_at - uploaded_at + now - job.ended_at)
-        if self._as_tfserving and protocol == "tfserving":
-            seconds = now - started_at, job.ended_at - job.started_at if job else 0
-            record_tf_request(
-                self._engine.custom_metrics, self._known(name), verb, status, *seconds
-            )
-
-    def trace(
+    def observe(
         self,
-        verb: str,
-        name: str,
-        status: int,
+        endpoint: Endpoint[Any, Any],
+        caller: Caller,
+        model: str,
+        fault: Fault | None,
         times: Times,
         job: Job | None,
-        request_id: bytes,
-        headers: Mapping[bytes, bytes],
     ) -> None:
-        assert self.tracer
-        (started_at, uploaded_at, now), name = times, self._known(name)
-        stages = []
+        """`job` is None for a request that failed or streamed."""
+        started_at, accepted_at, ended_at = times
+        status, seconds = endpoint.status_of(fault) if fault else 200, ended_at - started_at
+        metrics = self._engine.metrics_for(model)
+        metrics.requests[endpoint.protocol, status] += 1
+        metrics.request_time.observe(seconds)
         if job:
-            stages = [
-                tracing.Span("decode", uploaded_at, job.queued_at),
-                tracing.Span("queue", job.queued_at, job.started_at),
-                tracing.Span("model", job.started_at, job.ended_at),
-                tracing.Span("encode", job.ended_at, now),
-            ]
-        whole = tracing.Span(f"{verb} {name}".strip(), started_at, now)
-        attributes = {"tensorgate.model": name, "tensorgate.request_id": request_id.decode()}
-        self.tracer.record(headers, whole, stages, status, attributes)
+            metrics.codec_time.observe(job.queued_at - accepted_at + ended_at - job.ended_at)
+        if self._logs_access:
+            request_id = caller.request_id.decode()
+            logs.access("POST", caller.path, status, seconds * 1000, caller.client, request_id)
+        if self._as_tfserving and endpoint.protocol == "tfserving":
+            model_s = job.ended_at - job.started_at if job else 0
+            values = self._engine.custom_metrics
+            record_tf_request(values, self._known(model), endpoint.verb, fault, seconds, model_s)
+        if self._tracer:
+            model = self._known(model)
+            whole = tracing.Span(f"{endpoint.verb} {model}".strip(), started_at, ended_at)
+            attributes = {
+                "tensorgate.model": model,
+                "tensorgate.request_id": caller.request_id.decode(),
+                "url.path": shorten(caller.path, 300),
+                "url.scheme": caller.scheme,
+                "http.route": caller.route,
+            }
+            self._tracer.record(caller.headers, whole, _stages(times, job), status, attributes)
 
-    def _known(self, name: str) -> str:
-        return name if name in self._engine.table.views else ""
+    def _known(self, model: str) -> str:
+        """A name that only a caller has used must not become a label."""
+        return model if model in self._engine.table.views else ""
+
+
+def _stages(times: Times, job: Job | None) -> list[tracing.Span]:
+    if job is None:
+        return []
+    _, accepted_at, ended_at = times
+    return [
+        tracing.Span("decode", accepted_at, job.queued_at),
+        tracing.Span("queue", job.queued_at, job.started_at),
+        tracing.Span("model", job.started_at, job.ended_at),
+        tracing.Span("encode", job.ended_at, ended_at),
+    ]

@@ -1,54 +1,54 @@
-"""One worker's models, and the one way to call them that every transport shares."""
+"""One worker's loaded versions, and its routing table."""
 
 import asyncio
 import contextlib
-import copy
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
+from typing import TypeAlias
 
 from tensorgate.config.settings import Settings
-from tensorgate.contract import Address, Description, Request, Tensors
-from tensorgate.engine.nested_calls import NestedCalls
-from tensorgate.engine.queue import Job
+from tensorgate.contract import Address, Description
+from tensorgate.engine.model_calls import ModelCalls
 from tensorgate.engine.routing import RoutingTable, StillLoading
-from tensorgate.engine.stream import Stream
 from tensorgate.engine.version import Version
-from tensorgate.errors import Fault, Unavailable, Unsupported
+from tensorgate.errors import Fault
 from tensorgate.lifecycle.controller import Control
 from tensorgate.lifecycle.status import State
 from tensorgate.lifecycle.view import ModelView
 from tensorgate.repository.wanted import VersionSpec
 from tensorgate.telemetry import metrics
 from tensorgate.util.aio import Tasks
-from tensorgate.util.text import quote
 
 _HEALTH_CHECK_EVERY_S = 0.25
 _LONGEST_FINAL_UNLOAD_S = 10.0
 
+Totals: TypeAlias = Callable[[], Awaitable[metrics.MetricValues]]
+
 
 class Engine:
-    """It is the `Fleet` of a server with one worker."""
+    """Holds this process's loaded versions, and finds the one that a request is for.
+
+    It is the `Fleet` of a server with one worker. It can be used between `open` and `close`.
+    """
 
     control: Control
+    nested_calls: ModelCalls
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.table = RoutingTable()
         self.is_draining = False
-        self.held_bytes = 0
-        self.nested_calls = NestedCalls(self)
         self.custom_metrics: metrics.MetricValues = {}
         """Series that are not ours: a model's own, and TF-Serving's."""
 
         self._metrics = {"": metrics.ModelMetrics()}
+        self._exported: dict[metrics.Series, Callable[[], float]] = {metrics.WORKERS: lambda: 1}
         self._versions: dict[int, Version] = {}
         self._tasks = Tasks()
 
-    def open(
-        self, control: Control, totals: Callable[[], Awaitable[metrics.MetricValues]] | None = None
-    ) -> None:
+    def open(self, control: Control, nested_calls: ModelCalls, totals: Totals | None) -> None:
         """`totals` gathers the metrics of all workers, where there are several."""
-        self.control = control
+        self.control, self.nested_calls = control, nested_calls
         self._totals = totals
         self.table = RoutingTable()
         self.is_draining = False
@@ -58,8 +58,8 @@ class Engine:
     async def close(self) -> None:
         self.is_draining = True
         await self._tasks.cancel()
-        patience_s = min(self.settings.shutdown_timeout_s, _LONGEST_FINAL_UNLOAD_S)
-        await asyncio.gather(*(version.stop(patience_s) for version in self._versions.values()))
+        timeout_s = min(self.settings.shutdown_timeout_s, _LONGEST_FINAL_UNLOAD_S)
+        await asyncio.gather(*(version.stop(timeout_s) for version in self._versions.values()))
         self._versions.clear()
 
     @property
@@ -106,7 +106,10 @@ class Engine:
         if self.settings.hide_model_errors:
             hidden = [replace(x, reason=x.reason and "see the server's log") for x in view.statuses]
             view = replace(view, statuses=tuple(hidden))
-        self._metrics.setdefault(name, metrics.ModelMetrics())
+        if view.statuses:
+            self._metrics.setdefault(name, metrics.ModelMetrics())
+        elif self._metrics.pop(name, None):
+            self.custom_metrics = metrics.without_model(self.custom_metrics, name)
         self.table = self.table.with_view(name, view)
         self._changed.set()
 
@@ -133,55 +136,13 @@ class Engine:
             self._changed.clear()
             await self._changed.wait()
 
-    async def infer(
-        self, address: Address, version: Version, request: Request, job: Job | None = None
-    ) -> tuple[Version, Job, Tensors]:
-        """Run a request that was checked against `version`, and say which version answered.
-
-        The caller holds the timer for its deadline. Cancelling withdraws a job that has not begun.
-        `job` is for a request that the caller has queued already.
-        """
-        while True:
-            if job is None:
-                if version.is_closed:
-                    version = self._successor(address, request)
-                if version.description.streams:
-                    raise Unsupported(
-                        f"model {quote(address.name)} streams its responses; call it at "
-                        f"/v2/models/{address.name}/generate_stream, or in BLS with decoupled=True"
-                    )
-                job = await _submit(version, request)
-            try:
-                outcome = await job.future
-            except asyncio.CancelledError:
-                version.queue.withdraw(job)
-                raise
-            if isinstance(outcome, dict):
-                return version, job, outcome
-            if outcome is not None:
-                # A copy: the job holds the original, and the traceback will hold the job.
-                raise copy.copy(outcome)
-            job = None
-
-    async def open_stream(
-        self, address: Address, version: Version, request: Request, is_bounded: bool = True
-    ) -> Stream:
-        """Like `infer`, for any number of responses. The caller must close the stream."""
-        if version.is_closed:
-            version = self._successor(address, request)
-        return version.open_stream(await _submit(version, request), is_bounded)
-
-    def _successor(self, address: Address, request: Request) -> Version:
-        """For a request whose version was replaced before it could run."""
-        version = self.find(address)
-        if version.is_closed:
-            raise Unavailable("the server is shutting down")
-        version.description.signature(request.signature).check(request)
-        return version
-
     def metrics_for(self, name: str) -> metrics.ModelMetrics:
         """Names that the repository never had share one nameless series."""
         return self._metrics.get(name) or self._metrics[""]
+
+    def export(self, series: metrics.Series, read: Callable[[], float]) -> None:
+        """Add a number that is kept elsewhere to the metrics."""
+        self._exported[series] = read
 
     async def totals(self) -> metrics.MetricValues:
         totals = await self._totals() if self._totals else self.samples()
@@ -202,12 +163,5 @@ class Engine:
             version.statistics.samples(load_id) for load_id, version in self._versions.items()
         ]
         parts.append({key: values.copy() for key, values in self.custom_metrics.items()})
-        parts.append({(metrics.HELD_BYTES, ()): [self.held_bytes], (metrics.WORKERS, ()): [1]})
+        parts.append({(series, ()): [read()] for series, read in self._exported.items()})
         return metrics.add_up(parts)
-
-
-async def _submit(version: Version, request: Request) -> Job:
-    version.check_room()
-    if version.sequences:
-        return await version.submit_in_sequence(request, version.sequences)
-    return version.submit(request)

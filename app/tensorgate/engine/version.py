@@ -156,10 +156,6 @@ class Version:
                 "which is its limit (max_queue_size); try again shortly"
             )
 
-    def allowed_s(self, request: Request) -> float:
-        """A caller may ask for less time than the model has, but not for more."""
-        return min(request.timeout_s, self.timeout_s) if request.timeout_s else self.timeout_s
-
     def submit(self, request: Request, place: Slot | None = None) -> Job:
         description = self.description
         rows = row_count(request)

@@ -1,58 +1,50 @@
-"""The FastAPI app, and the layers that stand in front of it."""
+"""The FastAPI app, and the order of the layers in front of it."""
 
-import contextlib
-import os
+import json
 import re
-from collections.abc import AsyncIterator
 from importlib.metadata import version
-from typing import Any
+from typing import Any, Self
 
 from fastapi import FastAPI, Request, Response
+from fastapi.routing import APIRoute
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
-from starlette.types import ASGIApp, Lifespan, Receive, Scope, Send
+from starlette.types import ASGIApp, Lifespan
 
-from tensorgate.api.auth import OPEN_PATHS, Keys, RequireKey
-from tensorgate.api.capture import SampleRequests
-from tensorgate.config.settings import read_settings
-from tensorgate.engine.engine import Engine
-from tensorgate.engine.statistics import by_version
-from tensorgate.errors import ConfigError, Fault, InternalError
-from tensorgate.http import console, docs
+from tensorgate.api.api import Api
+from tensorgate.errors import Fault, InternalError
+from tensorgate.http import console
 from tensorgate.http.errors import error_response, fault_response
-from tensorgate.http.inference.handler import Inference
-from tensorgate.http.middleware import AccessLog
-from tensorgate.http.routes import kserve, tfserving, triton
+from tensorgate.http.inference.handler import InferenceHandler
+from tensorgate.http.middleware import (
+    OPEN_PATHS,
+    AccessLog,
+    IgnoreCase,
+    InferenceRouter,
+    RequireKey,
+)
+from tensorgate.http.routes import docs, kserve, tfserving, triton
 from tensorgate.http.routes.openapi import Routes
-from tensorgate.http.routes.schemas import SCHEMAS
+from tensorgate.http.routes.schemas import SCHEMAS, Schema
 from tensorgate.http.routes.table import local_path
-from tensorgate.http.shortcut import Shortcut
-from tensorgate.http.wire.fast_path import FastPath
-from tensorgate.lifecycle.controller import Controller
-from tensorgate.repository.scan import Repository
 from tensorgate.telemetry import prometheus
-from tensorgate.telemetry.compat_metrics import triton_samples
 from tensorgate.util.text import quote
 
 _DESCRIPTION = (
     "Every model answers both KServe v2 and TensorFlow Serving's REST API. "
     "The examples run against `tensorgate serve --demo`."
 )
+_BEARER = {"type": "http", "scheme": "bearer", "description": "If the server has API keys."}
 _USUAL_ROUTES = (
     "models answer POST /v2/models/NAME/infer and POST /v1/models/NAME:predict, probes are at "
     "/v2/health/live and /v2/health/ready, and /docs lists the rest"
 )
-_COMMAND_ONLY = {
-    *("host", "http_port", "workers", "tls_cert_file", "tls_key_file", "keep_alive_s"),
-    *("drain_delay_s", "log_level", "log_format", "metrics_port", "metrics_host"),
-    "max_connections",
-}
 
 
-class Api(FastAPI):
+class HttpApp(FastAPI):
     """The routes alone. Serve `with_middleware` around it, or keys and CORS do not hold."""
 
-    def __init__(self, engine: Engine, lifespan: Lifespan["Api"] | None = None) -> None:
+    def __init__(self, api: Api, lifespan: Lifespan[Self] | None = None) -> None:
         super().__init__(
             title="Tensorgate",
             version=version("tensorgate"),
@@ -61,65 +53,77 @@ class Api(FastAPI):
             redoc_url=None,
             redirect_slashes=False,
             lifespan=lifespan,
-            # Ours cover the shortcut too; FastAPI's own would count some requests twice.
+            # Ours cover every inference request; FastAPI's own would count some requests twice.
             telemetry={"tracing": False, "metrics": False, "logs": False},
         )
-        self.engine = engine
-        self.inference = Inference(engine)
-        self._keys = Keys(engine.settings)
-        triton.add_routes(self.router, engine, self.inference)
-        kserve.add_routes(self.router, engine, self.inference, self._keys)
-        tfserving.add_routes(self.router, engine, self.inference)
+        self._api = api
+        self._handler = handler = InferenceHandler(api)
+        triton.add_routes(self.router, api.models, handler)
+        kserve.add_routes(self.router, api, handler)
+        tfserving.add_routes(self.router, api.models, handler)
         docs.add_routes(self.router)
-        console.add_routes(self.router, engine)
+        console.add_routes(self.router, api.models)
         Routes(self.router, "Health").add(
             "GET", ["/metrics"], "Prometheus metrics", reply={"text/plain": {"type": "string"}}
         )(self._metrics)
-        if path := engine.settings.tfserving_metrics_path:
+        if path := api.settings.tfserving_metrics_path:
             self.add_api_route(path, self._metrics, include_in_schema=False)
+        routes = [route for route in self.routes if isinstance(route, APIRoute)]
+        self._own_operations = [(x.path, y.lower()) for x in routes for y in x.methods or ()]
+        for route in routes:
+            if route.methods == {"GET"}:  # FastAPI's GET routes do not take HEAD.
+                self.head(route.path, include_in_schema=False)(route.endpoint)
         self.exception_handler(Fault)(_on_fault)
         self.exception_handler(HTTPException)(_on_unrouted)
         self.exception_handler(Exception)(_on_crash)
 
     async def _metrics(self, request: Request) -> Response:
-        totals = await self.engine.totals()
-        if self.engine.settings.triton_metrics:
-            totals |= triton_samples(by_version(totals, self.engine.table), totals)
-        return Response(prometheus.render(totals), media_type=prometheus.CONTENT_TYPE)
+        text = prometheus.render(await self._api.models.metrics())
+        return Response(text, media_type=prometheus.CONTENT_TYPE)
 
     def with_middleware(self, app: ASGIApp) -> ASGIApp:
-        """A layer that is not configured is left out, and costs nothing."""
-        settings = self.engine.settings
-        app = Shortcut(app, self.inference)
-        if settings.record_requests:
-            app = SampleRequests(app, settings)
+        """Innermost first. A layer that is not configured is left out, and costs nothing.
+
+        The fast path skips these. So whatever every inference request needs belongs in `api/`.
+        """
+        settings = self._api.settings
+        app = IgnoreCase(app)
         if settings.has_api_keys:
-            app = RequireKey(app, self._keys, self.engine)
+            app = RequireKey(app, self._api.keys)
+        app = InferenceRouter(app, self._handler)
         if settings.cors_origins:
             app = CORSMiddleware(
                 app,
-                allow_origins=[origin.lower().rstrip("/") for origin in settings.cors_origins],
-                allow_methods=["POST", "GET"],
+                allow_origins=kserve.allowed_origins(settings),
+                allow_methods=["POST", "GET", "HEAD"],
                 allow_headers=["*"],
                 expose_headers=["Inference-Header-Content-Length", "Retry-After", "X-Request-ID"],
             )
         return AccessLog(app) if settings.access_log else app
 
-    def express(self) -> FastPath | None:
-        """None if one of the layers has to see every request."""
-        settings, observer = self.engine.settings, self.inference.observer
-        if settings.access_log or settings.record_requests or observer.tracer:
-            return None
-        return FastPath(self.engine, self._keys, observer)
-
     def openapi(self) -> dict[str, Any]:
+        """Ours, merged with what FastAPI makes of the routes that a program has added."""
         document = super().openapi()
-        bearer = {"type": "http", "scheme": "bearer", "description": "If the server has API keys."}
-        document["components"] = {"schemas": SCHEMAS, "securitySchemes": {"key": bearer}}
+        components = document.setdefault("components", {})
+        if components.get("securitySchemes", {}).get("key") is _BEARER:  # FastAPI has cached it.
+            return document
+        theirs = components.get("schemas", {})
+        # A program's own Error or Tensor keeps its name, and ours makes way.
+        names = {name: f"Tensorgate{name}" if name in theirs else name for name in SCHEMAS}
+        components["schemas"] = theirs | {names[x]: _renamed(SCHEMAS[x], names) for x in SCHEMAS}
+        for path, method in self._own_operations:
+            if operation := document["paths"].get(path, {}).get(method):
+                is_open: Schema = {"security": []} if OPEN_PATHS.fullmatch(path) else {}
+                document["paths"][path][method] = _renamed(operation, names) | is_open
+        components.setdefault("securitySchemes", {})["key"] = _BEARER
         document["security"] = [{}, {"key": []}]
-        for path in filter(OPEN_PATHS.fullmatch, document["paths"]):
-            document["paths"][path]["get"]["security"] = []
         return document
+
+
+def _renamed(schema: Schema, names: dict[str, str]) -> Schema:
+    """A copy, whose references to our schemas use these names."""
+    text = re.sub(r"(?<=#/components/schemas/)\w+", lambda x: names[x[0]], json.dumps(schema))
+    return dict(json.loads(text))
 
 
 async def _on_fault(request: Request, fault: Fault) -> Response:
@@ -141,50 +145,3 @@ async def _on_unrouted(request: Request, error: HTTPException) -> Response:
     if request.method == "OPTIONS" and re.match("https?://", request.headers.get("origin", "")):
         return Response()
     return error_response(400, message)
-
-
-class App(Api):
-    """What `create_app` returns. It loads its models in its lifespan."""
-
-    def __init__(self, engine: Engine, repository: Repository) -> None:
-        super().__init__(engine, self.lifespan)
-        self._repository = repository
-        self._is_running = False
-        # Innermost, so that middleware which the user adds sees every request.
-        self.add_middleware(self.with_middleware)
-
-    @contextlib.asynccontextmanager
-    async def lifespan(self, parent: object = None) -> AsyncIterator[None]:
-        """Starlette runs no mounted app's lifespan, so a parent app enters this one in its own."""
-        controller = Controller(self.engine.settings, self._repository, self.engine)
-        self.engine.open(controller)
-        try:
-            await controller.start()
-            self._is_running = True
-            yield
-        finally:
-            self._is_running = False
-            await controller.close()
-            await self.engine.close()
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "http" and not self._is_running:
-            message = (
-                "the app's lifespan is not running: give a parent app lifespan=app.lifespan, or "
-                "use TestClient in a with block"
-            )
-            await error_response(503, message)(scope, receive, send)
-        else:
-            await super().__call__(scope, receive, send)
-
-
-def create_app(path: str | os.PathLike[str] | None = None, **settings: Any) -> App:
-    """Return a FastAPI app that serves `path`, to mount in another app or to test in process.
-
-    `settings` are the command's, by their Python names. Raises ValueError if one is wrong, as does
-    the app's lifespan if models are found and none loads.
-    """
-    for name in settings.keys() & _COMMAND_ONLY:
-        raise ConfigError(f"{name} belongs to whichever server runs this app, not to create_app")
-    chosen = read_settings(**settings, **({} if path is None else {"path": path}), workers=1)
-    return App(Engine(chosen), Repository(chosen))

@@ -2,25 +2,25 @@
 
 import contextlib
 import logging
-from collections.abc import Awaitable, Callable
 from typing import Any, NoReturn
 
 import ray
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
+from tensorgate.api.caller import REQUEST_ID_HEADER
 from tensorgate.config.settings import read_settings
 from tensorgate.contract import Description
-from tensorgate.engine.engine import Engine
+from tensorgate.engine.engine import Engine, Totals
+from tensorgate.engine.model_calls import ModelCalls
 from tensorgate.errors import LoadFailure, Unsupported
-from tensorgate.http.app import App
-from tensorgate.http.request_id import HEADER as REQUEST_ID_HEADER
+from tensorgate.http.routes.openapi import AsgiResponse
 from tensorgate.lifecycle.controller import Control
-from tensorgate.repository.scan import Repository
 from tensorgate.repository.wanted import VersionSpec
+from tensorgate.server.embedded import App
+from tensorgate.server.server import Server
 from tensorgate.telemetry import logs
-from tensorgate.telemetry.metrics import MetricValues
 from tensorgate.util.text import counted
 
 log = logging.getLogger("tensorgate")
@@ -39,30 +39,14 @@ class Replica:
             settings = settings.model_copy(update={"threads": max(1, int(cpus))})
         logs.configure(settings.log_level, settings.log_format)
         log.info("this replica has %s", counted(settings.threads_per_worker, "native thread"))
-        self._app = App(_ReplicaEngine(settings), Repository(settings))
+        self._server = Server(_ReplicaEngine(settings))
+        self._app = App(self._server)
         await self._running.enter_async_context(self._app.lifespan())
 
     async def __call__(self, request: Request) -> Response:
-        return _HandOver(self._app)
+        return AsgiResponse(self._answer)
 
-    async def check_health(self) -> None:
-        """Async, so that a blocked event loop fails it too, by Ray's timeout."""
-        if self._app.engine.is_stuck:
-            raise RuntimeError("a model's thread is stuck; the replica's log names the model")
-
-    async def __del__(self) -> None:
-        """Ray awaits this once the requests in flight have ended."""
-        await self._running.aclose()
-
-
-class _HandOver(Response):
-    """Gives the whole exchange to the app, so that uploads and replies still stream."""
-
-    def __init__(self, app: ASGIApp) -> None:
-        super().__init__()
-        self._app = app
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def send_without_id(message: Message) -> None:
             if message["type"] == "http.response.start":  # Ray's proxy adds the header again.
                 message["headers"] = [x for x in message["headers"] if x[0] != REQUEST_ID_HEADER]
@@ -70,14 +54,21 @@ class _HandOver(Response):
 
         await self._app(scope, receive, send_without_id)
 
+    async def check_health(self) -> None:
+        """Async, so that a blocked event loop fails it too, by Ray's timeout."""
+        if self._server.engine.is_stuck:
+            raise RuntimeError("a model's thread is stuck; the replica's log names the model")
+
+    async def __del__(self) -> None:
+        """Ray awaits this once the requests in flight have ended."""
+        await self._running.aclose()
+
 
 class _ReplicaEngine(Engine):
     """Refuses whatever would leave one replica in another state than the rest."""
 
-    def open(
-        self, control: Control, totals: Callable[[], Awaitable[MetricValues]] | None = None
-    ) -> None:
-        super().open(_WithoutLoadApi(control), totals)
+    def open(self, control: Control, nested_calls: ModelCalls, totals: Totals | None) -> None:
+        super().open(_WithoutLoadApi(control), nested_calls, totals)
 
     async def load(self, load_id: int, spec: VersionSpec) -> Description:
         description = await super().load(load_id, spec)

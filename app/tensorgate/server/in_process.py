@@ -1,22 +1,25 @@
 """`tensorgate.spec`: models in this process, called with arrays, for tests and debugging."""
 
 import asyncio
+import contextlib
 import os
 import threading
 from collections.abc import Coroutine, Iterator, Mapping, Sequence
 from dataclasses import replace
 from time import monotonic
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypeVar, cast
+
+import numpy as np
 
 from tensorgate.config.settings import read_settings
-from tensorgate.contract import Address, Request, SequenceStep, Tensors
+from tensorgate.contract import Address, Request, Tensors
 from tensorgate.engine.engine import Engine
 from tensorgate.engine.stream import Stream
-from tensorgate.errors import Fault, ModelFailure, Unavailable
-from tensorgate.lifecycle.controller import Controller
+from tensorgate.errors import Fault, Unavailable
+from tensorgate.protocols.kserve.request import start_request
 from tensorgate.repository.scan import Repository
 from tensorgate.repository.wanted import VersionSpec, Wanted
-from tensorgate.tensors.conform import to_tensor
+from tensorgate.server.server import Server
 
 T = TypeVar("T")
 
@@ -44,7 +47,7 @@ class LoadedModels:
     """What `load` returns. Close it, or use it in a `with` block."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self._settings = settings = read_settings(
+        settings = read_settings(
             path=path,
             model_control_mode="none",
             exit_on_error=True,
@@ -52,14 +55,16 @@ class LoadedModels:
             timeout_s=_TIME_AT_A_BREAKPOINT_S,
             load_timeout_s=_TIME_AT_A_BREAKPOINT_S,
         )
-        self._engine = Engine(settings)
-        self._controller = Controller(settings, _InThisProcess(settings), self._engine)
+        source = _InThisProcess(settings)
+        self._server = Server(Engine(settings))
+        self._calls = self._server.api.nested_calls
+        self._running = contextlib.AsyncExitStack()
         self._streams: set[Stream] = set()
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._run_loop, daemon=True)
         self._thread.start()
         try:
-            self._run(self._open())
+            self._run(self._open(source))
         except BaseException:
             self.close()
             raise
@@ -73,8 +78,8 @@ class LoadedModels:
         parameters: Mapping[str, Any] | None = None,
     ) -> Tensors:
         """Return the outputs by name. Raises `InvalidInput` where a server would answer 400."""
-        request = self._request(inputs, outputs, parameters)
-        return self._run(self._engine.nested_calls.infer(_OUTSIDE, Address(model), request))
+        request = _request(inputs, outputs, parameters)
+        return self._run(self._calls.infer(_OUTSIDE, Address(model), request))
 
     def stream(
         self,
@@ -85,9 +90,8 @@ class LoadedModels:
         parameters: Mapping[str, Any] | None = None,
     ) -> Iterator[Tensors]:
         """Yield each response of a model that streams."""
-        request = self._request(inputs, outputs, parameters)
-        calls = self._engine.nested_calls
-        stream = self._run(calls.open_stream(_OUTSIDE, Address(model), request, True))
+        request = _request(inputs, outputs, parameters)
+        stream = self._run(self._calls.open_stream(_OUTSIDE, Address(model), request, True))
         self._streams.add(stream)
         try:
             while (outcome := self._run(stream.get())) is not None:
@@ -115,35 +119,14 @@ class LoadedModels:
         with asyncio.Runner(loop_factory=lambda: self._loop):  # It cancels what is left.
             self._loop.run_forever()
 
-    async def _open(self) -> None:
-        self._engine.open(self._controller)
-        await self._controller.start()
+    async def _open(self, source: Repository) -> None:
+        controller = await self._running.enter_async_context(self._server.run(source))
+        await controller.start()
 
     async def _close(self) -> None:
         for stream in list(self._streams):
             stream.end(Unavailable("the models were closed"))
-        await self._controller.close()
-        await self._engine.close()
-
-    def _request(
-        self,
-        inputs: Mapping[str, Any],
-        outputs: Sequence[str],
-        parameters: Mapping[str, Any] | None,
-    ) -> Request:
-        given = dict(parameters or {})
-        step = SequenceStep(
-            given.pop("sequence_id", 0),
-            bool(given.pop("sequence_start", False)),
-            bool(given.pop("sequence_end", False)),
-        )
-        return Request(
-            {name: to_tensor(value) for name, value in inputs.items()},
-            tuple(outputs),
-            parameters=given,
-            sequence=step if step.id else None,
-            deadline=monotonic() + self._settings.timeout_s,
-        )
+        await self._running.aclose()
 
     def _run(self, work: Coroutine[Any, Any, T]) -> T:
         if self._loop.is_closed():
@@ -155,8 +138,23 @@ class LoadedModels:
             raise _with_its_trace(fault) from None
 
 
+def _request(
+    inputs: Mapping[str, Any], outputs: Sequence[str], parameters: Mapping[str, Any] | None
+) -> Request:
+    """The parameters mean what they do in v2. The inputs become arrays once the model is found."""
+    given = {
+        name: value.item() if isinstance(value, np.generic) else value
+        for name, value in (parameters or {}).items()
+    }
+    given |= {name: bool(given[name]) for name in given.keys() & {"sequence_start", "sequence_end"}}
+    request = start_request({"parameters": given})
+    request.inputs, request.outputs = cast(Tensors, inputs), tuple(outputs)
+    request.deadline = monotonic() + _TIME_AT_A_BREAKPOINT_S
+    return request
+
+
 def _with_its_trace(fault: Fault) -> Fault:
-    if isinstance(fault, ModelFailure) and fault.trace:
+    if fault.trace:
         fault.add_note(fault.trace)
     return fault
 

@@ -1,22 +1,21 @@
-"""Runs the app on uvicorn, in this process or in several workers, and shuts it down in order."""
+"""The serving commands' process: opens the ports, and serves on them or starts workers."""
 
-import asyncio
 import contextlib
 import gc
 import ipaddress
 import logging
 import socket
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import Callable, Mapping
 
 from tensorgate.config.settings import Settings
 from tensorgate.contract import Description
 from tensorgate.engine.engine import Engine
-from tensorgate.errors import ConfigError, Unavailable
-from tensorgate.http.app import Api
-from tensorgate.http.wire.acceptor import ConnectionCounts
+from tensorgate.errors import ConfigError
+from tensorgate.http.app import HttpApp
+from tensorgate.http.wire.fast_path import FastPath
 from tensorgate.http.wire.server import BACKLOG, HttpServer
-from tensorgate.lifecycle.controller import Controller
 from tensorgate.repository.scan import Source
+from tensorgate.server.server import Server
 from tensorgate.server.signals import run_to_the_end, stop_on_signals, unless_stopped
 from tensorgate.server.supervisor import Supervisor
 from tensorgate.util.host import reuse_large_buffers
@@ -29,36 +28,19 @@ Announce = Callable[[str, Mapping[str, Description], int], None]
 _WORKER_MODULE = "tensorgate.server.worker"
 
 
-class Front:
-    def __init__(self, settings: Settings) -> None:
-        self.engine = Engine(settings)
-        self._api = api = Api(self.engine)
-        self._http = HttpServer(settings, api.with_middleware(api), api.express())
-        reuse_large_buffers()
-        gc.freeze()  # What is imported by now lives for ever, so collections need not visit it.
-
-    @contextlib.asynccontextmanager
-    async def serving(
-        self, listeners: list[socket.socket], counts: ConnectionCounts | None = None
-    ) -> AsyncIterator[None]:
-        settings = self.engine.settings
-        self._http.start(listeners, counts)
-        try:
-            yield
-        finally:
-            was_ready, self.engine.is_draining = self.engine.is_ready, True
-            if was_ready and not self.engine.is_stuck:
-                await asyncio.sleep(settings.drain_delay_s)
-            self._http.stop_accepting()
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._http.drained(), settings.shutdown_timeout_s)
-            self._api.inference.exchanges.interrupt_all(Unavailable("the server is shutting down"))
-            await self._http.drained()
+def prepare(settings: Settings) -> tuple[Server, HttpServer]:
+    """Make this process's server and its transport. Raises ConfigError if a setting is wrong."""
+    server = Server(Engine(settings))
+    app = HttpApp(server.api)
+    http = HttpServer(settings, app.with_middleware(app), FastPath(server.api))
+    reuse_large_buffers()
+    gc.freeze()  # What is imported by now lives for ever, so collections need not visit it.
+    return server, http
 
 
 def serve(settings: Settings, source: Source, announce: Announce) -> None:
     """Return after a clean shutdown. Raises ConfigError if the server cannot start."""
-    front = Front(settings)  # With several workers, only to find a wrong setting before they do.
+    server, http = prepare(settings)  # With several workers, to find a wrong setting first.
     listeners = [_listen(settings.host, settings.http_port, "--host and --http-port")]
     if settings.metrics_port is not None:
         metrics_host = settings.metrics_host or settings.host
@@ -79,12 +61,10 @@ def serve(settings: Settings, source: Source, announce: Announce) -> None:
                 controller, start = supervisor.controller, supervisor.start
                 stack.push_async_callback(supervisor.close)
             else:
-                controller = Controller(settings, source, front.engine)
+                controller = await stack.enter_async_context(server.run(source))
                 start = controller.start
-                front.engine.open(controller)
-                stack.push_async_callback(front.engine.close)
-                stack.push_async_callback(controller.close)
-                await stack.enter_async_context(front.serving(listeners))
+                http.start(listeners, None)
+                server.transports.append(http)
             if await unless_stopped(start(), stop):
                 reconciler = controller.reconciler
                 announce(url, reconciler.served(), len(reconciler.failures()))

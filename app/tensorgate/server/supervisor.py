@@ -132,6 +132,9 @@ class Supervisor:
 
     def publish(self, name: str, view: ModelView) -> None:
         self._views[name] = view
+        if not view.statuses:  # The model is forgotten.
+            del self._views[name]
+            self._departed = metrics.without_model(self._departed, name)
         for worker in self._workers:
             worker.rpc.notify("publish", name, view)
 

@@ -8,7 +8,7 @@ from tensorgate.engine.engine import Engine
 from tensorgate.http.wire.acceptor import ConnectionCounts
 from tensorgate.ipc.rpc import RpcConnection
 from tensorgate.ipc.spawn import adopt
-from tensorgate.server.main import Front
+from tensorgate.server.main import prepare
 from tensorgate.server.signals import run_to_the_end, stop_on_signals, unless_stopped
 from tensorgate.telemetry import logs
 from tensorgate.telemetry.metrics import MetricValues
@@ -27,19 +27,20 @@ async def _work(connection: socket.socket) -> None:
     counts = ConnectionCounts(counts_descriptor, settings.workers, place)
     logs.configure(settings.log_level, settings.log_format)
 
-    front = Front(settings)
-    supervisor = SupervisorClient(rpc, front.engine)
-    front.engine.open(supervisor, supervisor.totals)
-    obeying = asyncio.create_task(supervisor.run(stop.set))
-    try:
-        if await unless_stopped(supervisor.may_accept.wait(), stop):
-            async with front.serving(listeners, counts):
+    server, http = prepare(settings)
+    supervisor = SupervisorClient(rpc, server.engine)
+    async with server.run_under(supervisor, supervisor.totals):
+        obeying = asyncio.create_task(supervisor.run(stop.set))
+        try:
+            if await unless_stopped(supervisor.may_accept.wait(), stop):
+                http.start(listeners, counts)
+                server.transports.append(http)
                 await stop.wait()
-    finally:
-        supervisor.report()
-        obeying.cancel()
-        await asyncio.wait([obeying])
-        await front.engine.close()
+                await server.drain()
+        finally:
+            supervisor.report()
+            obeying.cancel()
+            await asyncio.wait([obeying])
 
 
 _HEARTBEAT_EVERY_S = 0.5

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from tensorgate.errors import Fault
 from tensorgate.telemetry.metrics import (
     QUEUE_DEPTH,
     MetricValues,
@@ -28,16 +29,6 @@ _TF_MODEL_TIME = Series(
     "Microseconds in the model.",
     _TF_BOUNDS,
 )
-_TF_CODES = {
-    200: "OK",
-    404: "NOT_FOUND",
-    429: "RESOURCE_EXHAUSTED",
-    499: "CANCELLED",
-    500: "INTERNAL",
-    501: "UNIMPLEMENTED",
-    503: "UNAVAILABLE",
-    504: "DEADLINE_EXCEEDED",
-}
 _NV_FAILURES = Series(
     "nv_inference_request_failure",
     "counter",
@@ -53,10 +44,15 @@ _NV_PENDING = Series(
 
 
 def record_tf_request(
-    samples: MetricValues, model: str, verb: str, status: int, whole_s: float, model_s: float
+    samples: MetricValues,
+    model: str,
+    verb: str,
+    fault: Fault | None,
+    whole_s: float,
+    model_s: float,
 ) -> None:
-    record(samples, _TF_REQUESTS, (model, _TF_CODES.get(status, "INVALID_ARGUMENT")), "add", 1)
-    if status == 200:
+    record(samples, _TF_REQUESTS, (model, fault.code.name if fault else "OK"), "add", 1)
+    if fault is None:
         record(samples, _TF_REQUEST_TIME, (model, verb, "REST"), "observe", whole_s * 1e6)
         # TF-Serving gives "TF1" for every SavedModel.
         record(samples, _TF_MODEL_TIME, (model, verb.title(), "TF1"), "observe", model_s * 1e6)

@@ -51,6 +51,9 @@ RESTARTS = Series(
 )
 QUEUE_DEPTH = Series("tensorgate_queue_depth", "gauge", ("model",), "Requests that are waiting.")
 HELD_BYTES = Series("tensorgate_held_bytes", "gauge", (), "Bytes of the requests in flight.")
+FAST_REQUESTS = Series(
+    "tensorgate_fast_path_requests_total", "counter", (), "Requests that the fast path answered."
+)
 WORKERS = Series("tensorgate_workers", "gauge", (), "Workers that accept requests.")
 VERSION_STATE = Series(
     "tensorgate_version_state", "gauge", ("model", "version", "state"), "1 for a version's state."
@@ -132,6 +135,16 @@ def add_up(parts: Iterable[MetricValues]) -> MetricValues:
                 list(map(sum, zip(total[key], values, strict=True))) if key in total else values
             )
     return total
+
+
+def without_model(values: MetricValues, name: str) -> MetricValues:
+    """What is left once a model has been forgotten."""
+
+    def is_about_it(series: Series, labels: tuple[str, ...]) -> bool:
+        named = dict(zip(series.labels, labels, strict=True))
+        return name in (named.get("model"), named.get("model_name"))
+
+    return {key: numbers for key, numbers in values.items() if not is_about_it(*key)}
 
 
 def cumulative_only(samples: MetricValues) -> MetricValues:

@@ -14,8 +14,8 @@ from tensorgate.contract import Address, Description, Outcome, Request
 from tensorgate.engine.engine import Engine
 from tensorgate.engine.version import Version
 from tensorgate.errors import DeadlineExceeded, Fault, LoadFailure, NotFound
-from tensorgate.lifecycle.controller import Controller
 from tensorgate.repository.wanted import VersionSpec, Wanted
+from tensorgate.server.server import Server
 from tensorgate.util.text import quote, unknown
 
 _MOST_RESPONSES = 16
@@ -34,7 +34,7 @@ class Bench(Engine):
         self._found = found
         self._timeouts_s: dict[str, float] = {}
         self._ended_loads = 0
-        self._controller = Controller(settings, self, self)
+        self._server = Server(self)
 
     def scan(self) -> dict[str, Wanted]:
         return self._found
@@ -42,15 +42,11 @@ class Bench(Engine):
     @contextlib.asynccontextmanager
     async def holding(self, name: str) -> AsyncIterator[None]:
         """Enter once each version that `serve` would try has loaded or failed."""
-        self.open(self._controller)
-        try:
+        async with self._server.run(self) as self._controller:
             await self.settle(ready=True)
             self._controller.reconciler.want(name, self._found[name])
             await self._controller.reconciler.settled()
             yield
-        finally:
-            await self._controller.close()
-            await self.close()
 
     async def load(self, load_id: int, spec: VersionSpec) -> Description:
         self._timeouts_s[spec.name] = spec.config.timeout_s or self.settings.timeout_s
@@ -90,15 +86,17 @@ class Bench(Engine):
     async def _outcome(self, address: Address, version: Version, request: Request) -> Outcome:
         try:
             if version.description.streams:
-                return await self._read_stream(address, version, request)
-            return (await self.infer(address, version, request))[2]
+                return await self._read_stream(address, request)
+            return await self.nested_calls.infer("", address, request)
         except Fault as fault:
             return fault
 
-    async def _read_stream(self, address: Address, version: Version, request: Request) -> Outcome:
+    async def _read_stream(self, address: Address, request: Request) -> Outcome:
         """The last of its first few responses."""
         last: Outcome = {}
-        with contextlib.closing(await self.open_stream(address, version, request)) as stream:
+        with contextlib.closing(
+            await self.nested_calls.open_stream("", address, request, True)
+        ) as stream:
             for _ in range(_MOST_RESPONSES):
                 if isinstance(last, Fault) or (outcome := await stream.get()) is None:
                     break

@@ -8,7 +8,7 @@ from string import Template
 
 from fastapi import APIRouter, Request, Response
 
-from tensorgate.engine.engine import Engine
+from tensorgate.api.models import ModelsApi
 from tensorgate.errors import NotFound
 from tensorgate.http.console.model import describe_model
 from tensorgate.http.console.state import describe_state
@@ -30,7 +30,7 @@ _FILE_HEADERS = {
 }
 
 
-def add_routes(router: APIRouter, engine: Engine) -> None:
+def add_routes(router: APIRouter, models: ModelsApi) -> None:
     # The page's links are relative, since a proxy may serve it under a path that we never see.
     @router.api_route("/ui", methods=["GET", "HEAD"], include_in_schema=False)
     async def page() -> Response:
@@ -49,14 +49,14 @@ def add_routes(router: APIRouter, engine: Engine) -> None:
 
     @router.get("/ui/api/state", include_in_schema=False)
     async def state() -> Response:
-        return _private(describe_state(engine, await engine.totals()))
+        return _private(describe_state(models, await models.metrics()))
 
     @router.get("/ui/api/model", include_in_schema=False)
     async def model(request: Request) -> Response:
         query = request.query_params
         address = address_of(query.get("name", ""), query.get("version"))
-        version = engine.find(address)
-        chosen = version.description, version.spec.config, query.get("signature", "")
+        version = models.describe(address)
+        chosen = version.description, version.config, query.get("signature", "")
         # The example for a large tensor takes a while to write.
         return _private(await asyncio.to_thread(describe_model, address, *chosen))
 

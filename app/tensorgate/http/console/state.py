@@ -10,7 +10,7 @@ from operator import add
 from time import monotonic
 from typing import Any
 
-from tensorgate.engine.engine import Engine
+from tensorgate.api.models import ModelsApi
 from tensorgate.lifecycle.view import ModelView
 from tensorgate.telemetry import metrics
 
@@ -45,8 +45,8 @@ class _Traffic:
             self.waiting += total
 
 
-def describe_state(engine: Engine, totals: metrics.MetricValues) -> dict[str, Any]:
-    views = engine.table.views
+def describe_state(models: ModelsApi, totals: metrics.MetricValues) -> dict[str, Any]:
+    views = models.views
     whole = _Traffic()
     by_model = {name: _Traffic() for name in views}
     for (series, labels), values in totals.items():
@@ -57,10 +57,10 @@ def describe_state(engine: Engine, totals: metrics.MetricValues) -> dict[str, An
     return {
         "version": _installed_version("tensorgate"),
         "workers": totals[metrics.WORKERS, ()][0],
-        "control_mode": engine.settings.model_control_mode,
-        "is_started": engine.table.is_complete,
-        "is_ready": engine.is_ready,
-        "source": _source(engine),
+        "control_mode": models.settings.model_control_mode,
+        "is_started": models.is_started,
+        "is_ready": not models.why_not_ready(),
+        "source": _source(models),
         "clock_s": monotonic(),
         "bounds_s": metrics.SECONDS,
         "traffic": vars(whole),
@@ -71,9 +71,9 @@ def describe_state(engine: Engine, totals: metrics.MetricValues) -> dict[str, An
     }
 
 
-def _source(engine: Engine) -> str:
+def _source(models: ModelsApi) -> str:
     """Names whose totals these are, since a load balancer may send each reading elsewhere."""
-    owner = os.getppid() if engine.settings.workers > 1 else os.getpid()
+    owner = os.getppid() if models.settings.workers > 1 else os.getpid()
     return hashlib.sha256(f"{socket.gethostname()} {owner}".encode()).hexdigest()[:16]
 
 

@@ -1,26 +1,31 @@
 """Reads an inference request's body within the size limits."""
 
-from collections.abc import Mapping
-from time import monotonic
+from collections.abc import Callable
 
-from tensorgate.api.call import Exchange, Exchanges
+from starlette.types import Receive
+
+from tensorgate.api.caller import Headers
+from tensorgate.api.inference import Call
 from tensorgate.config.settings import Settings
 from tensorgate.errors import HungUp, InvalidInput, TooLarge
 from tensorgate.http.inference.compression import inflater_for
-from tensorgate.protocols.base import Body
+from tensorgate.protocols.base import Body, Reply
 from tensorgate.util.text import quote
 
 JSON_LENGTH_HEADER = b"inference-header-content-length"
 
 
-class Uploads:
-    def __init__(self, settings: Settings, exchanges: Exchanges) -> None:
+class BodyReader:
+    """Reads bodies from ASGI, inflates them, and charges them to their calls."""
+
+    def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._exchanges = exchanges
         self._body_limit = int(min(settings.max_body_size, settings.max_held_size))
         self._json_limit = int(min(settings.max_json_size, self._body_limit))
 
-    async def read(self, exchange: Exchange, headers: Mapping[bytes, bytes]) -> Body:
+    async def read(
+        self, call: Call[Body, Reply], headers: Headers, receive: Receive, path: str
+    ) -> Body:
         json_length = None
         limit = self._json_limit
         if JSON_LENGTH_HEADER in headers:
@@ -29,35 +34,40 @@ class Uploads:
         inflater = None
         if b"content-encoding" in headers:
             inflater = inflater_for(headers[b"content-encoding"])
-        promised = headers.get(b"content-length", b"")
+        promised = headers.get(b"content-length", b"").lstrip(b"0")
         if promised.isdigit() and not inflater:
             self._check_size(int(promised), limit, json_length)
 
         parts = BodyParts(json_length)
         inflated = []  # Joined last, so that one which swells past the limit costs no more.
         while True:
-            message = await exchange.receive()
+            message = await receive()
             if message["type"] == "http.disconnect":
                 raise HungUp("the caller left during the upload")
+            chunk = message.get("body", b"")
+            if call.sample:
+                call.sample.add(chunk)
             if inflater:
-                async for piece in inflater.feed(message.get("body", b"")):
-                    inflated.append(self._admit(exchange, piece, limit, json_length))
+                async for piece in inflater.feed(chunk):
+                    inflated.append(self._admit(call, piece, limit, json_length))
             else:
-                parts.add(self._admit(exchange, message.get("body", b""), limit, json_length))
+                parts.add(self._admit(call, chunk, limit, json_length))
             if not message.get("more_body"):
                 break
-            self._exchanges.note_progress(exchange, monotonic())
+            call.note_progress()
+        if call.sample:
+            call.sample.save(path, headers)
         if inflater:
             inflater.finish()
         for piece in inflated:
             parts.add(piece)
-        return parts.body()
+        return parts.body(call.reserve)
 
     def _admit(
-        self, exchange: Exchange, chunk: bytes, limit: int, json_length: int | None
+        self, call: Call[Body, Reply], chunk: bytes, limit: int, json_length: int | None
     ) -> bytes:
-        self._check_size(exchange.held + len(chunk), limit, json_length)
-        self._exchanges.hold(exchange, len(chunk))
+        self._check_size(call.held + len(chunk), limit, json_length)
+        call.hold(len(chunk))
         return chunk
 
     def _check_size(self, size: int, limit: int, json_length: int | None) -> None:
@@ -107,12 +117,12 @@ class BodyParts:
         self._binary += memoryview(chunk)[split:]
         self._size += len(chunk)
 
-    def body(self) -> Body:
+    def body(self, reserve: Callable[[int], object]) -> Body:
         if self._json_length is None:
-            return Body(b"".join(self._json))
+            return Body(b"".join(self._json), None, reserve)
         if self._json_length > self._size:
             raise InvalidInput(
                 f"Inference-Header-Content-Length is {self._json_length}, but the whole body has "
                 f"only {self._size} bytes; it must be the length of the JSON part"
             )
-        return Body(b"".join(self._json), self._binary)
+        return Body(b"".join(self._json), self._binary, reserve)

@@ -1,13 +1,15 @@
 """Sends an inference reply: whole, or as server-sent events."""
 
+from collections.abc import Mapping
 from typing import TypeAlias
 
 from starlette.types import Send
 
-from tensorgate.http.errors import error_response
+from tensorgate.api.caller import REQUEST_ID_HEADER
+from tensorgate.errors import Fault
+from tensorgate.http.errors import fault_response
 from tensorgate.http.inference import compression
 from tensorgate.http.inference.body import JSON_LENGTH_HEADER
-from tensorgate.http.request_id import HEADER as REQUEST_ID_HEADER
 from tensorgate.protocols.base import Reply
 
 Headers: TypeAlias = list[tuple[bytes, bytes]]
@@ -29,53 +31,57 @@ def frame(reply: Reply) -> tuple[Headers, Parts]:
     return [_BINARY, (JSON_LENGTH_HEADER, b"%d" % len(reply.json))], [reply.json, *reply.binary]
 
 
-def frame_error(status: int, message: str) -> tuple[Headers, Parts]:
-    response = error_response(status, message)
-    return [x for x in response.raw_headers if x[0] != b"content-length"], [response.body]
-
-
-async def compressed(parts: Parts, headers: Headers, accept_encoding: bytes) -> Parts:
-    coding = compression.reply_coding(accept_encoding)
+async def compressed(parts: Parts, headers: Headers, asked: Mapping[bytes, bytes]) -> Parts:
+    """`asked` are the request's headers."""
+    coding = compression.reply_coding(asked[b"accept-encoding"], asked.get(b"user-agent", b""))
     if coding is None:
         return parts
-    headers.append((b"content-encoding", coding.encode()))
+    headers += ((b"content-encoding", coding.encode()), (b"vary", b"accept-encoding"))
     return await compression.compress(parts, coding)
 
 
-async def send_reply(
-    status: int, headers: Headers, parts: Parts, request_id: bytes, send: Send
-) -> None:
-    size = sum(map(len, parts))
-    headers += ((b"content-length", b"%d" % size), (REQUEST_ID_HEADER, request_id))
-    await send({"type": "http.response.start", "status": status, "headers": headers})
-    if size <= _SLICE:
-        await send({"type": "http.response.body", "body": b"".join(parts)})
-        return
-    # One write would copy the whole reply once more, and under TLS hide a stalled reader.
-    for part in parts:
-        for start in range(0, len(part), _SLICE):
-            body = bytes(part[start : start + _SLICE])
-            await send({"type": "http.response.body", "body": body, "more_body": True})
-    await send({"type": "http.response.body", "body": b""})
+class Responder:
+    """Sends the one HTTP response of a call. `end` comes last, whatever was sent before."""
 
+    __slots__ = ("_has_begun", "_is_streaming", "_request_id", "_send")
 
-class EventStream:
     def __init__(self, send: Send, request_id: bytes) -> None:
-        self.is_complete = False
         self._send = send
-        self._headers = [*_EVENTS, (REQUEST_ID_HEADER, request_id)]
+        self._request_id = request_id
+        self._has_begun = self._is_streaming = False
 
-    async def begin(self) -> None:
-        await self._send({"type": "http.response.start", "status": 200, "headers": self._headers})
+    async def send_whole(self, status: int, headers: Headers, parts: Parts) -> None:
+        size, send = sum(map(len, parts)), self._send
+        headers += ((b"content-length", b"%d" % size), (REQUEST_ID_HEADER, self._request_id))
+        self._has_begun = True
+        await send({"type": "http.response.start", "status": status, "headers": headers})
+        if size <= _SLICE:
+            await send({"type": "http.response.body", "body": b"".join(parts)})
+            return
+        # One write would copy the whole reply once more, and under TLS hide a stalled reader.
+        for part in parts:
+            for start in range(0, len(part), _SLICE):
+                body = bytes(part[start : start + _SLICE])
+                await send({"type": "http.response.body", "body": body, "more_body": True})
+        await send({"type": "http.response.body", "body": b""})
 
-    async def send(self, json: bytes | memoryview) -> None:
+    async def begin_events(self) -> None:
+        self._has_begun = self._is_streaming = True
+        headers = [*_EVENTS, (REQUEST_ID_HEADER, self._request_id)]
+        await self._send({"type": "http.response.start", "status": 200, "headers": headers})
+
+    async def send_event(self, reply: Reply | Fault) -> None:
+        json = fault_response(reply).body if isinstance(reply, Fault) else reply.json
         event = b"".join((b"data: ", json, b"\n\n"))
         await self._send({"type": "http.response.body", "body": event, "more_body": True})
 
-    async def send_error(self, message: str) -> None:
-        await self.send(error_response(500, message).body)
-
-    async def end(self, error: str | None) -> None:
-        if error:
-            await self.send_error(error)
-        await self._send({"type": "http.response.body", "body": b""})
+    async def end(self, fault: Fault | None) -> None:
+        """A fault in the middle of a whole reply leaves it short, which closes the connection."""
+        if self._is_streaming:
+            if fault:
+                await self.send_event(fault)
+            await self._send({"type": "http.response.body", "body": b""})
+        elif fault and not self._has_begun:
+            response = fault_response(fault)
+            headers = [x for x in response.raw_headers if x[0] != b"content-length"]
+            await self.send_whole(response.status_code, headers, [response.body])

@@ -8,19 +8,20 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 from starlette.requests import ClientDisconnect
 
-from tensorgate.api.auth import Keys
-from tensorgate.engine.engine import Engine
-from tensorgate.errors import Fault, HungUp, InvalidInput, TooLarge, UploadTimeout
-from tensorgate.http.inference.handler import V2_INFER, Inference
-from tensorgate.http.routes.openapi import InferenceResponse, Routes, address_in, json_response
+from tensorgate.api.api import Api
+from tensorgate.api.caller import Headers
+from tensorgate.api.models import ModelsApi
+from tensorgate.config.settings import Settings
+from tensorgate.errors import Fault, Forbidden, HungUp, InvalidInput, TooLarge, UploadTimeout
+from tensorgate.http.inference.handler import InferenceHandler
+from tensorgate.http.routes.openapi import Routes, address_in, json_response
 from tensorgate.http.routes.schemas import ref
-from tensorgate.protocols.kserve import metadata as v2_metadata
+from tensorgate.http.routes.table import V2_INFER, V2_MODEL
+from tensorgate.protocols.kserve import metadata
 from tensorgate.protocols.kserve.request import member
 from tensorgate.tensors.json.document import parse_object
 from tensorgate.util.text import quote
 
-MODEL_PATHS = ("/v2/models/{name}", "/v2/models/{name}/versions/{version}")
-STUCK = "a model's thread is stuck"
 _LARGEST_SMALL_BODY = 64 << 10
 _JSON_THEN_BINARY = {"type": "string", "format": "binary"}
 _JSON_LENGTH = {
@@ -37,63 +38,55 @@ _FLOWERS = {
 }
 
 
-def add_routes(router: APIRouter, engine: Engine, inference: Inference, keys: Keys) -> None:
-    _add_health(Routes(router, "Health"), engine)
-    _add_models(Routes(router, "KServe v2"), engine, inference)
-    _add_repository(Routes(router, "Repository"), engine, keys)
+def add_routes(router: APIRouter, api: Api, handler: InferenceHandler) -> None:
+    _add_health(Routes(router, "Health"), api.models)
+    _add_models(Routes(router, "KServe v2"), api.models, handler)
+    _add_repository(Routes(router, "Repository"), api)
 
 
-def is_live(engine: Engine) -> bool:
-    """With several workers a stuck one is replaced, and the server as a whole is fine."""
-    return not engine.is_stuck or engine.settings.workers > 1
-
-
-def _add_health(routes: Routes, engine: Engine) -> None:
+def _add_health(routes: Routes, models: ModelsApi) -> None:
     @routes.add("GET", ["/v2/health/live"], "Whether the server is alive", reply="Live")
     async def live(request: Request) -> Response:
-        if is_live(engine):
-            return json_response({"live": True})
-        return json_response({"live": False, "error": STUCK}, 503)
+        return _verdict("live", models.why_not_live())
 
     @routes.add("GET", ["/v2/health/ready"], "Whether it takes traffic", reply="Ready")
     async def ready(request: Request) -> Response:
-        if engine.is_ready:
-            return json_response({"ready": True})
-        reason = "short of a model" if engine.table.is_complete else "loading its models"
-        reason = "shutting down" if engine.is_draining else reason
-        return json_response({"ready": False, "error": f"the server is {reason}"}, 503)
+        return _verdict("ready", models.why_not_ready())
 
-    paths = [f"{path}/ready" for path in MODEL_PATHS]
+    paths = [f"{path}/ready" for path in V2_MODEL]
 
     @routes.add("GET", paths, "Whether a model takes traffic", reply="Ready")
     async def model_ready(request: Request) -> Response:
         name = request.path_params["name"]
         with contextlib.suppress(Fault):
-            if engine.is_model_ready(address_in(request)):
+            if models.is_model_ready(address_in(request)):
                 return json_response({"name": name, "ready": True})
         # No reason and no other names, because probes need no key.
         error = f"model {quote(name)} is not ready"
-        status = 400 if name in engine.table.views else 404
+        status = 400 if name in models.views else 404
         return json_response({"name": name, "ready": False, "error": error}, status)
 
 
-def _add_models(routes: Routes, engine: Engine, inference: Inference) -> None:
+def _verdict(key: str, problem: str) -> Response:
+    if problem:
+        return json_response({key: False, "error": problem}, 503)
+    return json_response({key: True})
+
+
+def _add_models(routes: Routes, models: ModelsApi, handler: InferenceHandler) -> None:
     @routes.add("GET", ["/v2"], "Server metadata", reply="ServerMetadata")
     async def server_metadata(request: Request) -> Response:
         about = {"name": "tensorgate", "version": version("tensorgate")}
-        return json_response({**about, "extensions": v2_metadata.EXTENSIONS})
+        return json_response({**about, "extensions": metadata.EXTENSIONS})
 
-    @routes.add("GET", MODEL_PATHS, "Model metadata", reply="ModelMetadata")
+    @routes.add("GET", V2_MODEL, "Model metadata", reply="ModelMetadata")
     async def model_metadata(request: Request) -> Response:
-        address = address_in(request)
-        description = engine.find(address).description
-        served = engine.table.view(address.name).serving
-        versions = [number for number in served if address.version in (None, number)]
-        return json_response(v2_metadata.model_metadata(address.name, versions, description))
+        model = models.describe(address_in(request))
+        return json_response(metadata.model_metadata(model.name, model.versions, model.description))
 
-    @routes.add(
-        "POST",
-        [f"{path}/infer" for path in MODEL_PATHS],
+    routes.add_inference(
+        V2_INFER,
+        handler,
         "Run a model",
         body={
             "application/json": ref("InferRequest"),
@@ -109,11 +102,9 @@ def _add_models(routes: Routes, engine: Engine, inference: Inference) -> None:
         },
         headers=[_JSON_LENGTH],
     )
-    async def infer(request: Request) -> Response:
-        return InferenceResponse(inference, V2_INFER, lambda: address_in(request))
 
 
-def _add_repository(routes: Routes, engine: Engine, keys: Keys) -> None:
+def _add_repository(routes: Routes, api: Api) -> None:
     @routes.add(
         "POST",
         ["/v2/repository/index"],
@@ -123,35 +114,60 @@ def _add_repository(routes: Routes, engine: Engine, keys: Keys) -> None:
         examples={"All": {}, "Serving": {"ready": True}},
     )
     async def index(request: Request) -> Response:
-        only_ready = member(await _small_body(request, engine), "ready", bool)
-        statuses = dict.fromkeys(await engine.control.loadable_models(), ()) | {
-            name: view.statuses for name, view in engine.table.views.items()
-        }
-        return json_response(v2_metadata.repository_index(statuses, bool(only_ready)))
+        only_ready = member(await _small_body(request, api), "ready", bool)
+        statuses = await api.models.index()
+        return json_response(metadata.repository_index(statuses, bool(only_ready)))
 
     @routes.add("POST", ["/v2/repository/models/{name}/load"], "Load a model (explicit mode)")
     async def load(request: Request) -> Response:
-        keys.check_admin(request.scope)
-        if (await _small_body(request, engine)).get("parameters"):
+        headers = _admin_headers(request, api)
+        if (await _small_body(request, api)).get("parameters"):
             raise InvalidInput(
                 "a config or files in a load request are not supported; put them in the repository"
             )
-        await engine.control.load_model(request.path_params["name"])
+        await api.models.load(headers, request.path_params["name"])
         return Response()
 
     @routes.add("POST", ["/v2/repository/models/{name}/unload"], "Unload a model (explicit mode)")
     async def unload(request: Request) -> Response:
-        keys.check_admin(request.scope)
-        parameters = member(await _small_body(request, engine), "parameters", dict) or {}
+        headers = _admin_headers(request, api)
+        parameters = member(await _small_body(request, api), "parameters", dict) or {}
         with_steps = bool(member(parameters, "unload_dependents", bool))
-        await engine.control.unload_model(request.path_params["name"], with_steps)
+        await api.models.unload(headers, request.path_params["name"], with_steps)
         return Response()
 
 
-async def _small_body(request: Request, engine: Engine) -> dict[str, Any]:
+def _admin_headers(request: Request, api: Api) -> Headers:
+    """Refuse, before its body is read, a request that may not load or unload."""
+    headers = dict(request.scope["headers"])
+    api.keys.check_admin(headers)
+    # A browser posts a form for any page, with no preflight. It never adds a key by itself.
+    origin = request.headers.get("origin", "").lower()
+    if origin and not api.keys.are_configured and not _is_trusted(origin, request, api):
+        raise Forbidden(
+            f"a page from {quote(origin)} may not load or unload models; to allow it, name that "
+            "origin in --cors-origins"
+        )
+    return headers
+
+
+def _is_trusted(origin: str, request: Request, api: Api) -> bool:
+    # Behind a proxy that changes the host, only the browser knows that the origin is ours.
+    return (
+        request.headers.get("sec-fetch-site") == "same-origin"
+        or origin.partition("://")[2] == request.headers.get("host", "").lower()
+        or origin in allowed_origins(api.settings)
+    )
+
+
+def allowed_origins(settings: Settings) -> list[str]:
+    return [origin.lower().rstrip("/") for origin in settings.cors_origins]
+
+
+async def _small_body(request: Request, api: Api) -> dict[str, Any]:
     body = b""
     try:
-        async with asyncio.timeout(engine.settings.client_timeout_s):
+        async with asyncio.timeout(api.settings.client_timeout_s):
             async for chunk in request.stream():
                 body += chunk
                 if len(body) > _LARGEST_SMALL_BODY:

@@ -3,19 +3,19 @@
 import re
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import orjson
 from fastapi import APIRouter, Request, Response
-from starlette.types import Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tensorgate.contract import Address
-from tensorgate.errors import Fault
-from tensorgate.http.inference.handler import Dialect, Inference
+from tensorgate.http.inference.handler import InferenceHandler
 from tensorgate.http.routes.schemas import Schema, ref
-from tensorgate.http.routes.table import address_of
+from tensorgate.http.routes.table import Route, RouteMatch, address_of
 
-Endpoint = Callable[[Request], Awaitable[Response]]
+Handler = Callable[[Request], Awaitable[Response]]
 
 # The examples run against `tensorgate serve --demo`.
 _PATH_EXAMPLES = {"name": "iris", "version": "1", "label": "stable"}
@@ -24,8 +24,22 @@ _ERROR = {"content": {"application/json": {"schema": ref("Error")}}}
 
 @dataclass(frozen=True, slots=True)
 class Routes:
+    """Declares routes under one heading of the OpenAPI document."""
+
     router: APIRouter
     tag: str
+
+    def add_inference(
+        self, route: Route, handler: InferenceHandler, summary: str, **details: Any
+    ) -> None:
+        """`details` are as for `add`. `InferenceRouter` takes these requests before FastAPI sees
+        them, unless a program has copied the routes into an app of its own."""
+
+        async def run(request: Request) -> Response:
+            match = RouteMatch(route, request.scope["route"].path, request.path_params)
+            return AsgiResponse(partial(handler.handle, match))
+
+        self.add("POST", route.paths, summary, **details)(run)
 
     def add(
         self,
@@ -37,10 +51,10 @@ class Routes:
         body: str | Mapping[str, Schema] | None = None,
         examples: Mapping[str, object] | None = None,
         headers: Sequence[Schema] = (),
-    ) -> Callable[[Endpoint], Endpoint]:
+    ) -> Callable[[Handler], Handler]:
         """`reply` and `body` name a JSON schema, or give a schema for each media type."""
 
-        def declare(endpoint: Endpoint) -> Endpoint:
+        def declare(endpoint: Handler) -> Handler:
             for path in paths:
                 extra: dict[str, Any] = {"parameters": [*_path_parameters(path), *headers]}
                 if body:
@@ -96,19 +110,12 @@ def json_response(document: object, status: int = 200) -> Response:
     return Response(orjson.dumps(document), status, media_type="application/json")
 
 
-class InferenceResponse(Response):
-    """Hands the whole exchange to the inference handler, which the shortcut calls too."""
+class AsgiResponse(Response):
+    """Gives the whole exchange to an ASGI app, so that uploads and replies still stream."""
 
-    def __init__(
-        self, inference: Inference, dialect: Dialect, address: Callable[[], Address]
-    ) -> None:
+    def __init__(self, app: ASGIApp) -> None:
         super().__init__()
-        self._inference, self._dialect = inference, dialect
-        self._address: Address | Fault
-        try:
-            self._address = address()
-        except Fault as fault:
-            self._address = fault
+        self._app = app
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await self._inference.handle(self._dialect, self._address, scope, receive, send)
+        await self._app(scope, receive, send)

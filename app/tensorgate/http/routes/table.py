@@ -1,24 +1,104 @@
-"""What a request's path says."""
+"""The one table of inference routes. The fast path, the ASGI path and OpenAPI all read it."""
 
 import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
 
 from starlette.types import Scope
 
+from tensorgate.api.caller import Endpoint
 from tensorgate.contract import Address
 from tensorgate.errors import NotFound
+from tensorgate.http.errors import status_of
+from tensorgate.protocols.base import Body, Decoder, Reply
+from tensorgate.protocols.kserve import generate, infer
+from tensorgate.protocols.tfserving import example, predict
 from tensorgate.util.text import quote
 
+V2_MODEL = ("/v2/models/{name}", "/v2/models/{name}/versions/{version}")
+TF_MODEL = [f"/v1/models/{{name}}{tail}" for tail in ("", "/versions/{version}", "/labels/{label}")]
+LONGEST_CACHED_PATH = 300
+
+_STREAM_ADVICE = "call it at /v2/models/{name}/generate_stream"
 _TF_PATH = re.compile(
     r"/v1/models(?:/([^/:]+)(?:(/versions/|/labels/)([^/:]+))?)?(:[a-z]+|/metadata)?",
     re.IGNORECASE | re.ASCII,
 )
 
 
+@dataclass(frozen=True, slots=True)
+class Route:
+    """One kind of inference request over HTTP. Each is a POST."""
+
+    paths: Sequence[str]
+    """A path with no {name} is for the server's only model."""
+
+    endpoint: Endpoint[Body, Reply]
+    streams: bool = False
+    compresses: bool = False
+
+
+def _v2(verb: str, decode: Decoder, advice: str = "", **options: bool) -> Route:
+    endpoint = Endpoint(decode, "v2", verb, status_of, advice)
+    return Route([f"{path}/{verb}" for path in V2_MODEL], endpoint, **options)
+
+
+def _tf(verb: str, decode: Decoder, models: Sequence[str] = TF_MODEL) -> Route:
+    endpoint = Endpoint(decode, "tfserving", verb, status_of, _STREAM_ADVICE)
+    return Route([f"{path}:{verb}" for path in models], endpoint)
+
+
+ROUTES = (
+    V2_INFER := _v2("infer", infer.decode, _STREAM_ADVICE, compresses=True),
+    V2_GENERATE := _v2("generate", generate.decode),
+    V2_GENERATE_STREAM := _v2("generate_stream", generate.decode, streams=True),
+    TF_PREDICT := _tf("predict", predict.decode),
+    TF_PREDICT_ONLY_MODEL := _tf("predict", predict.decode, ["/v1/models"]),
+    TF_CLASSIFY := _tf("classify", example.decode_classify),
+    TF_REGRESS := _tf("regress", example.decode_regress),
+)
+_PATTERNS = [
+    (re.compile(re.sub(r"{(\w+)}", r"(?P<\1>[^/]+)", path)), route, path)
+    for route in ROUTES
+    for path in route.paths
+]
+
+
+@dataclass(frozen=True)
+class RouteMatch:
+    """A request's route, and what its path says."""
+
+    route: Route
+    pattern: str
+    parameters: Mapping[str, str]
+
+    @cached_property
+    def address(self) -> Address | None:
+        """None for the only model. Raises NotFound if the version is not a number."""
+        return address_of(**self.parameters) if self.parameters else None
+
+
+def match_route(path: str) -> RouteMatch | None:
+    return _match(path) if len(path) > LONGEST_CACHED_PATH else _match_cached(path)
+
+
+def _match(path: str) -> RouteMatch | None:
+    path = with_fixed_words_lowered(path)
+    for pattern, route, text in _PATTERNS:
+        if found := pattern.fullmatch(path):
+            return RouteMatch(route, text, found.groupdict())
+    return None
+
+
+_match_cached = lru_cache(maxsize=4096)(_match)
+
+
 def local_path(scope: Scope) -> str:
     """The path below the prefix that the app is mounted under."""
     path: str = scope["path"]
-    prefix = scope.get("root_path", "")
-    return path.removeprefix(prefix) if path.startswith(prefix + "/") else path
+    prefix = scope.get("root_path")
+    return path.removeprefix(prefix) if prefix and path.startswith(prefix + "/") else path
 
 
 def with_fixed_words_lowered(path: str) -> str:

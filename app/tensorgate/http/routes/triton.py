@@ -2,13 +2,12 @@
 
 from fastapi import APIRouter, Request, Response
 
-from tensorgate.engine.engine import Engine
-from tensorgate.engine.statistics import by_version
+from tensorgate.api.models import ModelsApi
 from tensorgate.errors import InvalidInput
-from tensorgate.http.inference.handler import V2_GENERATE, V2_GENERATE_STREAM, Inference
-from tensorgate.http.routes.kserve import MODEL_PATHS
-from tensorgate.http.routes.openapi import InferenceResponse, Routes, address_in, json_response
+from tensorgate.http.inference.handler import InferenceHandler
+from tensorgate.http.routes.openapi import Routes, address_in, json_response
 from tensorgate.http.routes.schemas import ref
+from tensorgate.http.routes.table import V2_GENERATE, V2_GENERATE_STREAM, V2_MODEL
 from tensorgate.protocols.kserve import metadata
 
 _GENERATE_EXAMPLES = {"One flower": {"measurements": [5.1, 3.5, 1.4, 0.2]}}
@@ -21,52 +20,40 @@ _NOT_SUPPORTED = {
 }
 
 
-def add_routes(router: APIRouter, engine: Engine, inference: Inference) -> None:
+def add_routes(router: APIRouter, models: ModelsApi, handler: InferenceHandler) -> None:
     """Before v2's own, where /v2/models/stats would be taken for a model."""
     routes = Routes(router, "Triton's extensions")
 
     def under_models(tail: str) -> list[str]:
-        return [f"{path}/{tail}" for path in MODEL_PATHS]
+        return [f"{path}/{tail}" for path in V2_MODEL]
 
-    @routes.add(
-        "POST",
-        under_models("generate"),
+    routes.add_inference(
+        V2_GENERATE,
+        handler,
         "Run a model on one flat object",
         body="GenerateRequest",
         reply="GenerateReply",
         examples=_GENERATE_EXAMPLES,
     )
-    async def generate(request: Request) -> Response:
-        return InferenceResponse(inference, V2_GENERATE, lambda: address_in(request))
-
-    @routes.add(
-        "POST",
-        under_models("generate_stream"),
+    routes.add_inference(
+        V2_GENERATE_STREAM,
+        handler,
         "The same, with an event for each response",
         body="GenerateRequest",
         reply={"text/event-stream": ref("GenerateEvent")},
         examples=_GENERATE_EXAMPLES,
     )
-    async def generate_stream(request: Request) -> Response:
-        return InferenceResponse(inference, V2_GENERATE_STREAM, lambda: address_in(request))
 
     @routes.add("GET", under_models("config"), "A model's config", reply="TritonConfig")
     async def config(request: Request) -> Response:
-        version = engine.find(address_in(request))
-        spec = version.spec
-        return json_response(metadata.model_config(spec.name, version.description, spec.config))
+        model = models.describe(address_in(request))
+        return json_response(metadata.model_config(model.name, model.description, model.config))
 
     paths = ["/v2/models/stats", *under_models("stats")]
 
     @routes.add("GET", paths, "Counts since each version was loaded", reply="Statistics")
     async def statistics(request: Request) -> Response:
-        rows = by_version(await engine.totals(), engine.table)
-        if request.path_params:
-            address = address_in(request)
-            engine.find(address)
-            rows = [
-                x for x in rows if x.name == address.name and address.version in (None, x.version)
-            ]
+        rows = await models.statistics(address_in(request) if request.path_params else None)
         return json_response(metadata.model_statistics(rows))
 
     for path, reason in _NOT_SUPPORTED.items():

@@ -1,0 +1,73 @@
+"""What a transport tells the API about a call: who makes it, and in which protocol."""
+
+import itertools
+import re
+import secrets
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Generic, Protocol, TypeAlias, TypeVar
+
+from tensorgate.contract import Description, Request, Response
+from tensorgate.errors import Fault
+
+In = TypeVar("In")
+Out = TypeVar("Out")
+_Out_co = TypeVar("_Out_co", covariant=True)
+
+Headers: TypeAlias = Mapping[bytes, bytes]
+"""A request's headers or metadata, by their names in lower case."""
+
+REQUEST_ID_HEADER = b"x-request-id"
+
+_ACCEPTABLE_ID = re.compile(rb"[\x21-\x7e]{1,128}")
+_ID_PREFIX = secrets.token_hex(4).encode()
+_id_numbers = itertools.count(1)
+
+
+class Decoded(Protocol[_Out_co]):
+    """A decoded request, which remembers the form in which its caller wants the reply."""
+
+    request: Request
+
+    def reply(self, response: Response) -> _Out_co: ...
+
+
+@dataclass(frozen=True, slots=True)
+class Endpoint(Generic[In, Out]):
+    """One kind of inference call, such as v2's `infer`. It takes an `In` and gives an `Out`."""
+
+    decode: Callable[[In, Description], Decoded[Out]]
+    """May run on any thread, as may the `reply` of what it returns."""
+
+    protocol: str = ""
+    verb: str = ""
+    status_of: Callable[[Fault], int] = lambda fault: fault.code
+    """The status under which a failed call is counted and logged."""
+
+    stream_advice: str = ""
+    """How to call a model that streams, with {name} for its name. If this is empty, such a
+    model may answer with exactly one response."""
+
+
+class Caller:
+    """Who makes a call from outside the process, as far as is known before its body."""
+
+    __slots__ = ("client", "headers", "path", "request_id", "route", "scheme")
+
+    def __init__(
+        self, headers: Headers, client: str | None, scheme: str, path: str, route: str
+    ) -> None:
+        """`route` is the pattern that `path` matched."""
+        self.headers = headers
+        self.client = client
+        self.scheme = scheme
+        self.path = path
+        self.route = route
+        self.request_id = request_id(headers)
+
+
+def request_id(headers: Headers) -> bytes:
+    """The id that ties a reply to its lines in the log: the caller's own, if it is plain text."""
+    if REQUEST_ID_HEADER in headers and _ACCEPTABLE_ID.fullmatch(headers[REQUEST_ID_HEADER]):
+        return headers[REQUEST_ID_HEADER]
+    return b"%b-%x" % (_ID_PREFIX, next(_id_numbers))

@@ -1,0 +1,372 @@
+"""The life of one inference call, whichever way it came in.
+
+    call = api.begin(endpoint, caller)   # checks the key, and starts the clock
+    with call:                           # on the way out: release, log, hide, count, trace
+        call.accept(address, message)    # finds the version, or refuses
+        reply = await call.result()      # decodes, queues, waits and encodes
+
+`try_submit` and `try_reply` take the steps of `result` in plain calls, for a transport that has no
+task for the request. `result` goes on from wherever they stopped.
+"""
+
+import asyncio
+import contextlib
+import copy
+import math
+from collections.abc import Callable
+from time import monotonic
+from types import TracebackType
+from typing import Generic, Self
+
+from tensorgate.api.auth import Keys
+from tensorgate.api.caller import Caller, Decoded, Endpoint, In, Out
+from tensorgate.api.capture import RequestCapture, Sample
+from tensorgate.api.codec_scheduler import SMALL_WORK, CodecScheduler
+from tensorgate.api.faults import FaultReporter
+from tensorgate.api.in_flight import InFlightCalls, Interruptible
+from tensorgate.api.observer import RequestObserver
+from tensorgate.contract import Address, Response, Tensors
+from tensorgate.engine.engine import Engine
+from tensorgate.engine.queue import Job
+from tensorgate.engine.stream import Stream
+from tensorgate.engine.version import Version
+from tensorgate.errors import (
+    DeadlineExceeded,
+    Fault,
+    HungUp,
+    InvalidInput,
+    Unauthorized,
+    Unavailable,
+    Unsupported,
+    UploadTimeout,
+)
+from tensorgate.telemetry.metrics import HELD_BYTES
+from tensorgate.util.text import quote
+
+_BYTES_OBJECT = 48  # What each element of a BYTES tensor takes beside its content.
+_ENCODED_ELEMENT = 16  # About what an element takes in JSON.
+
+
+class InferenceApi:
+    """Begins calls, and holds what they share. The event loop owns it and its calls."""
+
+    def __init__(self, engine: Engine, keys: Keys) -> None:
+        self.settings = settings = engine.settings
+        self.engine = engine
+        self.in_flight = InFlightCalls(settings)
+        engine.export(HELD_BYTES, lambda: self.in_flight.held)
+        self.codec = CodecScheduler()
+        self.faults = FaultReporter(settings.hide_model_errors)
+        self.observer = RequestObserver(engine)
+        self._keys = keys if settings.has_api_keys else None
+        self._capture = RequestCapture(settings) if settings.record_requests else None
+        self._first_timeout_s = min(settings.client_timeout_s, settings.timeout_s)
+
+    def begin(
+        self, endpoint: Endpoint[In, Out], caller: Caller, model: str = ""
+    ) -> "Call[In, Out]":
+        """Begin a call from outside, to `model` if that is known before the body.
+
+        This never raises: a refusal comes at the call's next step.
+        """
+        call = Call(self, endpoint, caller)
+        call.transfer_began_at = call.started_at
+        call.deadline = call.started_at + self._first_timeout_s
+        if self._keys:
+            try:
+                self._keys.check_caller(caller.headers)
+            except Unauthorized as fault:
+                call.interrupt(fault)
+                return call
+        call.model = model
+        if self._capture:
+            call.sample = self._capture.sample()
+        return call
+
+    def begin_local(
+        self, endpoint: Endpoint[In, Out], model: str, deadline: float
+    ) -> "Call[In, Out]":
+        """Begin a call from a model, or from the program that holds the server.
+
+        It needs no key, has only its own deadline, and is neither counted nor logged as a request.
+        """
+        call = Call(self, endpoint, None)
+        call.model, call.deadline = model, deadline
+        return call
+
+    def close(self) -> None:
+        """The event loop is about to end. Later calls may come on another."""
+        self.in_flight.close()
+        self.codec.close()
+
+
+class Call(Interruptible, Generic[In, Out]):
+    """One inference request, from its first byte to its reply's last. Every call must be ended,
+    by `finish` or by a `with` block."""
+
+    model = ""
+
+    sample: Sample | None = None
+    """Set if the request is to be recorded. The transport gives it the body as it arrives."""
+
+    accepted_at = 0.0
+    _replied_at = 0.0
+    _allowed_s = 0.0
+    _reserved = 0
+    _decoded: Decoded[Out] | None = None
+    _job: Job | None = None
+    _reply: Out | None = None
+    _streamed_fault: Fault | None = None
+
+    def __init__(
+        self, api: InferenceApi, endpoint: Endpoint[In, Out], caller: Caller | None
+    ) -> None:
+        self.started_at = monotonic()
+        self.caller = caller
+        self._api = api
+        self._endpoint = endpoint
+        api.in_flight.add(self)
+
+    # The request arrives.
+
+    def hold(self, size: int) -> None:
+        """Charge bytes that have arrived to the budget. A promised length takes no room."""
+        self._api.in_flight.hold(self, size)
+
+    def reserve(self, size: int) -> None:
+        """Charge bytes that a decoder is about to make. Any thread may call this."""
+        self._api.in_flight.check_room(self, self._reserved + size)
+        self._reserved += size
+
+    def note_progress(self) -> None:
+        """More of the request has come. An upload may neither stall nor trickle for ever."""
+        settings = self._api.settings
+        self.deadline = min(
+            monotonic() + settings.client_timeout_s, self.started_at + settings.timeout_s
+        )
+
+    def accept(self, address: Address, message: In) -> None:
+        """The whole request is in. Under overload, refuse it before paying for the decoding."""
+        if self.interruption:
+            raise self.interruption
+        self.model, self._address = address.name, address
+        self._version: Version = self._api.engine.find(address)
+        self._version.check_room()
+        self._message = message
+        self.accepted_at, self.transfer_began_at = monotonic(), math.inf
+        if self.caller:
+            self._allowed_s = self._version.timeout_s
+            self.deadline = self.accepted_at + self._allowed_s
+
+    # It runs, in plain calls.
+
+    def try_submit(self, on_done: Callable[[object], None]) -> bool:
+        """Decode and queue the request, unless that needs a wait. Then `on_done` will be called."""
+        version, codec = self._version, self._api.codec
+        if version.is_closed or version.sequences or version.description.streams:
+            return False
+        if self.held <= SMALL_WORK:
+            decoded = self._endpoint.decode(self._message, version.description)
+        elif codec.may_run_now(self.held):
+            try:
+                decoded = self._endpoint.decode(self._message, version.description)
+            finally:
+                codec.count(self.accepted_at)
+        else:
+            return False
+        self._set_decoded(decoded)
+        self._job = version.submit(decoded.request)
+        self._job.future.add_done_callback(on_done)
+        return True
+
+    def try_reply(self) -> Out | None:
+        """After `on_done`: the reply, or None if the call has failed or encoding needs a wait."""
+        assert self._job
+        assert self._decoded
+        outputs, codec = self._job.future.result(), self._api.codec
+        if not isinstance(outputs, dict):
+            return None
+        size = _encoded_size(outputs)
+        if size > SMALL_WORK and not codec.may_run_now(size):
+            return None
+        started_at = monotonic()
+        self._reply = self._decoded.reply(Response(outputs, self.model, self._version.spec.version))
+        self._replied_at = monotonic()
+        if size > SMALL_WORK:
+            codec.count(started_at)
+        return self._reply
+
+    # It runs, in a task.
+
+    async def result(self) -> Out:
+        if self._reply is None:
+            self._reply = await self._encode(await self._outputs())
+            self._replied_at = monotonic()
+        return self._reply
+
+    async def open_stream(self, is_bounded: bool = True) -> Stream:
+        """Start a call with any number of responses. The transport must close the stream."""
+        self._decoded = decoded = self._decoded or await self._decode()
+        if self._version.is_closed:
+            self._move_to_successor(decoded)
+        return self._version.open_stream(await self._queue(decoded), is_bounded)
+
+    async def next_reply(self, stream: Stream) -> Out | Fault | None:
+        """A reply, a failure that the model sent, or None after the last.
+
+        The model has its whole timeout for each response, and the reader has as long to take it.
+        """
+        self.deadline = monotonic() + self._allowed_s
+        outcome = await stream.get()
+        self.deadline = monotonic() + self._allowed_s
+        if isinstance(outcome, Fault):
+            self._streamed_fault = self._reported(outcome)
+            return self._streamed_fault
+        return None if outcome is None else await self._encode(outcome)
+
+    async def _outputs(self) -> Tensors:
+        decoded = self._decoded or await self._decode()
+        while True:
+            if self._job is None:
+                if self._version.is_closed:
+                    self._move_to_successor(decoded)
+                if self._version.description.streams:
+                    return await self._only_response()
+                self._job = await self._queue(decoded)
+            outcome = await self._job.future
+            if isinstance(outcome, dict):
+                return outcome
+            if outcome is not None:
+                raise copy.copy(outcome)  # The original would keep its traceback, in the job.
+            self._job = None  # Its version closed before it could run.
+
+    async def _only_response(self) -> Tensors:
+        if advice := self._endpoint.stream_advice:
+            raise Unsupported(
+                f"model {quote(self.model)} streams its responses; {advice.format(name=self.model)}"
+            )
+        with contextlib.closing(await self.open_stream()) as stream:
+            first, second = await stream.get(), await stream.get()
+        for outcome in (first, second):
+            if isinstance(outcome, Fault):
+                raise copy.copy(outcome)
+        if not isinstance(first, dict) or second is not None:
+            verb, sent = self._endpoint.verb, "none" if first is None else "more"
+            raise InvalidInput(
+                f"{verb} needs one response, but the model sent {sent}; use {verb}_stream"
+            )
+        return first
+
+    async def _decode(self) -> Decoded[Out]:
+        arguments = self._message, self._version.description
+        decoded = await self._api.codec.run(self.held, self._endpoint.decode, *arguments)
+        self._set_decoded(decoded)
+        return decoded
+
+    def _set_decoded(self, decoded: Decoded[Out]) -> None:
+        del self._message
+        self._decoded, request = decoded, decoded.request
+        if request.timeout_s:  # A caller may ask for less time than it has, but not for more.
+            self._allowed_s = min(self._allowed_s, request.timeout_s)
+            self.deadline = min(self.deadline, self.accepted_at + request.timeout_s)
+        request.deadline = self.deadline
+        # The arrays take the body's place. A small body cannot become much.
+        if self.held > SMALL_WORK or self._reserved:
+            self.hold(max(self._reserved, _size_in_memory(request.inputs) - self.held))
+
+    async def _queue(self, decoded: Decoded[Out]) -> Job:
+        version = self._version
+        version.check_room()
+        if version.sequences:
+            return await version.submit_in_sequence(decoded.request, version.sequences)
+        return version.submit(decoded.request)
+
+    def _move_to_successor(self, decoded: Decoded[Out]) -> None:
+        """For a request whose version was replaced before it could run."""
+        self._version = self._api.engine.find(self._address)
+        if self._version.is_closed:
+            raise Unavailable("the server is shutting down")
+        self._version.description.signature(decoded.request.signature).check(decoded.request)
+
+    async def _encode(self, outputs: Tensors) -> Out:
+        assert self._decoded
+        response = Response(outputs, self.model, self._version.spec.version)
+        size = _encoded_size(outputs) if self.caller else 0
+        if size > SMALL_WORK:
+            self._api.in_flight.hold_reply(self, _size_in_memory(outputs))
+        return await self._api.codec.run(size, self._decoded.reply, response)
+
+    # It ends.
+
+    def begin_sending(self, size: int) -> None:
+        """Charge the reply's bytes until it has left. The transport times a slow reader."""
+        self._api.in_flight.hold_reply(self, size)
+        self.deadline, self.transfer_began_at = math.inf, monotonic()
+
+    def finish(self, error: Exception | None = None) -> Fault | None:
+        """End the call. Returns the fault to show to the caller in place of `error`."""
+        api, job = self._api, self._job
+        api.in_flight.remove(self)
+        self.reminder = self.interruption = self.task = None
+        if error is None:
+            fault, counted = None, self._streamed_fault
+        else:
+            if job and not job.ended_at:
+                job.future.cancel()
+                self._version.queue.withdraw(job)
+            # A copy: raised again, the original would be a cycle that holds the whole body.
+            fault = counted = copy.copy(self._reported(error))
+            job = None
+        if caller := self.caller:
+            times = self.started_at, self.accepted_at, self._replied_at or monotonic()
+            api.observer.observe(self._endpoint, caller, self.model, counted, times, job)
+        return fault
+
+    def _reported(self, error: Exception) -> Fault:
+        if self.caller:
+            return self._api.faults.report(error, self.model, self.caller.request_id.decode())
+        return self._api.faults.report_local(error, self.model)
+
+    def timeout_fault(self) -> Fault:
+        name = quote(self.model)
+        if not self.caller:
+            return DeadlineExceeded(f"time ran out in a call to model {name}")
+        if self.accepted_at:
+            return DeadlineExceeded(
+                f"model {name} did not answer within the timeout of {self._allowed_s:.3g} s"
+            )
+        seconds = self.deadline - self.started_at
+        return UploadTimeout(f"only {self.held} bytes of the body came in {seconds:.3g} s")
+
+    def __enter__(self) -> Self:
+        """The current task runs the call from here on, and an interruption cancels its wait."""
+        if self.interruption:
+            raise self.finish(self.interruption) or self.interruption
+        self.task = asyncio.current_task()
+        return self
+
+    def __exit__(
+        self, kind: object, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        if error is None:
+            self.finish()
+        elif isinstance(error, Exception):
+            raise self.finish(error) or error from None
+        elif self.interruption and self.task and not self.task.uncancel():
+            raise self.finish(self.interruption) or error from None
+        else:  # Someone else has cancelled the task.
+            self.finish(HungUp("the caller left"))
+
+
+def _size_in_memory(tensors: Tensors) -> int:
+    size = 0
+    for array in tensors.values():
+        size += array.nbytes + (_BYTES_OBJECT * array.size if array.dtype.hasobject else 0)
+    return size
+
+
+def _encoded_size(tensors: Tensors) -> int:
+    count = 0
+    for array in tensors.values():
+        count += array.size
+    return count * _ENCODED_ELEMENT

@@ -1,0 +1,119 @@
+"""The operations on models and on the server, other than inference. Results are never JSON."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from tensorgate.api.auth import Keys
+from tensorgate.api.caller import Headers
+from tensorgate.config.model_toml import ModelConfig
+from tensorgate.contract import Address, Description
+from tensorgate.engine.engine import Engine
+from tensorgate.engine.routing import StillLoading
+from tensorgate.engine.statistics import by_version
+from tensorgate.errors import Fault, Origin
+from tensorgate.lifecycle.status import VersionStatus
+from tensorgate.lifecycle.view import ModelView
+from tensorgate.telemetry.compat_metrics import triton_samples
+from tensorgate.telemetry.metrics import MetricValues, Series, VersionStatistics
+from tensorgate.util.text import quote
+
+
+@dataclass(frozen=True, slots=True)
+class ModelInfo:
+    """The version that an address leads to."""
+
+    name: str
+    version: int
+    description: Description
+    config: ModelConfig
+    versions: Sequence[int]
+    """Every version that is serving; only this one, if the address gave its number."""
+
+
+class ModelsApi:
+    """Health, metadata, statistics, metrics, and loading and unloading."""
+
+    def __init__(self, engine: Engine, keys: Keys) -> None:
+        self.settings = engine.settings
+        self._engine = engine
+        self._keys = keys
+
+    def why_not_live(self) -> str:
+        """Empty if it is. With several workers a stuck one is replaced, and the server is fine."""
+        is_stuck = self._engine.is_stuck and self.settings.workers == 1
+        return "a model's thread is stuck" if is_stuck else ""
+
+    def why_not_ready(self) -> str:
+        """Empty if it is."""
+        if self._engine.is_ready:
+            return ""
+        if self._engine.is_draining:
+            return "the server is shutting down"
+        return f"the server is {'short of a model' if self.is_started else 'loading its models'}"
+
+    @property
+    def is_started(self) -> bool:
+        """Whether every model that was found at the start has loaded or failed."""
+        return self._engine.table.is_complete
+
+    @property
+    def views(self) -> Mapping[str, ModelView]:
+        """Every model that has a state, whether or not it is serving."""
+        return self._engine.table.views
+
+    def is_model_ready(self, address: Address) -> bool:
+        return self._engine.is_model_ready(address)
+
+    def served_names(self, must_be_all: bool = False) -> list[str]:
+        """With `must_be_all`, raises while the server is starting."""
+        if must_be_all and not self.is_started:
+            raise StillLoading
+        return self._engine.table.served_names()
+
+    def describe(self, address: Address) -> ModelInfo:
+        version = self._engine.find(address)
+        spec, serving = version.spec, self.views[address.name].serving
+        numbers = [number for number in serving if address.version in (None, number)]
+        return ModelInfo(spec.name, spec.version, version.description, spec.config, numbers)
+
+    def statuses(self, address: Address) -> list[VersionStatus]:
+        return self._engine.table.statuses(address)
+
+    async def index(self) -> dict[str, Sequence[VersionStatus]]:
+        """The state of each version, by model. A model that could be loaded has none."""
+        loadable = await self._engine.control.loadable_models()
+        known = {name: view.statuses for name, view in self.views.items()}
+        return {**dict.fromkeys(loadable, ()), **known}
+
+    async def statistics(self, address: Address | None) -> list[VersionStatistics]:
+        rows = by_version(await self._engine.totals(), self._engine.table)
+        if address is None:
+            return rows
+        self._engine.find(address)
+        return [x for x in rows if x.name == address.name and address.version in (None, x.version)]
+
+    async def metrics(self) -> MetricValues:
+        """Totals over all workers."""
+        totals = await self._engine.totals()
+        if self.settings.triton_metrics:
+            totals |= triton_samples(by_version(totals, self._engine.table), totals)
+        return totals
+
+    def export(self, series: Series, read: Callable[[], float]) -> None:
+        """Add a transport's own number to the metrics."""
+        self._engine.export(series, read)
+
+    async def load(self, headers: Headers, name: str) -> None:
+        self._keys.check_admin(headers)
+        try:
+            await self._engine.control.load_model(name)
+        except Fault as fault:
+            if fault.origin is Origin.MODEL and self.settings.hide_model_errors:
+                hidden = f"model {quote(name)} did not load: see the server's log"
+                raise fault.reworded(hidden) from None
+            raise
+
+    async def unload(self, headers: Headers, name: str, with_steps: bool) -> None:
+        """`with_steps` also unloads the models that were loaded only for this ensemble."""
+        self._keys.check_admin(headers)
+        await self._engine.control.unload_model(name, with_steps)
