@@ -84,22 +84,22 @@ def test_an_error_gives_its_place(read, repository, text, place, words):
 )
 def test_a_field_with_no_effect_gets_a_warning(read, monkeypatch, text, words):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    (warning,) = read(PYTHON + text).loads[0].triton.warnings
+    (warning,) = read(PYTHON + text).specs[0].triton.warnings
     assert "config.pbtxt:2:" in warning
     assert words in warning
 
 
 def test_defaults_spelled_out_get_no_warning(read):
     text = 'name: "m" response_cache { enable: false }' + INPUT[:-1] + "is_shape_tensor: false }"
-    assert read(text).loads[0].triton.warnings == []
+    assert read(text).specs[0].triton.warnings == []
 
 
 def test_instance_groups_add_up(read):
-    (load,) = read(
+    (spec,) = read(
         'instance_group [{ count: 2 kind: KIND_CPU }, { name: "b" kind: KIND_MODEL }]'
-    ).loads
-    assert (load.config.instances, load.config.execution) == (3, "process")
-    assert load.triton.placements == [("m_0_0", "CPU", 0), ("m_0_1", "CPU", 0), ("b_0", "MODEL", 0)]
+    ).specs
+    assert (spec.config.instances, spec.config.execution) == (3, "process")
+    assert spec.triton.placements == [("m_0_0", "CPU", 0), ("m_0_1", "CPU", 0), ("b_0", "MODEL", 0)]
 
 
 @pytest.mark.parametrize(
@@ -117,23 +117,23 @@ def test_version_policies(read, policy, versions):
 
 def test_model_toml_overrides(read, repository):
     (repository / "m/model.toml").write_text('execution = "thread"')
-    (load,) = read("dynamic_batching { default_queue_policy { max_queue_size: 7 } }").loads
-    assert (load.config.execution, load.config.max_queue_size) == ("thread", 7)
+    (spec,) = read("dynamic_batching { default_queue_policy { max_queue_size: 7 } }").specs
+    assert (spec.config.execution, spec.config.max_queue_size) == ("thread", 7)
 
 
 def test_as_windows_saves_it(read):
     text = "# café\n" + PYTHON + X_TO_Y
-    plain = read(text).loads[0].triton.config
-    assert read(text.replace("\n", "\r\n").encode("utf-8-sig")).loads[0].triton.config == plain
+    plain = read(text).specs[0].triton.config
+    assert read(text.replace("\n", "\r\n").encode("utf-8-sig")).specs[0].triton.config == plain
     assert "save it as UTF-8" in read(text.encode("utf-16")).problem
 
 
 def test_a_change_to_a_shared_file_is_a_change_to_the_version(read, repository):
     folder = repository / "m"
-    before = read_model("m", folder).loads
-    assert read_model("m", folder).loads == before
+    before = read_model("m", folder).specs
+    assert read_model("m", folder).specs == before
     (folder / "labels.txt").write_text("cat")
-    assert read_model("m", folder).loads != before
+    assert read_model("m", folder).specs != before
 
 
 def test_default_model_filename(repository):
