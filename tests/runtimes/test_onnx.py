@@ -38,8 +38,6 @@ def folder(tmp_path_factory):
     identity("word", [], Types.STRING)
     identity("any", None)
     identity("bf16", [1], Types.BFLOAT16)
-    identity("cuda", [1])
-    (folder / "cuda/model.toml").write_text('device = "cuda"')
     (folder / "cut").mkdir()
     (folder / "cut/model.onnx").write_bytes((folder / "any/model.onnx").read_bytes()[:30])
 
@@ -203,8 +201,3 @@ def test_a_pipeline_from_skl2onnx_takes_the_rows_of_its_dataframe(repository):
 def test_load_errors(client):
     assert "tensor 'x' has the unsupported datatype BF16" in load_error(client, "bf16")
     assert "cut/model.onnx: InvalidProtobuf" in load_error(client, "cut")
-
-
-@pytest.mark.skipif("CUDAExecutionProvider" in onnxruntime.get_available_providers(), reason="CUDA")
-def test_cuda_is_refused_where_there_is_none(client):
-    assert "cannot use CUDA here; install onnxruntime-gpu" in load_error(client, "cuda")

@@ -10,6 +10,7 @@ import pytest
 
 import tensorgate
 from tensorgate.errors import Code, Origin
+from tests.runtimes.frameworks.instances import device_of
 from tests.runtimes.in_process import fault_of, load_error, serving
 from tests.runtimes.tables import (
     Shelf,
@@ -100,6 +101,7 @@ def stock_estimators(sk):
         "notes": (sk.make_pipeline(with_text, sk.Ridge()), notes, y),
         "targets": (tree(), matrix, np.column_stack([y > 0, y > 1]) * 1),
         "clusters": (sk.KMeans(3, n_init=1), matrix.astype(np.float32), None),
+        "factors": (sk.NMF(2, tol=0.1, random_state=0), np.abs(matrix).astype(np.float32), None),
         "outliers": (sk.IsolationForest(n_estimators=3), matrix, None),
         "voting": (sk.VotingClassifier(voters, voting="soft", flatten_transform=True), frame, y),
         "search": (search.set_params(cv=2), frame, y),
@@ -109,7 +111,7 @@ def stock_estimators(sk):
 
 
 STOCK = """matrix booleans regressor mixed strict forest histograms gaps dropping unnamed text
-vectorizer notes targets clusters outliers voting search calibrated neighbours"""
+vectorizer notes targets clusters factors outliers voting search calibrated neighbours"""
 AS_SKOPS = ["mixed", "forest", "histograms", "text", "calibrated", "neighbours", "search"]
 OWN = ["dates", "untyped", "tidied", "undeclared"]
 
@@ -366,3 +368,12 @@ def test_the_librarys_refusal_is_not_blamed_on_the_caller(sk, repository):
     joblib.dump(sk.Ridge().fit([[0], [1]], [0, 1]), repository / "model.joblib")
     fault = fault_of(repository, {"features": np.array([[np.nan]])})
     assert (fault.code, fault.origin) == (Code.INVALID_ARGUMENT, Origin.FRAMEWORK)
+
+
+def test_a_gpu_cannot_be_asked_for(sk, repository, caplog):
+    import joblib
+
+    joblib.dump(sk.Ridge().fit([[0], [1]], [0, 1]), repository / "model.joblib")
+    (repository / "model.toml").write_text('device = "cuda"\ninstances = 2')
+    assert device_of(repository) == "cpu"
+    assert caplog.text.count("device is 'cuda', which has no effect") == 1

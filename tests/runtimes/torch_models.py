@@ -77,3 +77,14 @@ class Counter(nn.Module):
 class Mode(nn.Module):
     def forward(self, x):
         return x * (2 if torch.is_grad_enabled() else 1)
+
+
+class MakesATensor(nn.Module):
+    """A trace or an export records the device of the ones."""
+
+    def __init__(self):
+        super().__init__()
+        self.scale = nn.Parameter(torch.full([2], 2.0))
+
+    def forward(self, x):
+        return x * self.scale + torch.ones(2, device=x.device)

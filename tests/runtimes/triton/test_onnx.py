@@ -37,6 +37,17 @@ def write_graph(repository, name, shape, config=None, file="model.onnx"):
         (repository / name / "config.pbtxt").write_text(config)
 
 
+def write_weighted_graph(repository):
+    """y is x * k, and k has a default."""
+    x, k, y = (helper.make_tensor_value_info(x, onnx.TensorProto.FLOAT, [2]) for x in "xky")
+    default = helper.make_tensor("k", onnx.TensorProto.FLOAT, [2], [2, 2])
+    graph = helper.make_graph([helper.make_node("Mul", "xk", "y")], "g", [x, k], [y], [default])
+    optional = ' input { name: "k" data_type: TYPE_FP32 dims: 2 optional: true }'
+    write_graph(repository, "weighted", [2], BACKEND + tensors(2) + optional)
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 18)], ir_version=9)
+    onnx.save(model, repository / "weighted/1/model.onnx")
+
+
 ROWS = ["n", 2]
 WAITS_FOR_THREE = "max_batch_size: 3 dynamic_batching { max_queue_delay_microseconds: 30000000 }"
 BROKEN = {
@@ -64,6 +75,7 @@ def server(tmp_path_factory):
     write_graph(models, "reshaped", ["n", 2, 2], BACKEND + square)
     write_graph(models, "merged", ROWS, BACKEND + WAITS_FOR_THREE + tensors(2))
     write_graph(models, "named", [2], BACKEND + 'default_model_filename: "g.bin"', "g.bin")
+    write_weighted_graph(models)
     for name, (shape, config, _) in BROKEN.items():
         write_graph(models, name, shape, BACKEND + config)
     with triton_server(models, "--exit-on-error=false") as server:
@@ -113,6 +125,12 @@ def test_batches_are_merged(server):
     assert server.predict("merged", instances=[[0, 0]] * 4).status_code == 400
 
 
+def test_an_initializer_may_be_an_optional_input(server):
+    assert server.predict("weighted", inputs={"x": [1, 2]}).json() == {"outputs": [2, 4]}
+    reply = server.predict("weighted", inputs={"x": [1, 2], "k": [3, 5]})
+    assert reply.json() == {"outputs": [3, 10]}
+
+
 @pytest.mark.parametrize("name", BROKEN)
 def test_a_config_that_disagrees_with_the_graph_fails(server, name):
     error = load_error(server.http, name)
@@ -126,9 +144,9 @@ def test_parameters_reach_the_session(repository, monkeypatch):
     write_graph(repository, "m", [2], config + "".join(map(parameter, given, given.values())))
     opened, open_session = [], onnxruntime.InferenceSession
 
-    def spy(file, options, providers):
+    def spy(file, options, providers, **more):
         opened.append(options)
-        return open_session(file, options, providers)
+        return open_session(file, options, providers, **more)
 
     monkeypatch.setattr(onnxruntime, "InferenceSession", spy)
     tensorgate.load(repository).close()

@@ -32,6 +32,7 @@ def describe_model(
     document = {
         "name": address.name,
         "platform": description.platform,
+        "device": description.device,
         "execution": config.execution,
         "instances": config.instances,
         "max_batch_size": description.batching.max_rows,

@@ -1,7 +1,7 @@
 """Serves an ONNX graph with ONNX Runtime. The graph supplies the specs."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,9 +14,12 @@ from tensorgate.contract import Description, Request, Signature, Tensors
 from tensorgate.errors import InvalidInput, LoadFailure
 from tensorgate.runtimes.base import ModelSource, Runtime
 from tensorgate.runtimes.faults import shapes_sent
-from tensorgate.runtimes.frameworks.errors import framework_fault
+from tensorgate.runtimes.frameworks.devices import CPU, WantedGpu, wanted_gpu
+from tensorgate.runtimes.frameworks.errors import device_lost, framework_fault
+from tensorgate.runtimes.frameworks.gpus import mentions_fatal_cuda_error
 from tensorgate.runtimes.onnx.columns import as_graph_input, table_of
 from tensorgate.runtimes.onnx.graph import Graph
+from tensorgate.runtimes.onnx.session import open_session
 from tensorgate.tensors.conform import conform
 from tensorgate.tensors.datatypes import DATATYPES, Array, object_array
 from tensorgate.tensors.spec import TensorSpec
@@ -30,7 +33,6 @@ _DATATYPES = {
     "tensor(double)": "FP64",
     "tensor(string)": "BYTES",
 }
-_CUDA, _CPU = "CUDAExecutionProvider", "CPUExecutionProvider"
 _ONLY_FATAL_LOGS = 4
 # Operators report most inputs that they cannot take as general failures, told only by their text.
 _SHAPE_FAULT = re.compile(r"broadcast|cannot be reshaped|mismatch|kernel channels", re.IGNORECASE)
@@ -39,17 +41,22 @@ _PREAMBLE = re.compile(r"\A.*(Status Message: (\S+:\d+ \w+ )?| was false\. )", r
 
 
 class OnnxRuntime(Runtime):
-    def __init__(
-        self, source: ModelSource, options: Mapping[str, object] = {}, gpu: int = 0
+    """An ONNX graph in an ONNX Runtime session."""
+
+    def __init__(self, source: ModelSource) -> None:
+        self._open(source, {}, wanted_gpu(source))
+
+    def _open(
+        self, source: ModelSource, options: Mapping[str, object], gpu: WantedGpu | None
     ) -> None:
-        """`options` are attributes of ONNX Runtime's `SessionOptions`."""
-        self._session = _open_session(source, options, gpu)
+        self._file = source.file
+        self._session, self._device = open_session(source, options, gpu)
         # ONNX Runtime logs each failed run, which would let callers write to our log.
         self._run_options = onnxruntime.RunOptions()
         self._run_options.log_severity_level = _ONLY_FATAL_LOGS
         inputs, outputs = self._session.get_inputs(), self._session.get_outputs()
         graph = Graph(source.file)
-        ranked = graph.names_with_a_rank()
+        self._ranked = ranked = graph.names_with_a_rank()
         mapped = [node.name for node in outputs if node.type.startswith("seq(map(")]
         self._classes = {name: keys for name in mapped if (keys := graph.zipped_classes(name))}
         input_specs = [_spec(node, ranked, source.file) for node in inputs]
@@ -65,9 +72,18 @@ class OnnxRuntime(Runtime):
         self.description = Description(
             "onnxruntime_onnx",
             {signature.name: replace(signature, table=table)},
+            device=self._device,
             class_labels={name: list(map(str, keys)) for name, keys in self._classes.items()},
             classes=next(iter(self._classes.values())) if len(self._classes) == 1 else (),
         )
+
+    def _initializers(self, names: Collection[str]) -> dict[str, TensorSpec]:
+        """Of these names, the weights that the graph lets a caller replace."""
+        return {
+            node.name: replace(_spec(node, self._ranked, self._file), optional=True)
+            for node in self._session.get_overridable_initializers()
+            if node.name in names
+        }
 
     def run(self, request: Request) -> Tensors:
         inputs = request.inputs
@@ -80,11 +96,14 @@ class OnnxRuntime(Runtime):
         try:
             results = self._session.run(request.outputs, feed, self._run_options)
         except Exception as error:
-            self._check_named_dimensions(request.inputs)
             cause = " ".join(_PREAMBLE.sub("", str(error)).split())
+            is_refusal = isinstance(error, InvalidArgument)
+            if self._device != CPU and not is_refusal and mentions_fatal_cuda_error(str(error)):
+                raise device_lost(shorten(cause, 300), error) from None
+            self._check_named_dimensions(request.inputs)
             if _UNSEEN_CATEGORY in cause:
                 cause = "it has a category that an encoder has not seen"
-            elif isinstance(error, InvalidArgument) or _SHAPE_FAULT.search(cause):
+            elif is_refusal or _SHAPE_FAULT.search(cause):
                 cause = f"{shorten(cause, 300)}; {shapes_sent(request.inputs)}"
             else:
                 raise
@@ -114,27 +133,6 @@ class OnnxRuntime(Runtime):
                         )
 
 
-def _open_session(source: ModelSource, given: Mapping[str, object], gpu: int) -> Any:
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = source.threads
-    # Threads that spin between calls take the CPU that the event loop needs to feed them.
-    options.add_session_config_entry("session.force_spinning_stop", "1")
-    for attribute, value in given.items():
-        setattr(options, attribute, value)
-
-    device, _, index = source.config.device.partition(":")
-    providers: list[Any] = [_CPU]
-    if device != "cpu" and _CUDA in onnxruntime.get_available_providers():
-        providers.insert(0, (_CUDA, {"device_id": int(index or gpu)}))
-    session = onnxruntime.InferenceSession(str(source.file), options, providers)
-    if device == "cuda" and _CUDA not in session.get_providers():
-        raise LoadFailure(
-            f"{source.file}: device is {source.config.device!r}, but ONNX Runtime cannot use "
-            "CUDA here; install onnxruntime-gpu in place of onnxruntime, and check the driver"
-        )
-    return session
-
-
 def _spec(node: Any, ranked: set[str], file: Path) -> TensorSpec:
     optional = node.type.startswith("optional(")
     kind = node.type.removeprefix("optional(")[:-1] if optional else node.type
@@ -157,7 +155,7 @@ def _as_text(name: str, array: Array) -> Array:
     try:
         texts.extend(map(bytes.decode, array.ravel().tolist()))
     except UnicodeDecodeError:
-        where = [int(place) for place in np.unravel_index(len(texts), array.shape)]
+        where = [int(index) for index in np.unravel_index(len(texts), array.shape)]
         raise InvalidInput(
             f"input {quote(name)} at {where}: ONNX strings must be UTF-8, got other bytes"
         ) from None

@@ -10,7 +10,8 @@ import torch
 from tensorgate.contract import Tensors
 from tensorgate.errors import Fault, InvalidInput, LoadFailure, ModelFailure, ResourceExhausted
 from tensorgate.runtimes.faults import shapes_sent
-from tensorgate.runtimes.frameworks.errors import framework_fault
+from tensorgate.runtimes.frameworks.errors import device_lost, framework_fault
+from tensorgate.runtimes.frameworks.gpus import is_fatal_cuda_error
 from tensorgate.tensors.datatypes import DATATYPES
 from tensorgate.util.text import quote, shorten
 
@@ -69,7 +70,7 @@ def leaves(value: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, 
         yield from leaves(child, (*path, key))
 
 
-def last_words(error: Exception) -> str:
+def short_cause(error: Exception) -> str:
     """TorchScript puts the model's source before the cause, which is not for callers to see."""
     text = str(error).strip()
     if "Traceback of TorchScript" in text:
@@ -77,8 +78,20 @@ def last_words(error: Exception) -> str:
     return shorten(" ".join(text.removeprefix("RuntimeError: ").split()), 300)
 
 
-def as_fault(error: Exception, inputs: Tensors, advice: str = "") -> Fault:
-    cause = last_words(error)
+def has_lost_gpu(error: Exception, device: Any) -> bool:
+    """A lost GPU may show as another error, such as one of cuBLAS. So ask CUDA as well."""
+    if device.type == "cuda":
+        try:
+            torch.cuda.synchronize(device)
+        except RuntimeError:
+            return True
+    return is_fatal_cuda_error(error)
+
+
+def as_fault(error: Exception, inputs: Tensors, device: Any, advice: str = "") -> Fault:
+    cause = short_cause(error)
+    if has_lost_gpu(error, device):
+        return device_lost(cause, error)
     if _OUT_OF_MEMORY.search(cause):
         return framework_fault(ResourceExhausted, f"PyTorch ran out of memory: {cause}", error)
     if isinstance(error, IndexError) or _REFUSAL.search(cause):

@@ -1,7 +1,7 @@
 """Serves a `torch.export` program. It supplies the specs, and its guards check the sizes."""
 
 import threading
-from dataclasses import astuple
+from dataclasses import astuple, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,8 @@ from torch.utils import _pytree as pytree
 from tensorgate.contract import Description, Request, Tensors
 from tensorgate.errors import LoadFailure
 from tensorgate.runtimes.base import ModelSource, Runtime
-from tensorgate.runtimes.pytorch.calls import as_fault, datatype_of, last_words, output_name
+from tensorgate.runtimes.pytorch.archive import open_archive
+from tensorgate.runtimes.pytorch.calls import as_fault, datatype_of, output_name, short_cause
 from tensorgate.runtimes.pytorch.loading import prepare, warn_of_training_mode
 from tensorgate.tensors.conform import conform
 from tensorgate.tensors.datatypes import DATATYPES
@@ -32,10 +33,12 @@ _LOADING = threading.Lock()
 
 
 class ExportedRuntime(Runtime):
+    """A program that `torch.export.save` wrote."""
+
     def __init__(self, source: ModelSource) -> None:
         self._device = prepare(source, "exported")
         with _LOADING:
-            program = move_to_device_pass(_load(source.file), self._device)
+            program = move_to_device_pass(_load(source.file, self._device), self._device)
             self._module = program.module()
         if layer := _layer_in_training(program):
             warn_of_training_mode(source, layer)
@@ -48,57 +51,60 @@ class ExportedRuntime(Runtime):
         # An argument that is no tensor was fixed by the export, so we pass it, not the caller.
         self._arguments = [None if isinstance(x, _VARIABLE) else x for x in arguments]
         self._inputs = {
-            name: (place, isinstance(value, torch.Tensor), _spec(name, value, source.file))
-            for place, (name, value) in enumerate(
+            name: (position, isinstance(value, torch.Tensor), _spec(name, value, source.file))
+            for position, (name, value) in enumerate(
                 zip(_input_names(program), arguments, strict=True)
             )
             if isinstance(value, _VARIABLE)
         }
         output_names = map(output_name, _paths(program.call_spec.out_spec))
         self._outputs = {
-            name: (place, _spec(name, value, source.file))
-            for place, (name, value) in enumerate(zip(output_names, results, strict=True))
+            name: (position, _spec(name, value, source.file))
+            for position, (name, value) in enumerate(zip(output_names, results, strict=True))
             if value is not None
         }
-        self.description = Description.of(
+        description = Description.of(
             "pytorch_export",
             [spec for *_, spec in self._inputs.values()],
             [spec for _, spec in self._outputs.values()],
         )
+        self.description = replace(description, device=str(self._device))
 
     def run(self, request: Request) -> Tensors:
         arguments = self._arguments.copy()
         try:
             with torch.inference_mode():
                 for name, array in request.inputs.items():
-                    place, is_tensor, _ = self._inputs[name]
-                    arguments[place] = (
+                    position, is_tensor, _ = self._inputs[name]
+                    arguments[position] = (
                         torch.from_numpy(array).to(self._device) if is_tensor else array.item()
                     )
                 args, kwargs = pytree.tree_unflatten(arguments, self._structure)
                 results = pytree.tree_leaves(self._module(*args, **kwargs))
+                # Copying from a GPU waits for it, so its errors may show only here.
+                arrays = {x: _to_numpy(results[self._outputs[x][0]]) for x in request.outputs}
         except Exception as error:
-            raise as_fault(error, request.inputs) from None
-        outputs = {}
-        for name in request.outputs:
-            place, spec = self._outputs[name]
-            value = results[place]
-            array = value.numpy(force=True) if torch.is_tensor(value) else np.asarray(value)
-            outputs[name] = conform(array, DATATYPES[spec.datatype])
-        return outputs
+            raise as_fault(error, request.inputs, self._device) from None
+        return {
+            name: conform(array, DATATYPES[self._outputs[name][1].datatype])
+            for name, array in arrays.items()
+        }
 
 
-def _load(file: Path) -> Any:
+def _to_numpy(value: Any) -> Any:
+    return value.numpy(force=True) if torch.is_tensor(value) else np.asarray(value)
+
+
+def _load(file: Path, device: Any) -> Any:
     try:
-        with file.open("rb") as stream:  # Given a path, PyTorch minds its letter case.
+        with open_archive(file, device) as stream:
             return torch.export.load(stream)
     except Exception as error:
-        cause = last_words(error)
-        fix = (
-            "; export a module that takes and returns only tensors, tuples, lists and dicts"
-            if "pytree" in cause
-            else ""
-        )
+        cause, fix = short_cause(error), ""
+        if "pytree" in cause:
+            fix = "; export a module that takes and returns only tensors, tuples, lists and dicts"
+        elif "CUDA" in cause and device.type == "cpu":
+            fix = "; move the model and its example inputs to the CPU, and export it again"
         raise LoadFailure(
             f"{file}: PyTorch {torch.__version__} cannot load it: {cause}{fix}"
         ) from None

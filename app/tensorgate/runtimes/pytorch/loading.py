@@ -9,6 +9,8 @@ import torch
 
 from tensorgate.errors import LoadFailure
 from tensorgate.runtimes.base import ModelSource
+from tensorgate.runtimes.frameworks.devices import CPU, wanted_gpu
+from tensorgate.util.text import counted
 
 log = logging.getLogger("tensorgate")
 
@@ -64,22 +66,26 @@ def _kind(file: Path) -> str:
 
 
 def _device(source: ModelSource) -> Any:
-    wanted, gpus = source.config.device, torch.cuda.device_count()
-    if wanted == "cpu" or (wanted == "auto" and not torch.cuda.is_available()):
-        return torch.device("cpu")
-    index = int(wanted.partition(":")[2] or 0)
-    if index >= gpus:
-        raise LoadFailure(
-            f"{source.file}: device is {wanted!r}, but PyTorch {torch.__version__} finds "
-            f"{gpus or 'no'} CUDA device{'' if gpus == 1 else 's'}; check its build and the driver"
-        )
-    return torch.device("cuda", index)
+    gpu = wanted_gpu(source)
+    if gpu is None:
+        return torch.device(CPU)
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if gpu.index < count:
+        return torch.device(gpu.device)
+    if count:
+        problem = f"finds only {counted(count, 'GPU')}"
+    elif torch.backends.cuda.is_built():
+        problem = "finds no GPU; check the NVIDIA driver and CUDA_VISIBLE_DEVICES"
+    else:
+        problem = "has no CUDA support; install a CUDA build of torch in its place"
+    gpu.fall_back(f"PyTorch {torch.__version__} {problem}")
+    return torch.device(CPU)
 
 
 def warn_of_training_mode(source: ModelSource, layer: str) -> None:
     if source.instance == 0:
         log.warning(
-            "%s was recorded in training mode, so its %s gives unsteady answers; "
+            "%s was recorded in training mode, so its %s gives answers that vary; "
             "call model.eval() before exporting or tracing it",
             *(source.file, layer),
         )

@@ -5,6 +5,7 @@ and those of the outputs from model.toml, a trial call, or at worst the return t
 """
 
 import contextlib
+import logging
 import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -16,12 +17,14 @@ import torch
 from tensorgate.contract import DEFAULT_SIGNATURE, Description, Request, Signature, Tensors
 from tensorgate.errors import InvalidInput, LoadFailure, ModelFailure, Reason
 from tensorgate.runtimes.base import ModelSource, Runtime
+from tensorgate.runtimes.frameworks.devices import CPU, wanted_gpu
 from tensorgate.runtimes.pytorch.calls import (
     as_fault,
     datatype_of,
-    last_words,
+    has_lost_gpu,
     leaves,
     output_name,
+    short_cause,
 )
 from tensorgate.runtimes.pytorch.loading import archive_names, prepare, warn_of_training_mode
 from tensorgate.runtimes.pytorch.script_inputs import (
@@ -36,22 +39,22 @@ from tensorgate.tensors.datatypes import BY_DTYPE, DATATYPES, Array
 from tensorgate.tensors.spec import TensorSpec
 from tensorgate.util.text import listing, quote
 
+log = logging.getLogger("tensorgate")
+
+_RETRACE = "trace the model on the device that serves it, or save it with torch.export"
 _DECLARE = "declare the model's tensors under [torchscript] in model.toml"
 
 
 class ScriptRuntime(Runtime):
+    """A TorchScript module."""
+
     def __init__(self, source: ModelSource) -> None:
-        self._device = prepare(source, "script")
         self._file = source.file
-        self._module = _load(source, self._device)
         declared = [x.spec() for x in source.config.torchscript.outputs]
         self._declared_names = [spec.name for spec in declared]
-
-        # The first reading that the model accepts; the last one stands even if it is not tried.
-        for arguments in readings_of_inputs(self._module, source):
-            self._arguments = {argument.spec.name: argument for argument in arguments}
-            if (trial := self._try()) is not None:
-                break
+        trial = self._load_where_it_runs(source, prepare(source, "script"))
+        if self._training_layer:
+            warn_of_training_mode(source, self._training_layer)
         outputs = declared or (self._specs_of(trial) if trial else self._specs_of_return_type())
         self._outputs = {spec.name: spec for spec in outputs}
         if trial is not None:
@@ -60,11 +63,40 @@ class ScriptRuntime(Runtime):
             except ModelFailure as failure:
                 raise LoadFailure(f"{source.file}: {failure}") from None
 
+        arguments = self._arguments.values()
         origins = {argument.origin for argument in arguments}
         self._advice = f"; if a datatype is wrong, {_DECLARE}" if "assumed" in origins else ""
         inputs = [argument.spec for argument in arguments]
         signature = Signature.of(inputs, outputs, checks_shapes=origins == {"stated"})
-        self.description = Description("pytorch_libtorch", {DEFAULT_SIGNATURE: signature})
+        self.description = Description(
+            "pytorch_libtorch", {DEFAULT_SIGNATURE: signature}, device=str(self._device)
+        )
+
+    def _load_where_it_runs(self, source: ModelSource, device: Any) -> dict[str, Any] | None:
+        """Return the trial call's results. A trace fixes the device of tensors made in forward."""
+        trial = self._load_on(source, device)
+        if trial is not None or not (cause := self._trial_error):
+            return trial
+        if device.type == CPU:
+            if "CUDA" in cause or "NVIDIA" in cause:
+                _warn_of_a_gpu_trace(source, cause)
+            return None
+        if (trial := self._load_on(source, torch.device(CPU))) is None:
+            return self._load_on(source, device)  # The device was not the cause.
+        gpu = wanted_gpu(source)
+        assert gpu
+        gpu.fall_back(f"a trial call fails on {device} and passes on the CPU: {cause}; {_RETRACE}")
+        return trial
+
+    def _load_on(self, source: ModelSource, device: Any) -> dict[str, Any] | None:
+        self._device, self._trial_error = device, ""
+        self._module, self._training_layer = _load(source, device)
+        # Use the first reading that the model accepts, or else the last one.
+        for arguments in readings_of_inputs(self._module, source):
+            self._arguments = {argument.spec.name: argument for argument in arguments}
+            if (trial := self._try()) is not None:
+                return trial
+        return None
 
     def run(self, request: Request) -> Tensors:
         try:
@@ -72,7 +104,7 @@ class ScriptRuntime(Runtime):
         except InvalidInput:
             raise
         except Exception as error:
-            raise as_fault(error, request.inputs, self._advice) from None
+            raise as_fault(error, request.inputs, self._device, self._advice) from None
         return self._arrays(results, request.outputs)
 
     def _call(self, inputs: Tensors) -> dict[str, Any]:
@@ -81,7 +113,11 @@ class ScriptRuntime(Runtime):
             for name, array in inputs.items():
                 values[name] = self._arguments[name].value(array, self._device)
             result = self._module(**values)
-        results = {output_name(path): value for path, value in leaves(result)}
+        # Copying from a GPU waits for it, so its errors may show only here.
+        results = {
+            output_name(path): value.cpu() if torch.is_tensor(value) else value
+            for path, value in leaves(result)
+        }
         names = self._declared_names
         # Declared names that are not the model's own rename its outputs, in order.
         if len(names) == len(results) and results.keys().isdisjoint(names):
@@ -94,7 +130,14 @@ class ScriptRuntime(Runtime):
             return None
         try:
             return self._call({argument.spec.name: argument.zeros(growth) for argument in needed})
-        except Exception:  # Zeros prove nothing against a model: it may need real values.
+        except Exception as error:  # The model may be sound, and need real values.
+            self._trial_error = short_cause(error)
+            if has_lost_gpu(error, self._device):
+                raise LoadFailure(
+                    f"{self._file}: a trial call with zeros broke the process's CUDA context: "
+                    f"{self._trial_error}",
+                    reason=Reason.DEVICE_LOST,
+                ) from None
             return None
 
     def _arrays(self, results: dict[str, Any], names: Sequence[str]) -> Tensors:
@@ -164,6 +207,11 @@ class ScriptRuntime(Runtime):
             raise LoadFailure(f"{self._file}: forward returns a {kind}; {_DECLARE}")
 
 
+def _warn_of_a_gpu_trace(source: ModelSource, cause: str) -> None:
+    if source.instance == 0:
+        log.warning("%s needs a GPU, and fails on the CPU: %s; %s", source.file, cause, _RETRACE)
+
+
 def _keys(kind: Any) -> Sequence[str | int]:
     """A named tuple's fields show only in its text: NamedTuple(a : Tensor, b : int)."""
     text: str = kind.str()
@@ -182,7 +230,8 @@ def _with_its_example(file: Path, device: Any) -> Any:
     return None
 
 
-def _load(source: ModelSource, device: Any) -> Any:
+def _load(source: ModelSource, device: Any) -> tuple[Any, str]:
+    """The module, and the name of a layer that was traced in training mode, if it has one."""
     # Its deprecation is news for whoever writes models, and the server can do nothing about it.
     warnings.filterwarnings("ignore", "`torch.jit.load` is", DeprecationWarning)
     try:
@@ -190,14 +239,16 @@ def _load(source: ModelSource, device: Any) -> Any:
             module = torch.jit.load(source.file, device)
     except Exception as error:
         raise LoadFailure(
-            f"{source.file}: PyTorch {torch.__version__} cannot load it: {last_words(error)}"
+            f"{source.file}: PyTorch {torch.__version__} cannot load it: {short_cause(error)}"
         ) from None
     if not hasattr(module, "forward"):
         raise LoadFailure(f"{source.file}: the module has no forward method")
-    if is_traced(module):
-        for layer in module.modules():
-            name = layer.original_name
-            if getattr(layer, "training", False) and name.startswith(("Dropout", "BatchNorm")):
-                warn_of_training_mode(source, name)
-                break
-    return module.eval()
+    layer = _layer_in_training(module)
+    return module.eval(), layer
+
+
+def _layer_in_training(module: Any) -> str:
+    """Only a trace keeps the mode that it was saved in."""
+    layers = module.modules() if is_traced(module) else ()
+    names = (x.original_name for x in layers if getattr(x, "training", False))
+    return next((name for name in names if name.startswith(("Dropout", "BatchNorm"))), "")

@@ -11,6 +11,7 @@ from tensorgate.contract import DEFAULT_SIGNATURE, Description, Request, Signatu
 from tensorgate.errors import ConfigError, InvalidInput, LoadFailure, ModelFailure, Reason
 from tensorgate.runtimes.base import ModelSource, Runtime
 from tensorgate.runtimes.faults import cause_of
+from tensorgate.runtimes.frameworks.devices import CPU, warn_if_gpu_is_asked_for
 from tensorgate.runtimes.frameworks.errors import framework_fault
 from tensorgate.runtimes.tabular.inputs import Inputs
 from tensorgate.tensors.conform import conform, to_tensor
@@ -22,10 +23,12 @@ Method: TypeAlias = Callable[[Any], Array]
 
 
 class NotATensor(Exception):
-    """What a method returns, that no tensor can hold."""
+    """A method returned something that no tensor can hold. The text says what."""
 
 
 class TabularRuntime(Runtime):
+    """A model that takes the rows of a table. A subclass loads one library's files."""
+
     platform: str
     parameter_names: Sequence[str] = ("columns",)
 
@@ -34,6 +37,7 @@ class TabularRuntime(Runtime):
     """The first is the default."""
 
     _classes: Sequence[Any] = ()
+    _device = CPU
 
     def __init__(self, source: ModelSource) -> None:
         self._source = source
@@ -43,6 +47,8 @@ class TabularRuntime(Runtime):
             self._load(source)
         except ConfigError as error:
             raise LoadFailure(f"{source.model_folder / 'model.toml'}: {error}") from None
+        if self._device == CPU:
+            warn_if_gpu_is_asked_for(source, "tabular models run on the CPU")
         self.description = self._describe()
         self._outputs = self.description.signature().outputs
 
@@ -78,6 +84,7 @@ class TabularRuntime(Runtime):
             self.platform,
             {DEFAULT_SIGNATURE: whole, **signatures},
             unusable,
+            device=self._device,
             class_labels={"predict_proba": labels} if "predict_proba" in specs else {},
             classes=self._classes,
         )

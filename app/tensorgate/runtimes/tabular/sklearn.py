@@ -16,7 +16,6 @@ from tensorgate.contract import Request, Tensors
 from tensorgate.errors import InvalidInput, LoadFailure
 from tensorgate.runtimes.base import ModelSource
 from tensorgate.runtimes.faults import cause_of
-from tensorgate.runtimes.load_lock import load_lock
 from tensorgate.runtimes.python.imports import ModelPackage
 from tensorgate.runtimes.tabular import sklearn_files
 from tensorgate.runtimes.tabular.base import NotATensor, TabularRuntime
@@ -45,7 +44,7 @@ class _SklearnRuntime(TabularRuntime):
 
     def __init__(self, source: ModelSource) -> None:
         # The file may name classes and functions of modules that lie beside it.
-        self._package = ModelPackage(source.file.parent, installed_first=True)
+        self._package = ModelPackage(source.file.parent)
         self._package.activate()
         try:
             super().__init__(source)
@@ -62,20 +61,20 @@ class _SklearnRuntime(TabularRuntime):
     def _read(self, source: ModelSource) -> Any: ...
 
     def _load(self, source: ModelSource) -> None:
-        with load_lock():  # Reading imports the estimators' modules.
-            self._estimator = estimator = self._read(source)
+        self._estimator = estimator = self._read(source)
         steps = list(steps_of(estimator))
         _check_servable(estimator, steps, source)
+        parts = list(parts_of(estimator))
         for library in OLDEST:
-            if any(class_names(part, library) for part in parts_of(estimator)):
+            if any(class_names(part, library) for part in parts):
                 check_release(library, source.file)
         self._learn_inputs(steps[0], read_declared(source.config.parameters))
         self._methods = {x: partial(self._call, x) for x in _METHODS if hasattr(estimator, x)}
         self._classes = _classes(estimator)
         self._is_regressor = "RegressorMixin" in class_names(steps[-1])
-        # KMeans takes only the width that it was fitted on.
-        centres = getattr(steps[-1], "cluster_centers_", None)
-        self._is_narrow = getattr(centres, "dtype", None) == np.float32
+        self._needs_float32 = _needs_float32(steps[-1], parts)
+        if any(str(getattr(part, "device", "")).startswith(("cuda", "gpu")) for part in parts):
+            self._device = ""  # The estimator's own parameter decides.
         threadpoolctl.threadpool_limits(source.threads, "openmp")  # It holds for this thread.
         for step in steps:
             if class_names(step, "xgboost") or class_names(step, "lightgbm"):
@@ -110,7 +109,7 @@ class _SklearnRuntime(TabularRuntime):
         self._inputs = Inputs(columns, width, is_lightgbm)
 
     def _features(self, tensors: Tensors) -> Any:
-        if self._is_narrow:
+        if self._needs_float32:
             with np.errstate(over="ignore"):
                 tensors = {k: v.astype("f") if v.dtype == "d" else v for k, v in tensors.items()}
         return self._build(self._inputs, tensors)
@@ -172,6 +171,13 @@ def _check_needs_no_frame(estimator: Any, first: Any, source: ModelSource) -> No
             "has no feature_names_in_; list the columns in order in model.toml, under "
             '[parameters.columns], as in age = "number"'
         )
+
+
+def _needs_float32(last: Any, parts: list[Any]) -> bool:
+    """KMeans.predict and NMF take only the float type that they were fitted on."""
+    fitted = [getattr(x, "components_", None) for x in parts if "_BaseNMF" in class_names(x)]
+    fitted.append(getattr(last, "cluster_centers_", None))
+    return any(getattr(array, "dtype", None) == np.float32 for array in fitted)
 
 
 def _fitted(estimator: Any, first: Any, attribute: str, default: Any) -> Any:

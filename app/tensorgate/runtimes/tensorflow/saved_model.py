@@ -15,7 +15,8 @@ from tensorgate import errors
 from tensorgate.contract import DEFAULT_SIGNATURE, Description, Request, Signature, Tensors
 from tensorgate.errors import Code, Fault, LoadFailure, ModelFailure
 from tensorgate.runtimes.base import ModelSource, Runtime
-from tensorgate.runtimes.frameworks.errors import framework_fault
+from tensorgate.runtimes.frameworks.errors import device_lost, framework_fault
+from tensorgate.runtimes.frameworks.gpus import mentions_fatal_cuda_error
 from tensorgate.runtimes.tensorflow.warmup import WARMUP_FILE, read_warmup_records
 from tensorgate.tensors.datatypes import BY_DTYPE
 from tensorgate.tensors.spec import TensorSpec, fits, shape_mismatch
@@ -28,6 +29,8 @@ import tensorflow as tf
 from google.protobuf import json_format
 from tensorflow.core.framework.tensor_pb2 import TensorProto
 from tensorflow.core.protobuf.config_pb2 import CallableOptions
+
+from tensorgate.runtimes.tensorflow.session import open_session
 
 tf.get_logger().setLevel(logging.ERROR)  # It calls the loader that we need deprecated.
 log = logging.getLogger("tensorgate")
@@ -48,9 +51,11 @@ _FAULTS: dict[int, type[Fault]] = {
 
 
 class SavedModelRuntime(Runtime):
+    """A SavedModel in a TensorFlow session."""
+
     def __init__(self, source: ModelSource) -> None:
         self._source = source
-        self._session = tf.compat.v1.Session(graph=tf.Graph(), config=_session_config(source))
+        self._session, self._device = open_session(source)
         self._functions: dict[str, _Function] = {}
 
     async def start(self) -> None:
@@ -92,7 +97,13 @@ class SavedModelRuntime(Runtime):
             )
             for name, definition in definitions.items()
         }
-        return Description("tensorflow_savedmodel", signatures, unusable, signature_defs=as_json)
+        return Description(
+            "tensorflow_savedmodel",
+            signatures,
+            unusable,
+            device=self._device,
+            signature_defs=as_json,
+        )
 
     def run(self, request: Request) -> Tensors:
         outputs = self._functions[request.signature](request.inputs)
@@ -130,6 +141,10 @@ class _Function:
             results = self._call(*values.values()) if self._call else ()
         except tf.errors.OpError as error:
             kind = _FAULTS.get(error.error_code, ModelFailure)
+            # TensorFlow quotes a request's strings only under other codes.
+            is_internal = error.error_code in (tf.errors.INTERNAL, tf.errors.UNKNOWN)
+            if is_internal and mentions_fatal_cuda_error(error.message):
+                raise device_lost(_message(error), error) from None
             hint = self._shape_hint(inputs) if kind is errors.InvalidInput else ""
             message = f"signature {quote(self.signature.name)}: {_message(error)}{hint}"
             raise framework_fault(kind, message, error, Code(error.error_code)) from None
@@ -160,27 +175,6 @@ def _spec(graph: Any, key: str, info: Any) -> TensorSpec:
     has_rank = info.HasField("tensor_shape") and not info.tensor_shape.unknown_rank
     shape = [dim.size for dim in info.tensor_shape.dim] if has_rank else None
     return TensorSpec(key, datatype.name, shape)
-
-
-def _session_config(source: ModelSource) -> Any:
-    options = source.config.saved_model
-    config = tf.compat.v1.ConfigProto(
-        intra_op_parallelism_threads=options.intra_op_threads or source.threads,
-        inter_op_parallelism_threads=options.inter_op_threads or source.threads,
-        allow_soft_placement=True,
-    )
-    config.gpu_options.per_process_gpu_memory_fraction = options.gpu_memory_fraction
-    config.gpu_options.allow_growth = not options.gpu_memory_fraction
-    if source.config.device == "cpu":
-        config.device_count["GPU"] = 0
-    elif source.config.device != "auto":
-        if not tf.config.list_physical_devices("GPU"):
-            raise LoadFailure(
-                f"{source.file}: device is {source.config.device!r}, but TensorFlow sees no GPU; "
-                "install tensorflow[and-cuda] in place of tensorflow-cpu, and check the driver"
-            )
-        config.gpu_options.visible_device_list = source.config.device.partition(":")[2]
-    return config
 
 
 def _warmups(file: str, passes: int) -> list[tuple[str, Request]]:

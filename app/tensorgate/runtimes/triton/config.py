@@ -1,13 +1,13 @@
 """Reads a Triton model's folder, and translates its config into our own."""
 
 import json
-import os
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 from tensorgate.config.model_toml import Latest
+from tensorgate.runtimes.frameworks.gpus import gpu_count
 from tensorgate.runtimes.triton import checks, schema
 from tensorgate.util.protobuf.text import Message, Schema, read_file, read_text
 from tensorgate.util.text import quote
@@ -27,6 +27,8 @@ _IDLE_US = 1_000_000
 
 
 class Placement(NamedTuple):
+    """One instance of a Triton model: its name, its kind of device, and the GPU's number."""
+
     name: str
     kind: str
     device: int
@@ -34,6 +36,8 @@ class Placement(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class TritonModel:
+    """What a model folder of Triton's says about its model."""
+
     config: Config
     backend: str
     shared_files: str = ""
@@ -133,23 +137,28 @@ def _backend(config: Message, file_name: str) -> str:
 
 
 def _instance_groups(config: Message, name: str, warnings: list[str]) -> list[Config]:
-    gpus = _gpu_count()
+    present = range(gpu_count())
     groups = []
     for index, given in enumerate(config["instance_group"] or [None]):
         group = defaults(schema.INSTANCE_GROUP, **(given or {"name": name}))
-        if group["kind"] == "KIND_GPU" and not gpus:
-            warnings.append(f"{given.where('kind')}: there is no GPU, so this runs on the CPU")
-        if group["kind"] in ("KIND_AUTO", "KIND_GPU"):
-            group["kind"] = "KIND_GPU" if gpus else "KIND_CPU"
-        group["gpus"] = group["gpus"] or list(range(gpus)) if group["kind"] == "KIND_GPU" else []
-        groups.append({**group, "name": group["name"] or f"{name}_{index}"})
-        groups[-1]["count"] = group["count"] or 1
+        kind, gpus = group["kind"], group["gpus"]
+        absent = [gpu for gpu in gpus if gpu not in present]
+        if kind in ("KIND_CPU", "KIND_MODEL"):
+            if gpus:
+                warnings.append(f"{given.where('gpus')}: gpus has no effect with {kind}")
+        elif present and not absent:
+            kind = "KIND_GPU"
+        elif present and kind == "KIND_GPU":
+            raise given.error(
+                "gpus", f"there is no GPU {absent[0]}; this machine has {list(present)}"
+            )
+        else:
+            if absent or kind == "KIND_GPU":
+                where = given.where("gpus" if absent else "kind")
+                which = f"GPU {absent[0]}" if present else "GPU"
+                warnings.append(f"{where}: there is no {which}, so this runs on the CPU")
+            kind = "KIND_CPU"
+        group["gpus"] = (gpus or list(present)) if kind == "KIND_GPU" else []
+        group.update(kind=kind, name=group["name"] or f"{name}_{index}", count=group["count"] or 1)
+        groups.append(group)
     return groups
-
-
-def _gpu_count() -> int:
-    present = len(list(Path("/dev").glob("nvidia[0-9]*")))
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if visible is None:
-        return present
-    return min(present, len([item for item in visible.split(",") if item not in ("", "-1")]))

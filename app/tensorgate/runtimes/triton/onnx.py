@@ -10,9 +10,10 @@ import onnxruntime
 from tensorgate.contract import Request, Signature, Tensors
 from tensorgate.errors import LoadFailure
 from tensorgate.runtimes.base import ModelSource
+from tensorgate.runtimes.frameworks.devices import CPU, WantedGpu, wanted_gpu
 from tensorgate.runtimes.onnx.runtime import OnnxRuntime
 from tensorgate.runtimes.triton import schema
-from tensorgate.runtimes.triton.config import Config, defaults
+from tensorgate.runtimes.triton.config import Config, Placement, defaults
 from tensorgate.runtimes.triton.interface import Interface, datatype_of
 from tensorgate.tensors.datatypes import DATATYPES
 from tensorgate.tensors.spec import TensorSpec
@@ -38,29 +39,47 @@ _OPTIONS = {
 
 
 class TritonOnnxRuntime(OnnxRuntime):
+    """An ONNX graph in a Triton repository."""
+
     def __init__(self, source: ModelSource) -> None:
         assert source.triton
         config = copy.deepcopy(source.triton.config)
-        placements = source.triton.placements
-        placement = placements[source.instance % len(placements)]
-        if source.config.device == "auto" and placement.kind == "CPU":
-            source = replace(source, config=source.config.model_copy(update={"device": "cpu"}))
         try:
-            super().__init__(source, _session_options(config), placement.device)
+            gpu = _wanted_gpu(source, source.triton.placements)
+            self._open(source, _session_options(config), gpu)
             graph = self.description.signature()
             if not (config["input"] and config["output"]):
                 _complete(config, graph)
+            initializers = self._initializers([entry["name"] for entry in config["input"]])
+            graph = replace(graph, inputs={**graph.inputs, **initializers})
             _reshape_scalars(config, graph)
             self._interface = Interface(config, source.model_folder)
             _check(config, graph, self._interface.control_names)
         except ValueError as error:
             raise LoadFailure(f"{source.model_folder / 'config.pbtxt'}: {error}") from None
-        self.description = self._interface.describe("merged")
+        if self._device == CPU and (gpu or source.config.device == CPU):
+            for group in config["instance_group"]:
+                if group["kind"] == "KIND_GPU":
+                    group.update(kind="KIND_CPU", gpus=[])
+        self.description = replace(self._interface.describe("merged"), device=self._device)
         self.warmups = self._interface.warmups()
 
     def run(self, request: Request) -> Tensors:
         inputs = self._interface.model_inputs(request)
         return self._interface.client_outputs(super().run(replace(request, inputs=inputs)))
+
+
+def _wanted_gpu(source: ModelSource, placements: list[Placement]) -> WantedGpu | None:
+    """The instance's group decides, unless model.toml sets `device`."""
+    placement = placements[source.instance % len(placements)]
+    gpu = wanted_gpu(source, placement.device)
+    if gpu is None or gpu.is_required or placement.kind == "MODEL":
+        return gpu
+    if placement.kind == "CPU":
+        return None
+    earlier = {(x.kind, x.device) for x in placements[: source.instance]}
+    asked_by = f"its instance_group is on GPU {placement.device}"
+    return replace(gpu, asked_by=asked_by, warns=("GPU", placement.device) not in earlier)
 
 
 def _session_options(config: Config) -> dict[str, object]:

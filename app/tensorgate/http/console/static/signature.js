@@ -39,9 +39,10 @@ function tensorTable(caption, tensors, classes) {
   return html("div", { class: "card tensors" }, table, footer);
 }
 
-function factsAbout({ platform, execution, instances, max_batch_size, streams }) {
+function factsAbout({ platform, device, execution, instances, max_batch_size, streams }) {
   return [
     platform,
+    ...(device ? [`on ${device.replaceAll(",", ", ")}`] : []),
     `${counted(instances, "instance")} (${execution})`,
     max_batch_size ? `batches of up to ${count(max_batch_size)}` : "no batching",
     ...(streams ? ["streams its responses"] : []),
