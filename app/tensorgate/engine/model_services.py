@@ -4,32 +4,77 @@ The questions are answered on the event loop. The rest is for the instance's thr
 """
 
 import contextlib
-import inspect
 import itertools
+import logging
 import math
 import socket
-from collections.abc import Iterator
+from collections.abc import Coroutine, Iterator
 from concurrent.futures import Future
+from contextlib import AbstractAsyncContextManager
 from functools import partial
 from time import monotonic
-from typing import TYPE_CHECKING, Any, get_args
+from typing import Any, Protocol, TypeVar
 
 from tensorgate.contract import Address, Description, Outcome, Request, Tensors
+from tensorgate.engine.instances.load_turn import LoadTurn, loads_are_under_way
 from tensorgate.engine.queue import Job
 from tensorgate.engine.stream import Stream
-from tensorgate.errors import Fault, ModelFailure, Reason
-from tensorgate.ipc.rpc import RpcConnection
-from tensorgate.runtimes.server_client import Method, ServerClient
+from tensorgate.errors import DeadlineExceeded, Fault, InternalError, ModelFailure, Reason
+from tensorgate.ipc.rpc import Methods, RpcConnection
+from tensorgate.lifecycle.controller import Control
+from tensorgate.repository.wanted import VersionSpec
+from tensorgate.runtimes.server_client import ServerClient, Services
 from tensorgate.telemetry import metrics
 from tensorgate.util.text import quote
 
-if TYPE_CHECKING:
-    from tensorgate.engine.engine import Engine
-    from tensorgate.engine.version import Version
+T = TypeVar("T")
+
+log = logging.getLogger("tensorgate")
 
 
-class ModelServices:
-    def __init__(self, version: "Version", engine: "Engine") -> None:
+class _Version(Protocol):
+    """The version of the model that asks."""
+
+    spec: VersionSpec
+    description: Description
+    streams: dict[int, Stream]
+    timeout_s: float
+    load_timeout_s: float
+    is_started: bool
+
+    def on_the_loop(self, work: Coroutine[Any, Any, T]) -> Future[T]: ...
+
+
+class _NestedCalls(Protocol):
+    async def infer(self, caller: str, address: Address, request: Request, /) -> Tensors: ...
+
+    async def describe(self, caller: str, address: Address, deadline: float, /) -> Description: ...
+
+    async def open_stream(
+        self, caller: str, address: Address, request: Request, is_bounded: bool, /
+    ) -> Stream: ...
+
+    def waiting(
+        self, caller: str, address: Address, deadline: float, /
+    ) -> AbstractAsyncContextManager[None]: ...
+
+
+class _Engine(Protocol):
+    control: Control
+    custom_metrics: metrics.MetricValues
+
+    @property
+    def nested_calls(self) -> _NestedCalls: ...
+
+    def is_model_ready(self, address: Address, /) -> bool: ...
+
+
+class ModelServices(Services):
+    """The server's side of `Services`, for one instance or for one of its child processes."""
+
+    def __init__(self, version: _Version, engine: _Engine) -> None:
+        shares_process = version.spec.config.execution != "process"
+        self.load_turn = LoadTurn(version.load_timeout_s, is_exclusive=shares_process)
         self.running: list[Job] = []
         self._version = version
         self._engine = engine
@@ -64,10 +109,15 @@ class ModelServices:
         """For a model in this process."""
         return ServerClient(self._submit, may_block)
 
-    def _submit(self, method: Method, arguments: tuple[object, ...]) -> Future[Any]:
+    def _submit(self, method: str, arguments: tuple[object, ...]) -> Future[Any]:
         async def answer() -> object:
-            result = getattr(self, method)(*arguments)
-            return await result if inspect.isawaitable(result) else result
+            try:
+                return await getattr(self, method)(*arguments)
+            except Fault:
+                raise
+            except Exception:  # The model sees what it would see from a process of its own.
+                log.exception("could not answer model %r", self._name)
+                raise InternalError from None
 
         return self._version.on_the_loop(answer())
 
@@ -75,10 +125,10 @@ class ModelServices:
         """For a model in a child process; returns when that has gone."""
         try:
             rpc = await RpcConnection.over(connection)
-            await rpc.serve({name: getattr(self, name) for name in get_args(Method)})
+            await rpc.serve(Methods[Services](self))
         finally:
             for handle in list(self._reading):
-                self.close_stream(handle)
+                self._close_stream(handle)
             for stream in self._version.streams.values():
                 # A running job's own outcome comes first; it may also go to another process.
                 stream.job.future.add_done_callback(partial(self._end_if_orphaned, stream))
@@ -91,58 +141,70 @@ class ModelServices:
     def _deadline(self, deadline: float) -> float:
         """A stream's time starts afresh with each response, so its calls' time does too."""
         version = self._version
+        if not self.load_turn.has_ended:
+            return monotonic() + version.load_timeout_s
         if deadline == math.inf:  # No request is behind the call.
-            return monotonic() + (
-                version.timeout_s if version.is_started else version.load_timeout_s
-            )
+            return monotonic() + version.timeout_s
         if version.is_started and version.description.streams:
             return max(deadline, monotonic() + version.timeout_s)
         return deadline
 
     async def infer(self, address: Address, request: Request) -> Tensors:
+        if self.load_turn.has_ended:
+            return await self._infer(address, request)
+        async with self.load_turn.paused():
+            await self.describe(address)
+            return await self._infer(address, request)
+
+    async def _infer(self, address: Address, request: Request) -> Tensors:
         request.deadline = self._deadline(request.deadline)
         with self._pause_watchdog(request.deadline):
             return await self._engine.nested_calls.infer(self._name, address, request)
 
     async def describe(self, address: Address) -> Description:
-        """Waits for a model that is loading."""
-        deadline = monotonic() + self._version.load_timeout_s
-        return await self._engine.nested_calls.describe(self._name, address, deadline)
+        async with self.load_turn.paused():
+            while True:
+                deadline = monotonic() + self._version.load_timeout_s
+                try:
+                    return await self._engine.nested_calls.describe(self._name, address, deadline)
+                except DeadlineExceeded:
+                    if not loads_are_under_way():  # Else it may only be waiting for its turn.
+                        raise
 
-    async def open_stream(
-        self, address: Address, request: Request, is_bounded: bool = False
-    ) -> int:
-        """Unbounded unless asked, as a caller with two streams may read the second one first."""
+    async def open_stream(self, address: Address, request: Request, is_bounded: bool) -> int:
+        if not self.load_turn.has_ended:
+            await self.describe(address)
         request.deadline = self._deadline(request.deadline)
         calls = self._engine.nested_calls
         stream = await calls.open_stream(self._name, address, request, is_bounded)
         self._reading[handle := next(self._handles)] = stream, address, request.deadline
         return handle
 
-    async def next_response(self, handle: int) -> list[Outcome]:
-        """One, or none after the last."""
+    async def next_response(self, handle: int) -> Outcome | None:
         if handle not in self._reading:
-            return []
+            return None
         stream, address, deadline = self._reading[handle]
         deadline = self._deadline(deadline)
+        waiting = self._engine.nested_calls.waiting(self._name, address, deadline)
         try:
             with self._pause_watchdog(deadline):
-                async with self._engine.nested_calls.waiting(self._name, address, deadline):
+                async with self.load_turn.paused(), waiting:
                     outcome = await stream.get()
         except Fault as fault:
-            self.close_stream(handle)
-            return [fault]
+            self._close_stream(handle)
+            return fault
         if outcome is None:
-            self.close_stream(handle)
-            return []
-        return [outcome]
+            self._close_stream(handle)
+        return outcome
 
-    def close_stream(self, handle: int) -> None:
+    async def close_stream(self, handle: int) -> None:
+        self._close_stream(handle)
+
+    def _close_stream(self, handle: int) -> None:
         if handle in self._reading:
             self._reading.pop(handle)[0].close()
 
     async def respond(self, call_id: int, outcomes: list[Outcome], is_last: bool) -> bool:
-        """False once the caller has left. A warm-up has no caller, and never leaves."""
         stream = self._version.streams.get(call_id)
         if stream is None:
             return not call_id
@@ -151,36 +213,31 @@ class ModelServices:
                 stream.end(*outcomes)
             return is_last or await stream.put(outcomes)
 
-    def is_cancelled(self, call_id: int) -> bool:
+    async def is_cancelled(self, call_id: int) -> bool:
         if self._version.description.streams:
             return call_id not in self._version.streams
         return any(
             job.request.call_id == call_id and job.future.cancelled() for job in self.running
         )
 
-    def is_ready(self, address: Address) -> bool:
-        return self._engine.is_model_ready(address)
+    async def is_ready(self, address: Address) -> bool:
+        async with self.load_turn.paused():  # A loading model may poll until another is ready.
+            return self._engine.is_model_ready(address)
 
     async def load_model(self, name: str) -> None:
-        await self._engine.control.load_model(self._another(name))
+        async with self.load_turn.paused():
+            await self._engine.control.load_model(self._another(name))
 
     async def unload_model(self, name: str, with_steps: bool) -> None:
-        await self._engine.control.unload_model(self._another(name), with_steps)
+        async with self.load_turn.paused():
+            await self._engine.control.unload_model(self._another(name), with_steps)
 
     def _another(self, name: str) -> str:
         if name == self._name:
             raise ModelFailure("a model that loads or unloads itself would wait for itself")
         return name
 
-    def measure(
-        self,
-        name: str,
-        kind: metrics.Kind,
-        description: str,
-        labels: dict[str, str],
-        bounds: tuple[float, ...],
-        change: metrics.Change,
-        value: float,
+    async def measure(
+        self, series: metrics.Series, labels: tuple[str, ...], change: metrics.Change, value: float
     ) -> None:
-        series = metrics.Series(name, kind, tuple(labels), description, bounds)
-        metrics.record(self._engine.custom_metrics, series, tuple(labels.values()), change, value)
+        metrics.record(self._engine.custom_metrics, series, labels, change, value)

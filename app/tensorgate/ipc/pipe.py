@@ -18,18 +18,21 @@ from typing import Any, TypeAlias
 import numpy as np
 
 _COUNTS = struct.Struct("=QI")  # the pickle's size; the number of buffers
-_PLACE = struct.Struct("=Qq")  # a buffer's size; its offset in the shared memory
+_POSITION = struct.Struct("=Qq")  # a buffer's size; its offset in the shared memory
 _ON_THE_SOCKET = -1
 _LONGEST_COPY = 16 << 10  # Smaller arrays travel inside the pickle.
 _READ_AHEAD = 64 << 10
 _HALF = 8 << 20  # Only the pages that have been used take memory, but those stay.
-_LOOK_EVERY = struct.pack("ll", 0, 50_000)  # A timeval. Python's own timeouts cost system calls.
+_CHECK_EVERY = struct.pack("ll", 0, 50_000)  # A timeval. Python's own timeouts cost system calls.
 
 Deadline: TypeAlias = Callable[[], float]
 
 
 class TensorPipe:
-    """Raises EOFError or OSError if the other side is gone, and TimeoutError past the deadline."""
+    """One end of the connection between an instance and its child.
+
+    Raises EOFError or OSError if the other side is gone, and TimeoutError past the deadline.
+    """
 
     def __init__(self, connection: socket.socket, is_parent: bool) -> None:
         self.deadline: Deadline = lambda: math.inf
@@ -40,7 +43,7 @@ class TensorPipe:
         self._used = 0
         if is_parent:
             for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
-                connection.setsockopt(socket.SOL_SOCKET, option, _LOOK_EVERY)
+                connection.setsockopt(socket.SOL_SOCKET, option, _CHECK_EVERY)
 
     def share(self, descriptor: int) -> None:
         """Both sides call this with the same `memory_file`."""
@@ -50,7 +53,7 @@ class TensorPipe:
         self._ours, self._theirs = halves if self._is_parent else halves[::-1]
 
     def send(self, message: object) -> None:
-        places: list[bytes] = []
+        positions: list[bytes] = []
         streamed: list[memoryview] = []
 
         def keep_inside(buffer: pickle.PickleBuffer) -> bool:
@@ -59,15 +62,15 @@ class TensorPipe:
                 return True
             if self._used + size <= len(self._ours):
                 self._ours[self._used : self._used + size] = data
-                places.append(_PLACE.pack(size, self._used))
+                positions.append(_POSITION.pack(size, self._used))
                 self._used += size
             else:
-                places.append(_PLACE.pack(size, _ON_THE_SOCKET))
+                positions.append(_POSITION.pack(size, _ON_THE_SOCKET))
                 streamed.append(data)
             return False
 
         head = pickle.dumps(message, 5, buffer_callback=keep_inside)
-        self._write(b"".join((_COUNTS.pack(len(head), len(places)), head, *places)))
+        self._write(b"".join((_COUNTS.pack(len(head), len(positions)), head, *positions)))
         for data in streamed:
             self._write(data)
 
@@ -82,7 +85,7 @@ class TensorPipe:
             if offset == _ON_THE_SOCKET
             # A copy, because whoever gets the array may keep it.
             else np.array(self._theirs[offset : offset + size]).data
-            for size, offset in _PLACE.iter_unpack(self._read(count * _PLACE.size))
+            for size, offset in _POSITION.iter_unpack(self._read(count * _POSITION.size))
         ]
         return pickle.loads(head, buffers=buffers)
 
@@ -91,12 +94,12 @@ class TensorPipe:
         self._ours = self._theirs = memoryview(b"")
 
     def _write(self, data: bytes | memoryview) -> None:
-        while (count := self._patiently(self._socket.send, data)) < len(data):
+        while (count := self._before_deadline(self._socket.send, data)) < len(data):
             data = memoryview(data)[count:]
 
     def _read(self, size: int) -> bytes | memoryview:
         if not self._unread:
-            self._unread = self._patiently(self._socket.recv, _READ_AHEAD)
+            self._unread = self._before_deadline(self._socket.recv, _READ_AHEAD)
         if len(self._unread) < size:
             return self._read_into_new(size)
         data, self._unread = self._unread[:size], self._unread[size:]
@@ -108,12 +111,12 @@ class TensorPipe:
         view[: len(start)] = start
         unfilled = view[len(start) :]
         while unfilled:
-            if not (count := self._patiently(self._socket.recv_into, unfilled)):
+            if not (count := self._before_deadline(self._socket.recv_into, unfilled)):
                 raise EOFError
             unfilled = unfilled[count:]
         return view
 
-    def _patiently(self, operation: Callable[[Any], Any], argument: object) -> Any:
+    def _before_deadline(self, operation: Callable[[Any], Any], argument: object) -> Any:
         while True:
             try:
                 return operation(argument)

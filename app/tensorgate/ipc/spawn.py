@@ -10,6 +10,7 @@ import sys
 import tempfile
 import threading
 import time
+from pathlib import Path
 from typing import BinaryIO
 
 STEADY_AFTER_S = 10.0
@@ -23,18 +24,26 @@ _LONGEST_BACKOFF_S = 5.0
 _BOOTSTRAP = (
     "import sys; sys.path[:] = sys.argv[4:]; "
     "from importlib import import_module; from tensorgate.ipc.spawn import attach; "
-    "import_module(sys.argv[1]).main(attach(int(sys.argv[2]), int(sys.argv[3])))"
+    "name, descriptor, parent = sys.argv[1:4]; del sys.argv[1:]; "
+    "import_module(name).main(attach(int(descriptor), int(parent)))"
 )
+
+try:  # A model may change the working folder later, or delete it.
+    _FIRST_FOLDER = Path.cwd()
+except OSError:
+    _FIRST_FOLDER = Path("/")
 
 
 def spawn(module: str, *shared_fds: int) -> tuple[subprocess.Popen[bytes], socket.socket]:
     """Run `module.main(connection)` in a child, which dies when the calling thread ends."""
     ours, theirs = blocking_pair()
     with theirs:
-        arguments = [module, str(theirs.fileno()), str(os.getpid()), *map(str, sys.path)]
+        search_path = [str(_FIRST_FOLDER / str(entry)) for entry in sys.path]
+        arguments = [module, str(theirs.fileno()), str(os.getpid()), *search_path]
         try:
             process = subprocess.Popen(
                 [sys.executable, "-c", _BOOTSTRAP, *arguments],
+                cwd=_FIRST_FOLDER if os.access(_FIRST_FOLDER, os.X_OK) else None,
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno(), *shared_fds],
                 start_new_session=True,  # Ctrl-C is for the parent, which shuts down in order.

@@ -13,6 +13,8 @@ from tensorgate.runtimes.triton.config import TritonModel
 
 @dataclass(frozen=True, slots=True)
 class ModelSource:
+    """What a runtime needs to load one copy of a model."""
+
     name: str
     version: int
     file: Path
@@ -30,13 +32,28 @@ class ModelSource:
 
 
 class Runtime(ABC):
-    """One loaded copy of a model. The constructor and `start` load it."""
+    """One loaded copy of a model. It needs no locks, as its methods are never called at once.
+
+    The order is: the constructor, `start`, `run` for each warm-up, `run` or `run_listed` for each
+    call, and `close`. `description` must be set when `start` returns. If the constructor raises,
+    `close` is not called. From the constructor to the last warm-up, no other model in the process
+    is loading, except while this one waits for the server.
+
+    Under "thread" and "process", one thread makes all of these calls. Under "inline", calls run on
+    the server's event loop and the constructor runs on another thread; so do `start`, the warm-ups
+    and `close`, unless the runtime `is_async`.
+    """
 
     description: Description
     warmups: Iterable[tuple[str, Request]] = ()
     """Requests that came with the model and must pass, each with a name for its error."""
 
     is_async = False
+    """Whether its methods need an event loop. That loop keeps running between calls."""
+
+    checks_outputs = False
+    """Whether it refuses outputs that do not have their declared shapes."""
+
     overlaps = False
     """Calls come one at a time, unless this is set and the instance is inline."""
 

@@ -1,6 +1,5 @@
 """Which runtime serves which file."""
 
-import contextlib
 import functools
 import pkgutil
 import re
@@ -12,7 +11,6 @@ from pathlib import Path
 
 from tensorgate.errors import LoadFailure
 from tensorgate.runtimes.base import ModelSource, Runtime
-from tensorgate.runtimes.load_lock import load_lock
 from tensorgate.util.text import how_to_install
 
 _PLUG_IN_GROUP = "tensorgate.runtimes"
@@ -21,6 +19,8 @@ HEAD_BYTES = 4096
 
 @dataclass(frozen=True, slots=True)
 class Format:
+    """A kind of model file, and the runtime that serves it."""
+
     file_name: str
     runtime: str
     """The class, as module:name."""
@@ -169,6 +169,5 @@ def runtime_for(file: Path, triton_backend: str | None) -> Callable[[ModelSource
         raise LoadFailure(
             f"{file} needs {format.library}, which is not installed; {how_to_install(format.extra)}"
         )
-    with load_lock() if format.library else contextlib.nullcontext():
-        runtime: type[Runtime] = pkgutil.resolve_name(format.runtime)
+    runtime: type[Runtime] = pkgutil.resolve_name(format.runtime)
     return runtime

@@ -1,46 +1,90 @@
 """How a model reaches the server that runs it: from any thread, and from its own process."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
-from typing import Any, Literal, TypeAlias
+from typing import Any, Concatenate, ParamSpec, Protocol, TypeAlias, TypeVar
 
+from tensorgate.contract import Address, Description, Outcome, Request, Tensors
 from tensorgate.errors import ModelFailure
+from tensorgate.telemetry import metrics
 
-Method: TypeAlias = Literal[
-    "infer",
-    "describe",
-    "open_stream",
-    "next_response",
-    "close_stream",
-    "respond",
-    "is_cancelled",
-    "is_ready",
-    "load_model",
-    "unload_model",
-    "measure",
-]
-"""Each is a method of the server's `ModelServices`, which says what it takes and gives."""
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class Services(Protocol):
+    """What a model may ask of the server.
+
+    Arguments go by position, and may be pickled. So they must hold nothing of the model's own
+    classes; see `plain_text`.
+    """
+
+    async def infer(self, address: Address, request: Request, /) -> Tensors: ...
+
+    async def describe(self, address: Address, /) -> Description:
+        """Waits for a model that is loading."""
+
+    async def open_stream(self, address: Address, request: Request, is_bounded: bool, /) -> int:
+        """Return a handle. A bounded stream makes its model wait for the reader."""
+
+    async def next_response(self, handle: int, /) -> Outcome | None:
+        """None after the last."""
+
+    async def close_stream(self, handle: int, /) -> None: ...
+
+    async def respond(self, call_id: int, outcomes: list[Outcome], is_last: bool, /) -> bool:
+        """False once the caller has left. A warm-up has no caller, and never leaves."""
+
+    async def is_cancelled(self, call_id: int, /) -> bool: ...
+
+    async def is_ready(self, address: Address, /) -> bool: ...
+
+    async def load_model(self, name: str, /) -> None: ...
+
+    async def unload_model(self, name: str, with_steps: bool, /) -> None: ...
+
+    async def measure(
+        self,
+        series: metrics.Series,
+        labels: tuple[str, ...],
+        change: metrics.Change,
+        value: float,
+        /,
+    ) -> None: ...
+
+
+Method: TypeAlias = Callable[Concatenate[Services, P], Awaitable[T]]
 
 
 class ServerClient:
+    """Calls the server's `Services`, as in `client.ask(Services.infer, address, request)`."""
+
     def __init__(
-        self, submit: Callable[[Method, tuple[object, ...]], Future[Any]], may_block: bool
+        self, submit: Callable[[str, tuple[object, ...]], Future[Any]], may_block: bool
     ) -> None:
         self._submit = submit
         self.may_block = may_block
 
-    def ask(self, method: Method, *arguments: object) -> Any:
+    def ask(self, method: Method[P, T], *arguments: P.args, **named: P.kwargs) -> T:
         """Wait for the answer, or raise its fault."""
         if not self.may_block:
             raise ModelFailure(
                 "an inline model would block the server here; make predict async, or use "
                 'execution = "thread"'
             )
-        return self._submit(method, arguments).result()
+        return self.tell(method, *arguments, **named).result()
 
-    async def ask_async(self, method: Method, *arguments: object) -> Any:
-        return await asyncio.wrap_future(self._submit(method, arguments))
+    async def ask_async(self, method: Method[P, T], *arguments: P.args, **named: P.kwargs) -> T:
+        return await asyncio.wrap_future(self.tell(method, *arguments, **named))
 
-    def tell(self, method: Method, *arguments: object) -> None:
-        self._submit(method, arguments)
+    def tell(self, method: Method[P, T], *arguments: P.args, **named: P.kwargs) -> Future[T]:
+        """Send the call, and do not wait."""
+        return self._submit(method.__name__, arguments)
+
+
+def plain_text(value: object, what: str) -> str:
+    """An exact `str`. A subclass of the model's, such as an enum, does not exist in the server."""
+    if not isinstance(value, str):
+        raise TypeError(f"{what} must be a str, got {type(value).__name__}")
+    return str.__str__(value)

@@ -4,7 +4,6 @@ This is the interface behind `execution = "thread" | "inline" | "process"`.
 """
 
 import asyncio
-import gc
 import logging
 import socket
 from abc import ABC, abstractmethod
@@ -18,6 +17,7 @@ from tensorgate.engine.queue import Job, JobQueue
 from tensorgate.errors import Fault, LoadFailure, Reason
 from tensorgate.repository.wanted import VersionSpec
 from tensorgate.telemetry.logs import fields
+from tensorgate.util.host import release_memory
 
 log = logging.getLogger("tensorgate")
 
@@ -47,6 +47,8 @@ class Owner(Protocol):
 
 
 class Instance(ABC):
+    """One copy of a model, with the thread, task or process that runs it."""
+
     def __init__(self, owner: Owner, index: int) -> None:
         self.services = owner.open_services()
         self._owner = owner
@@ -71,8 +73,33 @@ class Instance(ABC):
 
     async def start(self) -> Description:
         """Load and warm up, or raise LoadFailure. Then serve until the queue closes."""
-        self._launch()
-        return await asyncio.wrap_future(self._started)
+        owner, turn = self._owner, self.services.load_turn
+        try:
+            await turn.take()
+            if owner.queue.closed:  # The version is being unloaded.
+                raise LoadFailure(f"{owner.spec.location}: it was unloaded before it had loaded")
+            self._launch()
+        except BaseException:
+            turn.end()
+            self._stopped.set_result(None)
+            raise
+        # Not in a `finally`: a load whose waiter has left still runs, and so keeps its turn.
+        self._started.add_done_callback(lambda _: turn.end())
+        started = asyncio.wrap_future(self._started)
+        try:
+            while not started.done():
+                if (left_s := self.services.load_turn.left_s) <= 0:
+                    owner.queue.close()  # The instances that wait behind this one need not load.
+                    turn.end()
+                    raise self._load_timed_out()
+                await asyncio.wait([started], timeout=left_s)
+            return started.result()
+        finally:
+            started.cancel()
+
+    def _load_timed_out(self) -> LoadFailure:
+        location, limit_s = self._owner.spec.location, self._owner.load_timeout_s
+        return LoadFailure(f"{location}: still loading after {limit_s:g} s (load_timeout_s)")
 
     async def stopped(self) -> None:
         await asyncio.wrap_future(self._stopped)
@@ -89,7 +116,7 @@ class Instance(ABC):
     def _end(self, failure: LoadFailure | None) -> None:
         """The last step of an instance, outside any `except` block."""
         if failure and not self._started.done():
-            gc.collect()  # A model that failed half way is cycles, which may hold its weights.
+            release_memory()  # A model that failed half way is cycles, which may hold its weights.
             self._started.set_exception(failure)
         elif failure:
             self.problem = "its instance has failed"

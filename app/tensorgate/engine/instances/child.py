@@ -19,6 +19,8 @@ _TRUSTED_FOR_S = 0.005  # A child that answered this lately is taken to be alive
 
 
 class ModelChild:
+    """A child process that holds one model, as its parent sees it."""
+
     def __init__(
         self, setup: InstanceSetup, client: socket.socket, logging: tuple[str, str]
     ) -> None:
@@ -34,8 +36,8 @@ class ModelChild:
     def has_ended(self) -> bool:
         return monotonic() - self._heard_at > _TRUSTED_FOR_S and self.process.poll() is not None
 
-    def load(self, patience_s: float) -> Description | LoadFailure:
-        self._wait_at_most(patience_s)
+    def load(self, deadline: Deadline) -> Description | LoadFailure:
+        self._pipe.deadline = deadline
         self._pipe.send(self._config)
         answer: Description | LoadFailure = self._pipe.receive()
         return answer
@@ -50,13 +52,13 @@ class ModelChild:
         self._heard_at = monotonic()
         return list(map(unpack_outcome, packed)), goes_on
 
-    def end(self, patience_s: float) -> str:
+    def end(self, timeout_s: float) -> str:
         """Let the child unload and leave, kill it if it does not, and say how it ended."""
-        self._wait_at_most(patience_s)
+        self._wait_at_most(timeout_s)
         with contextlib.suppress(OSError):
             self._pipe.send(None)
         with contextlib.suppress(subprocess.TimeoutExpired):
-            self.process.wait(patience_s)
+            self.process.wait(timeout_s)
         kill(self.process)
         self._pipe.close()
         return how_it_ended(self.process.wait())

@@ -25,9 +25,11 @@ from tensorgate.contract import Outcome, Request, Tensors
 from tensorgate.engine.instances.base import has_lost_device
 from tensorgate.engine.instances.runner import Driver, InstanceSetup, ModelRunner
 from tensorgate.errors import Fault, LoadFailure
+from tensorgate.ipc.forks import isolate_forks
 from tensorgate.ipc.pipe import TensorPipe
 from tensorgate.ipc.rpc import BlockingRpcClient
 from tensorgate.ipc.spawn import adopt
+from tensorgate.runtimes.python.imports import use_sys_path
 from tensorgate.runtimes.server_client import ServerClient
 from tensorgate.telemetry import logs
 from tensorgate.tensors.datatypes import object_array
@@ -39,6 +41,8 @@ _LONGEST_LIST_S = 0.02
 
 @dataclass(frozen=True, slots=True)
 class ChildConfig:
+    """The parent's first message."""
+
     setup: InstanceSetup
     services_fd: int
     memory_fd: int
@@ -48,30 +52,39 @@ class ChildConfig:
 
 def main(connection: socket.socket) -> None:
     # A service manager signals every process; this one leaves when its parent has drained.
-    signal.signal(signal.SIGTERM, lambda *_: None)
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, lambda *_: None)
+    isolate_forks()
+    use_sys_path()
     faulthandler.enable()
     reuse_large_buffers()
     gc.freeze()
     pipe = TensorPipe(connection, is_parent=False)
     with contextlib.suppress(EOFError, ConnectionError):
-        orders: ChildConfig = pipe.receive()
-        pipe.share(orders.memory_fd)
-        os.close(orders.memory_fd)
-        logs.configure(orders.log_level, orders.log_format)
-        server = ServerClient(BlockingRpcClient(adopt(orders.services_fd)).submit, may_block=True)
+        config: ChildConfig = pipe.receive()
+        pipe.share(config.memory_fd)
+        os.close(config.memory_fd)
+        logs.configure(config.log_level, config.log_format)
+        server = ServerClient(BlockingRpcClient(adopt(config.services_fd)).submit, may_block=True)
         try:
-            _serve(pipe, ModelRunner(orders.setup, server))
+            _serve(connection, pipe, ModelRunner(config.setup, server))
         except LoadFailure as failure:
             pipe.send(failure)
-    sys.stdout.flush()
+    logs.flush()
+    with contextlib.suppress(OSError, ValueError, AttributeError):  # It is full, closed or None.
+        sys.stdout.flush()
     os._exit(0)  # Threads that the model left running must not hold the process.
 
 
-def _serve(pipe: TensorPipe, model: ModelRunner) -> None:
+def _serve(connection: socket.socket, pipe: TensorPipe, model: ModelRunner) -> None:
     driver = Driver(model)
     try:
         pipe.send(driver.run(model.start()))
-        while (calls := pipe.receive()) is not None:
+        while True:
+            driver.idle_until_readable(connection)
+            if (calls := pipe.receive()) is None:
+                break
             _answer(calls, pipe, model, driver)
             del calls  # Not to be held while the next one is awaited.
     finally:

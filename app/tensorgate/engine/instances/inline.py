@@ -6,8 +6,10 @@ makes in `load` then has to belong to the loop that runs `predict`.
 
 import asyncio
 import contextlib
+import contextvars
 import math
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
+from functools import partial
 from time import monotonic
 from typing import Any, TypeVar
 
@@ -23,6 +25,8 @@ _LONGEST_TURN_S = 0.002
 
 
 class InlineInstance(Instance):
+    """An instance whose calls run on the server's event loop."""
+
     _is_async = False
 
     def _launch(self) -> None:
@@ -31,15 +35,16 @@ class InlineInstance(Instance):
     async def _live(self) -> None:
         owner, failure = self._owner, None
         server = self.services.client(may_block=False)
+        self.services.load_turn.enter()
         try:
-            model = await in_background(lambda: ModelRunner(self._setup, server))
+            model = await _on_a_thread(lambda: ModelRunner(self._setup, server))
             try:
                 self._is_async = model.is_async
-                self._started.set_result(await _where_it_belongs(model, model.start()))
+                self._started.set_result(await _run_slow_step(model, model.start()))
                 async with asyncio.TaskGroup() as overlapping:
                     await self._serve(model, overlapping)
             finally:
-                await _where_it_belongs(model, model.close())
+                await _run_slow_step(model, model.close())
         except Exception as error:
             failure = as_load_failure(error, owner.spec.location)
             await asyncio.sleep(0)  # The task holds the error, and so the model, until it yields.
@@ -84,5 +89,9 @@ def _cancel_with(task: asyncio.Task[None], job: Job) -> None:
     job.future.add_done_callback(lambda future: future.cancelled() and task.cancel())
 
 
-async def _where_it_belongs(model: ModelRunner, work: Coroutine[Any, Any, T]) -> T:
-    return await (work if model.is_async else in_background(lambda: Driver(model).run(work)))
+async def _run_slow_step(model: ModelRunner, work: Coroutine[Any, Any, T]) -> T:
+    return await (work if model.is_async else _on_a_thread(lambda: Driver(model).run(work)))
+
+
+async def _on_a_thread(work: Callable[[], T]) -> T:
+    return await in_background(partial(contextvars.copy_context().run, work))

@@ -22,12 +22,14 @@ from tensorgate.util.text import quote
 
 log = logging.getLogger("tensorgate")
 
-_LOOK_EVERY_S = 0.25
+_CHECK_EVERY_S = 0.25
 # A quick model is sent this much waiting work at once, so that it does not idle between calls.
 _AHEAD_S, _AHEAD_CALLS, _AHEAD_BYTES = 0.004, 16, 1 << 20
 
 
 class ProcessInstance(ThreadInstance):
+    """An instance whose model runs in a child process."""
+
     def __init__(self, owner: Owner, index: int, log_level: str, log_format: str) -> None:
         super().__init__(owner, index)
         self._logging = log_level, log_format
@@ -61,7 +63,7 @@ class ProcessInstance(ThreadInstance):
             self._lose_child()
         if self._child is None:
             return self._restart()
-        jobs = self._next_jobs(_LOOK_EVERY_S)
+        jobs = self._next_jobs(_CHECK_EVERY_S)
         if jobs:
             self._call(self._child, self._with_those_waiting(jobs))
         return jobs is not None
@@ -75,11 +77,16 @@ class ProcessInstance(ThreadInstance):
                 self._child = ModelChild(self._setup, theirs, self._logging)
             if self._aborted:
                 self._child.process.kill()
-            answer = self._child.load(owner.load_timeout_s)
+            turn = self.services.load_turn
+            turn.start_clock()
+            try:
+                answer = self._child.load(lambda: monotonic() + turn.left_s)
+            finally:
+                turn.end()
         except (OSError, EOFError) as error:
             ending = self._end_child(1) or f"could not start ({error})"
             if isinstance(error, TimeoutError):
-                ending = f"did not answer within {owner.load_timeout_s:g} s"
+                raise self._load_timed_out() from None
             failure = LoadFailure(f"{owner.spec.location}: the model's process {ending}")
             failure.__cause__ = error  # It may be a lack of descriptors or memory.
             raise as_load_failure(failure, owner.spec.location) from None
@@ -90,8 +97,8 @@ class ProcessInstance(ThreadInstance):
             raise answer
         return answer
 
-    def _end_child(self, patience_s: float) -> str:
-        ending = self._child.end(patience_s) if self._child else ""
+    def _end_child(self, timeout_s: float) -> str:
+        ending = self._child.end(timeout_s) if self._child else ""
         self._child = None
         return ending
 
@@ -178,7 +185,7 @@ class ProcessInstance(ThreadInstance):
         owner = self._owner
         due = monotonic() + backoff_s(self._failures_in_a_row)
         while not owner.queue.closed and (left := due - monotonic()) > 0:
-            self._sleep(min(left, _LOOK_EVERY_S))
+            self._sleep(min(left, _CHECK_EVERY_S))
         if owner.queue.closed:
             return False
         if self.problem:  # Sequences that began here since must not wait on it for ever.
@@ -199,9 +206,9 @@ class ProcessInstance(ThreadInstance):
         return True
 
     def _await_reload(self, found: str) -> None:
-        """Other files must not answer under this load's name; they get a load of their own."""
+        """Other files must not answer as this version; they are loaded as a new one."""
         if found not in self._reloads:
             self._reloads = {found: self._owner.reload_changed_files()}
         elif self._reloads[found].done():
             self.problem = "its process ended, and the files that replaced its own do not load"
-        self._sleep(_LOOK_EVERY_S)
+        self._sleep(_CHECK_EVERY_S)

@@ -5,8 +5,11 @@ model they never suspend, and `Driver` runs them with no event loop, as such a m
 """
 
 import asyncio
-import gc
+import contextlib
+import contextvars
 import logging
+import math
+import socket
 from collections.abc import Coroutine, Iterator, Sequence
 from dataclasses import dataclass, replace
 from time import monotonic
@@ -14,11 +17,12 @@ from typing import Any, TypeVar
 
 from tensorgate.config.model_toml import ModelConfig, Warmup
 from tensorgate.contract import Batching, Description, Outcome, Request
-from tensorgate.engine.batching import alike, run_merged
+from tensorgate.engine.batching import Merger, alike
 from tensorgate.errors import Fault, InvalidInput, LoadFailure, ModelFailure
 from tensorgate.repository.layout import file_to_load, model_folder
 from tensorgate.repository.wanted import VersionSpec
 from tensorgate.runtimes.base import ModelSource
+from tensorgate.runtimes.event_loops import run_until_done
 from tensorgate.runtimes.faults import as_call_fault, as_load_failure, cause_of, trace_of
 from tensorgate.runtimes.registry import runtime_for
 from tensorgate.runtimes.server_client import ServerClient
@@ -28,6 +32,7 @@ from tensorgate.telemetry.logs import fields
 from tensorgate.tensors.datatypes import DATATYPES, blank
 from tensorgate.tensors.json.reader import read_tensor
 from tensorgate.tensors.limits import element_count
+from tensorgate.util.host import release_memory
 
 T = TypeVar("T")
 
@@ -36,6 +41,8 @@ log = logging.getLogger("tensorgate")
 
 @dataclass(frozen=True, slots=True)
 class InstanceSetup:
+    """What it takes to load one instance. It is sent to a child process as it is."""
+
     spec: VersionSpec
     instance: int
     threads: int
@@ -44,12 +51,14 @@ class InstanceSetup:
 
 
 class ModelRunner:
+    """Loads a runtime, and runs batches of requests through it and its transforms."""
+
     def __init__(self, setup: InstanceSetup, server: ServerClient) -> None:
         self._spec = spec = setup.spec
         self._file = spec.location
         self._images: ImageInputs | None = None
         self._classes: Classes | None = None
-        self._deadline = monotonic() + setup.load_timeout_s
+        self._load_timeout_s = setup.load_timeout_s
         try:
             self._file = file_to_load(spec)
             self._source = source = ModelSource(
@@ -76,6 +85,7 @@ class ModelRunner:
             await self._runtime.start()
             description, config = self._runtime.description, self._spec.config
             self._batching = _batching(description, config)
+            self._merger = Merger(description, self._runtime.checks_outputs)
             served = replace(description, batching=self._batching)
             if config.images:
                 self._images = ImageInputs(self._source, served)
@@ -100,7 +110,8 @@ class ModelRunner:
         try:
             request = warmup if isinstance(warmup, Request) else warmup_request(warmup, description)
             description.signature(request.signature).check(request)
-            outcome = await self._run_one(replace(request, deadline=self._deadline))
+            deadline = monotonic() + self._load_timeout_s
+            outcome = await self._run_one(replace(request, deadline=deadline))
         except InvalidInput as fault:
             outcome = fault
         if isinstance(outcome, Fault):
@@ -139,10 +150,10 @@ class ModelRunner:
             return as_call_fault(error, self._spec.name)
 
     async def _run_together(self, requests: Sequence[Request]) -> list[Outcome]:
+        if self._batching.mode == "merged":
+            return await self._merger.run(requests, self._run_one)
         if len(requests) == 1:
             return [await self._run_one(requests[0])]
-        if self._batching.mode == "merged":
-            return await run_merged(requests, self._run_one)
         name = self._spec.name
         try:
             outcomes = self._runtime.run_listed(requests)
@@ -164,7 +175,7 @@ class ModelRunner:
             extra = fields(trace=trace_of(error))
             log.error("unloading %r raised %s", self._spec.name, cause_of(error), extra=extra)
         del self._runtime
-        gc.collect()  # Modules and classes are cycles, which may hold the weights.
+        release_memory()  # Modules and classes are cycles, which may hold the weights.
 
 
 class Driver:
@@ -172,10 +183,35 @@ class Driver:
 
     def __init__(self, model: ModelRunner) -> None:
         self._runner = asyncio.Runner() if model.is_async else None
+        self._loop = self._runner.get_loop() if self._runner else None
+        self._context = contextvars.copy_context()
+        self._woken = asyncio.Event()
+
+    def idle(self, seconds: float) -> None:
+        """Run an async model's background tasks for so long, or until `wake`."""
+        assert self._loop
+        timer = None if seconds == math.inf else self._loop.call_later(seconds, self._woken.set)
+        with contextlib.suppress(asyncio.CancelledError):  # A model may cancel all of its tasks.
+            self.run(self._woken.wait())
+        self._woken.clear()
+        if timer:
+            timer.cancel()
+
+    def wake(self) -> None:
+        """May be called from any thread."""
+        assert self._loop
+        with contextlib.suppress(RuntimeError):  # The loop has closed.
+            self._loop.call_soon_threadsafe(self._woken.set)
+
+    def idle_until_readable(self, connection: socket.socket) -> None:
+        if self._loop:
+            self._loop.add_reader(connection.fileno(), self._woken.set)
+            self.idle(math.inf)
+            self._loop.remove_reader(connection.fileno())
 
     def run(self, work: Coroutine[Any, Any, T]) -> T:
-        if self._runner:
-            return self._runner.run(work)
+        if self._loop:
+            return run_until_done(self._loop.create_task(work, context=self._context))
         try:
             work.send(None)
         except StopIteration as end:

@@ -13,9 +13,12 @@ from tensorgate.runtimes.faults import as_call_fault, as_load_failure
 
 
 class ThreadInstance(Instance):
+    """An instance that runs on a thread of its own."""
+
     def __init__(self, owner: Owner, index: int) -> None:
         super().__init__(owner, index)
         self._wake_ups: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._async_driver: Driver | None = None
 
     def _launch(self) -> None:
         # A daemon, because a stuck call must not keep the process from ending.
@@ -32,8 +35,10 @@ class ThreadInstance(Instance):
         self._end(failure)
 
     def _serve(self) -> None:
+        self.services.load_turn.enter()
         model = ModelRunner(self._setup, self.services.client())
         driver = Driver(model)
+        self._async_driver = driver if model.is_async else None
         try:
             self._started.set_result(driver.run(model.start()))
             while self._run(model, driver, self._next_jobs(math.inf)):
@@ -49,25 +54,30 @@ class ThreadInstance(Instance):
             self.services.begin(jobs)
             try:
                 outcomes = driver.run(model.run([job.request for job in jobs]))
-            except BaseException as error:  # An async model can stop its own event loop.
+            except BaseException as error:  # Such as a KeyboardInterrupt in a model's task.
                 outcomes = [as_call_fault(error, self._owner.spec.name) for _ in jobs]
             self.busy_since, self.services.running = None, []
             self._finish(jobs, outcomes, started_at)
         return jobs is not None
 
-    def _next_jobs(self, patience_s: float) -> list[Job] | None:
+    def _next_jobs(self, timeout_s: float) -> list[Job] | None:
         """Jobs; or none, after a wait; or None, once the queue is closed and empty."""
         taken = self._owner.queue.take(self._wake, self._index)
         if not isinstance(taken, float):
             return taken
-        self._sleep(min(taken, patience_s))
+        self._sleep(min(taken, timeout_s))
         return []
 
     def _wake(self) -> None:
-        self._wake_ups.put(None)
+        if driver := self._async_driver:
+            driver.wake()
+        else:
+            self._wake_ups.put(None)
 
     def _sleep(self, seconds: float) -> None:
-        if seconds == math.inf:
+        if driver := self._async_driver:
+            driver.idle(seconds)
+        elif seconds == math.inf:
             self._wake_ups.get()
         else:
             with contextlib.suppress(queue.Empty):

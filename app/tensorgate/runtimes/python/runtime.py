@@ -14,6 +14,7 @@ from tensorgate.model import Context, Model
 from tensorgate.runtimes.base import ModelSource, Runtime
 from tensorgate.runtimes.faults import broken_contract, cause_of, trace_of
 from tensorgate.runtimes.python.imports import ModelPackage
+from tensorgate.runtimes.server_client import Services, plain_text
 from tensorgate.tensors.conform import conform, to_tensor
 from tensorgate.tensors.datatypes import DATATYPES
 from tensorgate.tensors.spec import TensorSpec, fits
@@ -21,6 +22,10 @@ from tensorgate.util.text import listing, quote, unknown
 
 
 class PythonRuntime(Runtime):
+    """A `tensorgate.Model` from a `model.py`."""
+
+    checks_outputs = True
+
     def __init__(self, source: ModelSource) -> None:
         self._file = source.file
         self._package = ModelPackage(source.file.parent)
@@ -30,7 +35,7 @@ class PythonRuntime(Runtime):
             model_class = self._find_class()
             # Set before __init__, which may want them too.
             self._model = model = model_class.__new__(model_class)
-            self._furnish(model, source)
+            self._set_attributes(model, source)
             model_class.__init__(model)
             self._takes_context = self._count_arguments(model_class) > 1
         except BaseException:
@@ -43,7 +48,7 @@ class PythonRuntime(Runtime):
             map(inspect.iscoroutinefunction, (model.load, model.unload))
         )
 
-    def _furnish(self, model: Model, source: ModelSource) -> None:
+    def _set_attributes(self, model: Model, source: ModelSource) -> None:
         model.path = source.file.parent
         model.parameters = copy.deepcopy(source.config.parameters)
 
@@ -121,16 +126,19 @@ class PythonRuntime(Runtime):
 
     def _context(self, request: Request) -> Context:
         def call(model: str, inputs: Mapping[str, Any]) -> tuple[Address, Request]:
-            tensors = {name: to_tensor(value) for name, value in inputs.items()}
-            return Address(model), Request(tensors, (), id=request.id, deadline=request.deadline)
+            tensors = {
+                plain_text(x, "an input's name"): to_tensor(value) for x, value in inputs.items()
+            }
+            address = Address(plain_text(model, "the model's name"))
+            return address, Request(tensors, (), id=request.id, deadline=request.deadline)
 
         def infer(model: str, inputs: Mapping[str, Any]) -> Any:
-            with _as_own_mistake():
-                return self._server.ask("infer", *call(model, inputs))
+            with _as_own_mistake(model, request):
+                return self._server.ask(Services.infer, *call(model, inputs))
 
         async def infer_later(model: str, inputs: Mapping[str, Any]) -> Any:
-            with _as_own_mistake():
-                return await self._server.ask_async("infer", *call(model, inputs))
+            with _as_own_mistake(model, request):
+                return await self._server.ask_async(Services.infer, *call(model, inputs))
 
         # A copy, because the steps of an ensemble and the reruns of a batch share the original.
         parameters = {
@@ -145,18 +153,20 @@ class PythonRuntime(Runtime):
         with contextlib.closing(results):
             for result in results:
                 outputs = self._check(result, request)
-                if not self._server.ask("respond", request.call_id, [outputs], False):
+                if not self._server.ask(Services.respond, request.call_id, [outputs], False):
                     break
-        self._server.tell("respond", request.call_id, [], True)
+        self._server.tell(Services.respond, request.call_id, [], True)
         return {}
 
     async def _send_later(self, results: AsyncGenerator[object], request: Request) -> Tensors:
         async with contextlib.aclosing(results):
             async for result in results:
                 outputs = self._check(result, request)
-                if not await self._server.ask_async("respond", request.call_id, [outputs], False):
+                if not await self._server.ask_async(
+                    Services.respond, request.call_id, [outputs], False
+                ):
                     break
-        self._server.tell("respond", request.call_id, [], True)
+        self._server.tell(Services.respond, request.call_id, [], True)
         return {}
 
     async def _check_later(self, result: Awaitable[object], request: Request) -> Tensors:
@@ -208,8 +218,8 @@ class PlugInRuntime(PythonRuntime):
         self._class_name = class_name
         super().__init__(source)
 
-    def _furnish(self, model: Model, source: ModelSource) -> None:
-        super()._furnish(model, source)
+    def _set_attributes(self, model: Model, source: ModelSource) -> None:
+        super()._set_attributes(model, source)
         model.file = source.file
 
     def _find_class(self) -> type[Model]:
@@ -225,9 +235,12 @@ class PlugInRuntime(PythonRuntime):
 
 
 @contextlib.contextmanager
-def _as_own_mistake() -> Iterator[None]:
+def _as_own_mistake(model: str, request: Request) -> Iterator[None]:
     """A wrong call to another model is this model's failure, and no fault of its caller's."""
     try:
         yield
     except (BadCall, NotFound) as fault:
+        texts = (array for array in request.inputs.values() if array.dtype == object)
+        if isinstance(fault, NotFound) and any(model.encode() in array.flat for array in texts):
+            raise ModelFailure(str(fault)) from None  # The caller chose the name.
         raise ModelFailure(str(fault), reason=Reason.BAD_CALL) from None

@@ -6,6 +6,7 @@ import joblib
 
 from tensorgate.errors import ConfigError, LoadFailure
 from tensorgate.runtimes.base import ModelSource
+from tensorgate.runtimes.python.imports import running_package
 
 # Parts of ordinary estimators that skops leaves to its user. None runs code from the file, though
 # a forged tree can crash the process, as a forged file of any native format can.
@@ -69,5 +70,11 @@ def read_skops(source: ModelSource) -> Any:
         raise LoadFailure(
             f"{source.file} holds types that skops does not trust. If you do, write in model.toml, "
             f"under [parameters]: trusted_types = {beyond}"
+        )
+    package = running_package()
+    if hidden := [name for name in beyond if package and package.hides(name)]:
+        raise LoadFailure(
+            f"{source.file} holds {hidden[0]}, whose module is both beside it and installed, and "
+            'skops would take the installed one; set execution = "process", or rename the module'
         )
     return skops.io.load(source.file, trusted=needed)

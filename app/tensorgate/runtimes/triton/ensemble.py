@@ -8,6 +8,7 @@ from tensorgate.contract import Address, Description, Request, Tensors
 from tensorgate.errors import Fault, LoadFailure, Unavailable
 from tensorgate.runtimes.base import ModelSource, Runtime
 from tensorgate.runtimes.faults import broken_contract
+from tensorgate.runtimes.server_client import Services
 from tensorgate.runtimes.triton.config import Config
 from tensorgate.runtimes.triton.interface import Interface
 from tensorgate.tensors.spec import TensorSpec, fits
@@ -25,6 +26,8 @@ class _Step:
 
 
 class EnsembleRuntime(Runtime):
+    """A Triton ensemble, which calls its steps through the server."""
+
     is_async = overlaps = True
 
     def __init__(self, source: ModelSource) -> None:
@@ -55,7 +58,7 @@ class EnsembleRuntime(Runtime):
         name, version = entry["model_name"], entry["model_version"]
         address = Address(name, version if version > 0 else None)
         try:
-            description: Description = await self._server.ask_async("describe", address)
+            description = await self._server.ask_async(Services.describe, address)
             signature = description.signature()
             signature.check_complete([signature.input(key).name for key in entry["input_map"]])
             for key in entry["output_map"]:
@@ -100,7 +103,7 @@ class EnsembleRuntime(Runtime):
         steps = self._steps_for(request.outputs)
         outputs = await self._flow(request, dict(self._interface.model_inputs(request)), steps)
         if self.description.streams:
-            self._server.tell("respond", request.call_id, [], True)
+            self._server.tell(Services.respond, request.call_id, [], True)
         return outputs
 
     def _steps_for(self, outputs: tuple[str, ...]) -> list[_Step]:
@@ -140,7 +143,7 @@ class EnsembleRuntime(Runtime):
         if not self.description.streams:
             return outputs
         if outputs and not await self._server.ask_async(
-            "respond", request.call_id, [outputs], False
+            Services.respond, request.call_id, [outputs], False
         ):
             raise Unavailable("the caller left")
         return {}
@@ -164,28 +167,28 @@ class EnsembleRuntime(Runtime):
 
     async def _call(self, step: _Step, request: Request, tensors: Tensors) -> Tensors:
         outgoing = self._request(step, request, tensors)
-        return _renamed(step, await self._server.ask_async("infer", step.address, outgoing))
+        return _renamed(step, await self._server.ask_async(Services.infer, step.address, outgoing))
 
     async def _follow_stream(
         self, step: _Step, request: Request, tensors: Tensors, rest: list[_Step]
     ) -> Tensors:
         ask = self._server.ask_async
         outgoing = self._request(step, request, tensors)
-        opening = asyncio.create_task(ask("open_stream", step.address, outgoing, True))
+        opening = asyncio.create_task(ask(Services.open_stream, step.address, outgoing, True))
         try:
             # A stream that opened just as the caller left would hold its model back for ever.
             stream = await asyncio.shield(opening)
-            while outcomes := await ask("next_response", stream):
-                if isinstance(outcomes[0], Fault):
-                    raise outcomes[0]
-                await self._flow(request, tensors | _renamed(step, outcomes[0]), rest)
+            while (outcome := await ask(Services.next_response, stream)) is not None:
+                if isinstance(outcome, Fault):
+                    raise outcome
+                await self._flow(request, tensors | _renamed(step, outcome), rest)
         finally:
             opening.add_done_callback(self._close_stream)
         return {}
 
     def _close_stream(self, opening: asyncio.Task[int]) -> None:
         if not opening.cancelled() and not opening.exception():
-            self._server.tell("close_stream", opening.result())
+            self._server.tell(Services.close_stream, opening.result())
 
 
 def _renamed(step: _Step, outputs: Tensors) -> Tensors:

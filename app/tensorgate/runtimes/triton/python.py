@@ -14,9 +14,10 @@ from typing import Any
 from tensorgate.contract import Outcome, Request, Tensors
 from tensorgate.errors import DeadlineExceeded, Fault, LoadFailure
 from tensorgate.runtimes.base import ModelSource, Runtime
+from tensorgate.runtimes.event_loops import run_until_done
 from tensorgate.runtimes.faults import as_call_fault, broken_contract
 from tensorgate.runtimes.python.imports import ModelPackage
-from tensorgate.runtimes.server_client import ServerClient
+from tensorgate.runtimes.server_client import ServerClient, Services
 from tensorgate.runtimes.triton.interface import Interface
 from tensorgate.runtimes.triton.pb_utils import host
 from tensorgate.runtimes.triton.pb_utils.config import ModelConfig
@@ -57,12 +58,12 @@ class _Sender(ResponseSender):
     def _deliver(self, response: InferenceResponse | None, is_last: bool) -> None:
         if self._forwards:
             outcomes = [] if response is None else [self._outcome(response)]
-            self._server.ask("respond", self._call_id, outcomes, is_last)
+            self._server.ask(Services.respond, self._call_id, outcomes, is_last)
         elif response is not None:
             self.outcomes.append(self._outcome(response))
 
     def is_cancelled(self) -> bool:
-        return bool(self._call_id and self._server.ask("is_cancelled", self._call_id))
+        return bool(self._call_id) and self._server.ask(Services.is_cancelled, self._call_id)
 
     def _closes_by(self, deadline: float) -> bool:
         left_s = max(0, min(deadline - monotonic(), threading.TIMEOUT_MAX))
@@ -81,6 +82,8 @@ class _Sender(ResponseSender):
 
 
 class TritonPythonRuntime(Runtime):
+    """A model that was written for Triton's Python backend."""
+
     def __init__(self, source: ModelSource) -> None:
         self._source = source
         folder = source.file.parent
@@ -198,7 +201,8 @@ class TritonPythonRuntime(Runtime):
         """The loop keeps running between calls, for the tasks that the model leaves on it."""
         if self._loop is None:
             self._loop = asyncio.new_event_loop()
-            self._thread = threading.Thread(target=_run_and_close, args=[self._loop], daemon=True)
+            self._closed: asyncio.Future[None] = self._loop.create_future()
+            self._thread = threading.Thread(target=_run_and_close, args=[self._closed], daemon=True)
             self._thread.start()
         return asyncio.run_coroutine_threadsafe(work, self._loop)
 
@@ -206,7 +210,7 @@ class TritonPythonRuntime(Runtime):
         if not done.cancelled() and (error := done.exception()):
             for call_id in call_ids:
                 fault = as_call_fault(error, self._source.name)
-                self._source.server.tell("respond", call_id, [fault], True)
+                self._source.server.tell(Services.respond, call_id, [fault], True)
 
     async def close(self) -> None:
         try:
@@ -215,17 +219,17 @@ class TritonPythonRuntime(Runtime):
                 self._model.finalize()
         finally:
             if self._loop:
-                self._loop.call_soon_threadsafe(self._loop.stop)
+                self._loop.call_soon_threadsafe(self._closed.set_result, None)
                 self._thread.join(_LOOP_STOP_WAIT_S)  # Its tasks end while their module exists.
             self._package.close()
 
 
-def _run_and_close(loop: asyncio.AbstractEventLoop) -> None:
-    with asyncio.Runner(loop_factory=lambda: loop):  # It cancels the tasks that are left.
-        loop.run_forever()
+def _run_and_close(closed: asyncio.Future[None]) -> None:
+    with asyncio.Runner(loop_factory=closed.get_loop):  # It cancels the tasks that are left.
+        run_until_done(closed)
 
 
 def _placeholder(request: Request) -> Request:
-    """Stands in an idle slot, so that a sequence keeps its place in the list that execute gets."""
+    """Stands in an idle slot, so that a sequence keeps its position in the list that execute gets."""
     inputs = {name: blank(array.shape, array.dtype) for name, array in request.inputs.items()}
     return replace(request, inputs=inputs, id="", sequence=None, call_id=0)

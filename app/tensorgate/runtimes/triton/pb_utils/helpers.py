@@ -9,7 +9,7 @@ import numpy as np
 
 from tensorgate.contract import Address
 from tensorgate.errors import Fault
-from tensorgate.runtimes.server_client import Method
+from tensorgate.runtimes.server_client import Method, P, Services, T, plain_text
 from tensorgate.runtimes.triton.config import Config
 from tensorgate.runtimes.triton.interface import datatype_of
 from tensorgate.runtimes.triton.pb_utils.host import find_host, require_host
@@ -80,17 +80,16 @@ def get_model_dir() -> str:
     return str(require_host("get_model_dir").version_folder)
 
 
-def _ask(method: Method, *arguments: object) -> Any:
+def _ask(method: Method[P, T], *arguments: P.args, **named: P.kwargs) -> T:
     try:
-        return require_host(method).server.ask(method, *arguments)
+        return require_host(method.__name__).server.ask(method, *arguments, **named)
     except Fault as fault:
         raise TritonModelException(str(fault)) from None
 
 
 def is_model_ready(model_name: str, model_version: str = "") -> bool:
-    return bool(
-        _ask("is_ready", Address(model_name, int(model_version) if model_version else None))
-    )
+    version = int(model_version) if model_version else None
+    return _ask(Services.is_ready, Address(plain_text(model_name, "model_name"), version))
 
 
 def load_model(model_name: str, config: str = "", files: object = None) -> None:
@@ -98,11 +97,11 @@ def load_model(model_name: str, config: str = "", files: object = None) -> None:
         raise TritonModelException(
             "load_model takes no config or files; put them in the repository"
         )
-    _ask("load_model", model_name)
+    _ask(Services.load_model, plain_text(model_name, "model_name"))
 
 
 def unload_model(model_name: str, unload_dependents: bool = False) -> None:
-    _ask("unload_model", model_name, unload_dependents)
+    _ask(Services.unload_model, plain_text(model_name, "model_name"), bool(unload_dependents))
 
 
 class Logger:

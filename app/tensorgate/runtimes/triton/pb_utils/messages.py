@@ -9,6 +9,7 @@ from tensorgate import errors
 from tensorgate.contract import Outcome, Tensors
 from tensorgate.errors import Code, Fault
 from tensorgate.runtimes.faults import broken_contract
+from tensorgate.runtimes.server_client import plain_text
 from tensorgate.runtimes.triton.schema import DATA_TYPES
 from tensorgate.tensors.datatypes import BY_DTYPE, Array, object_array
 
@@ -69,6 +70,8 @@ class Tensor:
             raise TritonModelException(
                 f"Tensor {name!r}: {numpy_array.dtype} is not supported{fix}"
             )
+        if type(name) is not str:
+            name = name.decode() if isinstance(name, bytes) else plain_text(name, "a Tensor's name")
         self._name, self._array = name, numpy_array
 
     @staticmethod

@@ -3,9 +3,12 @@
 import math
 import re
 from collections.abc import Mapping, Sequence
+from typing import cast
 
+from tensorgate.runtimes.server_client import Services, plain_text
 from tensorgate.runtimes.triton.pb_utils.host import Host, find_host
 from tensorgate.runtimes.triton.pb_utils.messages import TritonModelException
+from tensorgate.telemetry.metrics import Change, Kind, Series
 
 # One line that Prometheus cannot read would cost the whole scrape.
 _NAMES = {
@@ -41,7 +44,7 @@ def _bounds(buckets: Sequence[float]) -> tuple[float, ...]:
 def _checked(noun: str, name: str) -> str:
     if not _NAMES[noun].fullmatch(name):
         raise TritonModelException(f"{name!r} is not a valid name for a model's {noun}")
-    return name
+    return plain_text(name, "a name")
 
 
 class Metric:
@@ -53,7 +56,10 @@ class Metric:
         host: Host | None,
     ) -> None:
         self._kind, self._host = family.kind, host
-        self._series = (family.name, family.kind, family.description, labels, buckets)
+        kind = cast(Kind, plain_text(family.kind, "kind"))
+        description = plain_text(family.description, "description")
+        self._series = Series(family.name, kind, tuple(labels), description, buckets)
+        self._labels = tuple(labels.values())
         self._value = 0.0
         self._report("declare", 0)
 
@@ -82,6 +88,8 @@ class Metric:
         if self._kind not in kinds:
             raise TritonModelException(f"a {self._kind} has no {action}")
 
-    def _report(self, change: str, value: float) -> None:
+    def _report(self, change: Change, value: float) -> None:
         if self._host:
-            self._host.server.tell("measure", *self._series, change, float(value))
+            self._host.server.tell(
+                Services.measure, self._series, self._labels, change, float(value)
+            )

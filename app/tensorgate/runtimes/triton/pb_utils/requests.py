@@ -7,7 +7,7 @@ from typing import Any
 
 from tensorgate.contract import Address, Request, SequenceStep
 from tensorgate.errors import Fault
-from tensorgate.runtimes.server_client import ServerClient
+from tensorgate.runtimes.server_client import ServerClient, Services, plain_text
 from tensorgate.runtimes.triton.pb_utils.host import find_host, require_host
 from tensorgate.runtimes.triton.pb_utils.messages import (
     InferenceResponse,
@@ -81,7 +81,9 @@ class InferenceRequest:
         if not all(isinstance(tensor, Tensor) for tensor in self._inputs):
             raise TypeError("inputs must be a list of Tensor")
         self._output_names = list(map(_text, requested_output_names))
-        self._address = Address(_text(model_name), None if model_version < 0 else model_version)
+        self._address = Address(
+            _text(model_name), None if model_version < 0 else int(model_version)
+        )
         self._flags, self._timeout = flags, timeout
         self._parameters = dict(parameters or {})
         self._sender = sender or ResponseSender()
@@ -124,58 +126,59 @@ class InferenceRequest:
     def exec(self, decoupled: bool = False) -> Any:
         server, request = self._outgoing()
         try:
-            answer = server.ask("open_stream" if decoupled else "infer", self._address, request)
+            if decoupled:  # Unbounded, as a caller with two streams may read the second one first.
+                return _Responses(
+                    server, server.ask(Services.open_stream, self._address, request, False)
+                )
+            return to_response(server.ask(Services.infer, self._address, request))
         except Fault as fault:
-            answer = fault
-        return _responses(server, answer) if decoupled else to_response(answer)
+            return iter([to_response(fault)]) if decoupled else to_response(fault)
 
     async def async_exec(self, decoupled: bool = False) -> Any:
         server, request = self._outgoing()
         try:
-            asking = server.ask_async(
-                "open_stream" if decoupled else "infer", self._address, request
-            )
-            answer = await asking
+            if decoupled:
+                stream = await server.ask_async(Services.open_stream, self._address, request, False)
+                return _Responses(server, stream)
+            return to_response(await server.ask_async(Services.infer, self._address, request))
         except Fault as fault:
-            answer = fault
-        return _responses(server, answer) if decoupled else to_response(answer)
+            return iter([to_response(fault)]) if decoupled else to_response(fault)
 
     def _outgoing(self) -> tuple[ServerClient, Request]:
         host = self._host or require_host("calling another model")
-        request = Request(
+        request = Request(  # Of plain values only; see `Services`.
             to_arrays(self._inputs),
             tuple(self._output_names),
             id=self._id,
-            parameters=self._parameters,
-            timeout_s=self._timeout / 1e6 or None,
+            parameters=json.loads(self.parameters()) if self._parameters else {},
+            timeout_s=float(self._timeout) / 1e6 or None,
             deadline=host.deadline,
         )
         if self._correlation_id:
             starts = self._flags & TRITONSERVER_REQUEST_FLAG_SEQUENCE_START
             ends = self._flags & TRITONSERVER_REQUEST_FLAG_SEQUENCE_END
-            request.sequence = SequenceStep(self._correlation_id, bool(starts), bool(ends))
+            given = self._correlation_id
+            sequence_id = _text(given) if isinstance(given, str | bytes) else int(given)
+            request.sequence = SequenceStep(sequence_id, bool(starts), bool(ends))
         return host.server, request
 
 
 def _text(name: str | bytes) -> str:
     """Triton takes either, and models pass the elements of BYTES tensors as names."""
-    return name.decode() if isinstance(name, bytes) else name
-
-
-def _responses(server: ServerClient, stream: int | Fault) -> Iterator[InferenceResponse]:
-    return iter([to_response(stream)]) if isinstance(stream, Fault) else _Responses(server, stream)
+    return name.decode() if isinstance(name, bytes) else plain_text(name, "a name or an id")
 
 
 class _Responses(Iterator[InferenceResponse]):
     def __init__(self, server: ServerClient, stream: int) -> None:
         self._server, self._stream = server, stream
-        self._close = weakref.finalize(self, server.tell, "close_stream", stream)
+        self._close = weakref.finalize(self, server.tell, Services.close_stream, stream)
         self._close.atexit = False
 
     def __next__(self) -> InferenceResponse:
-        for outcome in self._server.ask("next_response", self._stream):
-            return to_response(outcome)
-        raise StopIteration
+        outcome = self._server.ask(Services.next_response, self._stream)
+        if outcome is None:
+            raise StopIteration
+        return to_response(outcome)
 
     def cancel(self) -> None:
         self._close()
