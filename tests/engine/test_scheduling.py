@@ -68,6 +68,9 @@ def afresh(gate):
 
 def gathered(server, gate, *senders):
     """Queue the requests in this order; return their replies and the model's calls."""
+    for send, *arguments in senders:  # The gate declares no shapes, so each kind runs alone first.
+        send(server, gate.name, *arguments).reply()
+    gate.forget()
     with gate.held(server) as (held,):
         pending = []
         for send, *arguments in senders:
@@ -165,6 +168,10 @@ def test_what_cannot_be_merged_runs_alone(server, gate):
 
 
 def test_a_delay_gathers_requests_until_the_batch_is_full(server, site):
+    for x in ([[1], [1], [1]], [[2, 3], [1]]):  # So that the server knows these layouts.
+        for pending in [infer_later(server, "inline", rows) for rows in x]:
+            pending.reply()
+    site[1]["inline"].forget()
     first = predict_later(server, "inline", [1])
     wait_for_queue(server, "inline", 1)
     assert outputs(infer_later(server, "inline", [7], []).reply())["y"] == [14]

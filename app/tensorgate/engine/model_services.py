@@ -180,7 +180,7 @@ class ModelServices(Services):
         self._reading[handle := next(self._handles)] = stream, address, request.deadline
         return handle
 
-    async def next_response(self, handle: int) -> Outcome | None:
+    async def next_response(self, handle: int) -> Tensors | None:
         if handle not in self._reading:
             return None
         stream, address, deadline = self._reading[handle]
@@ -190,9 +190,11 @@ class ModelServices(Services):
             with self._pause_watchdog(deadline):
                 async with self.load_turn.paused(), waiting:
                     outcome = await stream.get()
-        except Fault as fault:
+        except Fault:
             self._close_stream(handle)
-            return fault
+            raise
+        if isinstance(outcome, Fault):
+            raise outcome.reworded(str(outcome))  # A copy, as its job holds the original.
         if outcome is None:
             self._close_stream(handle)
         return outcome

@@ -28,8 +28,8 @@ class Services(Protocol):
     async def open_stream(self, address: Address, request: Request, is_bounded: bool, /) -> int:
         """Return a handle. A bounded stream makes its model wait for the reader."""
 
-    async def next_response(self, handle: int, /) -> Outcome | None:
-        """None after the last."""
+    async def next_response(self, handle: int, /) -> Tensors | None:
+        """None after the last. A response that is a fault is raised."""
 
     async def close_stream(self, handle: int, /) -> None: ...
 

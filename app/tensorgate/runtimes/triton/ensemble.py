@@ -179,8 +179,6 @@ class EnsembleRuntime(Runtime):
             # A stream that opened just as the caller left would hold its model back for ever.
             stream = await asyncio.shield(opening)
             while (outcome := await ask(Services.next_response, stream)) is not None:
-                if isinstance(outcome, Fault):
-                    raise outcome
                 await self._flow(request, tensors | _renamed(step, outcome), rest)
         finally:
             opening.add_done_callback(self._close_stream)

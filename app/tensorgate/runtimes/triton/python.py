@@ -230,6 +230,6 @@ def _run_and_close(closed: asyncio.Future[None]) -> None:
 
 
 def _placeholder(request: Request) -> Request:
-    """Stands in an idle slot, so that a sequence keeps its position in the list that execute gets."""
+    """Fills an idle slot, so that a sequence keeps its position in the list that execute gets."""
     inputs = {name: blank(array.shape, array.dtype) for name, array in request.inputs.items()}
     return replace(request, inputs=inputs, id="", sequence=None, call_id=0)

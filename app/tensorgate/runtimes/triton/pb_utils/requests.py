@@ -175,7 +175,10 @@ class _Responses(Iterator[InferenceResponse]):
         self._close.atexit = False
 
     def __next__(self) -> InferenceResponse:
-        outcome = self._server.ask(Services.next_response, self._stream)
+        try:
+            outcome = self._server.ask(Services.next_response, self._stream)
+        except Fault as fault:
+            return to_response(fault)
         if outcome is None:
             raise StopIteration
         return to_response(outcome)
