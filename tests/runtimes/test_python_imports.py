@@ -10,7 +10,11 @@ from tests.support import write_model
 
 MODEL = """
 import importlib
+import importlib.metadata
+import importlib.resources
+import inspect
 import pickle
+import pkgutil
 from concurrent.futures import ThreadPoolExecutor
 
 import utils
@@ -46,6 +50,10 @@ FILES = {
     "parts/deep/__init__.py": "",
     "parts/deep/leaf.py": "from utils import OWNER\nclass Leaf:\n    owner = OWNER",
     "bare/loose.py": "OWNER = {0!r}",
+    "parts/data.txt": "{0}",
+    "parts-1.dist-info/METADATA": "Name: parts\nVersion: {0}\n",
+    "unused/__init__.py": "",
+    "unused/data.txt": "{0}",
     "numpy/notes.txt": "A folder of data does not hide an installed package.",
 }
 PICKLE = """
@@ -87,6 +95,16 @@ def client(tmp_path_factory):
         "type(self.pickled[0]) is utils.Thing and self.pickled[0].owner()",
         "self.pickled[1].owner",
         "pickle.loads(pickle.dumps(utils.Thing())).owner()",
+        "inspect.getmembers(importlib.import_module('utils'), inspect.isclass)[0][1]().owner()",
+        "vars(importlib.import_module('utils'))['OWNER']",
+        "[x.name for x in pkgutil.iter_modules(importlib.import_module('parts').__path__)]"
+        " == ['deep', 'relative'] and utils.OWNER",
+        "importlib.import_module('utils').__file__ == utils.__file__ and utils.OWNER",
+        "pkgutil.get_data('unused', 'data.txt')",
+        "(importlib.resources.files('parts') / 'data.txt').read_text()",
+        "importlib.metadata.version('parts')",
+        "on_a_thread(lambda: importlib.import_module('lazy').OWNER)",
+        "on_a_thread(lambda: pickle.loads(b'cutils\\nOWNER\\n.'))",
     ],
 )
 def test_each_model_gets_its_own(client, code):
@@ -104,12 +122,52 @@ def test_a_model_that_lacks_a_file_does_not_get_another_s(client, repository):
         pass
 
 
+def test_only_a_model_s_own_process_has_its_folder_on_the_path(client):
+    code = "str([str(self.path) in os.sys.path, utils.__name__ == 'utils'])"
+    assert predict(client, "fourth", code).json() == {"outputs": "[True, True]"}
+    assert predict(client, "first", code).json() == {"outputs": "[False, False]"}
+
+
+@pytest.mark.parametrize("execution", ["thread", "process"])
+def test_a_pickle_prefers_the_module_beside_it(repository, tmp_path, monkeypatch, execution):
+    (tmp_path / "site").mkdir()
+    (tmp_path / "site/utils.py").write_text("OWNER = 'installed'")
+    monkeypatch.syspath_prepend(tmp_path / "site")
+    write_with_siblings(repository, "m", execution)
+    monkeypatch.delitem(sys.modules, "utils", raising=False)  # Another test's stand-in.
+    name = "b'cutils\\nOWNER\\n.'"
+    with serving(repository) as client:
+        for code in (f"pickle.loads({name})", f"pickle._loads({name})"):  # joblib uses the second.
+            assert predict(client, "m", code).json() == {"outputs": "m"}
+    assert "utils" not in sys.modules
+
+
+def test_a_file_with_a_standard_module_s_name_wins_in_a_process_too(repository):
+    folder = write_model(
+        repository, "m", "import queue\nqueue.fail()", config="execution='process'"
+    )
+    (folder / "queue.py").write_text("def fail(): raise ValueError('my own queue')")
+    with pytest.raises(ValueError, match="my own queue"), serving(repository):
+        pass
+
+
+LEAVES_NOTHING = """
+import pickle, sys, tensorgate
+
+def state():
+    finders = [x for x in sys.meta_path if "tensorgate" in type(x).__module__]
+    names = [x for x in sys.modules if x.startswith(("_tensorgate", "utils", "parts"))]
+    return finders, names, list(sys.path), list(sys.argv), pickle._Unpickler.find_class
+
+before = state()
+with tensorgate.load(sys.argv[1]) as models:
+    models.infer("only", {"code": "importlib.import_module('parts.deep.leaf').OWNER"})
+    assert state() != before
+assert state() == before, state()
+"""
+
+
 def test_unloading_forgets_the_modules_and_leaves_no_trace(repository):
     write_with_siblings(repository, "only", "thread")
-    search_path = list(sys.path)
-    with serving(repository) as client:
-        package = predict(client, "only", "__package__").json()["outputs"]
-        assert f"{package}.parts.deep.leaf" in sys.modules
-    assert [name for name in sys.modules if name.partition(".")[0] == package] == []
-    assert sys.path == search_path
+    subprocess.run([sys.executable, "-c", LEAVES_NOTHING, repository], check=True)
     assert list(repository.rglob("__pycache__")) == []

@@ -1,7 +1,9 @@
 import os
+import threading
 
 import pytest
 
+from tensorgate.util import host
 from tensorgate.util.host import available_cpus, size_native_pools
 
 
@@ -23,6 +25,35 @@ def test_a_quota_caps_the_cpus(tmp_path, monkeypatch, files, cpus):
     for name, text in files.items():
         (tmp_path / name).write_text(text)
     assert available_cpus(tmp_path) == cpus
+
+
+@pytest.mark.parametrize(
+    ("own", "files"),
+    [
+        ("0::/a/b", {"a/b/cpu.max": "200000 100000", "a/cpu.max": "400000 100000"}),
+        ("0::/a/b", {"a/b/cpu.max": "max 100000", "a/cpu.max": "200000 100000"}),
+        (
+            "5:memory:/x\n4:cpu,cpuacct:/a",
+            {"cpu/a/cpu.cfs_quota_us": "200000", "cpu/a/cpu.cfs_period_us": "100000"},
+        ),
+    ],
+)
+def test_the_lowest_quota_of_nested_groups_holds(tmp_path, monkeypatch, own, files):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(16)), raising=False)
+    for name, text in {**files, "own": own}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert available_cpus(tmp_path, tmp_path / "own") == 2
+
+
+def test_many_unloads_share_one_collection(monkeypatch):
+    timers = []
+    monkeypatch.setattr(host, "_collecting", threading.Lock())
+    monkeypatch.setattr(host, "_next_collection_at", float("inf"))
+    monkeypatch.setattr(threading.Timer, "start", lambda timer: timers.append(timer))
+    for _ in range(100):
+        host.release_memory()
+    assert len(timers) == 1
 
 
 def test_pools_are_sized_unless_the_user_has_sized_one(monkeypatch):

@@ -191,7 +191,8 @@ class Driver:
         """Run an async model's background tasks for so long, or until `wake`."""
         assert self._loop
         timer = None if seconds == math.inf else self._loop.call_later(seconds, self._woken.set)
-        with contextlib.suppress(asyncio.CancelledError):  # A model may cancel all of its tasks.
+        # A model may cancel all of its loop's tasks, or stop the loop.
+        with contextlib.suppress(asyncio.CancelledError, RuntimeError):
             self.run(self._woken.wait())
         self._woken.clear()
         if timer:
@@ -211,7 +212,9 @@ class Driver:
 
     def run(self, work: Coroutine[Any, Any, T]) -> T:
         if self._loop:
-            return run_until_done(self._loop.create_task(work, context=self._context))
+            return run_until_done(
+                self._loop.create_task(work, context=self._context), obeys_stop=True
+            )
         try:
             work.send(None)
         except StopIteration as end:

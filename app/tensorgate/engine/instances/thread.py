@@ -54,7 +54,7 @@ class ThreadInstance(Instance):
             self.services.begin(jobs)
             try:
                 outcomes = driver.run(model.run([job.request for job in jobs]))
-            except BaseException as error:  # Such as a KeyboardInterrupt in a model's task.
+            except BaseException as error:  # An async model can stop its own event loop.
                 outcomes = [as_call_fault(error, self._owner.spec.name) for _ in jobs]
             self.busy_since, self.services.running = None, []
             self._finish(jobs, outcomes, started_at)
