@@ -156,7 +156,7 @@ def _has_fixed_rows(spec: TensorSpec) -> bool:
 def _kind_of(request: Request) -> Hashable:
     shapes = tuple((name, x.dtype, x.shape[1:]) for name, x in request.inputs.items())
     parameters = hash(repr(request.parameters)) if request.parameters else 0
-    return request.signature, request.outputs, shapes, parameters, row_count(request) == 1
+    return request.signature, request.outputs, shapes, parameters, min(row_count(request), 2)
 
 
 def _layout_of(outputs: Tensors, rows: int) -> Hashable:
