@@ -10,13 +10,13 @@ import math
 import socket
 from collections.abc import Coroutine, Iterator
 from concurrent.futures import Future
-from contextlib import AbstractAsyncContextManager
 from functools import partial
 from time import monotonic
 from typing import Any, Protocol, TypeVar
 
 from tensorgate.contract import Address, Description, Outcome, Request, Tensors
 from tensorgate.engine.instances.load_turn import LoadTurn, loads_are_under_way
+from tensorgate.engine.model_calls import ModelCalls
 from tensorgate.engine.queue import Job
 from tensorgate.engine.stream import Stream
 from tensorgate.errors import DeadlineExceeded, Fault, InternalError, ModelFailure, Reason
@@ -45,26 +45,12 @@ class _Version(Protocol):
     def on_the_loop(self, work: Coroutine[Any, Any, T]) -> Future[T]: ...
 
 
-class _NestedCalls(Protocol):
-    async def infer(self, caller: str, address: Address, request: Request, /) -> Tensors: ...
-
-    async def describe(self, caller: str, address: Address, deadline: float, /) -> Description: ...
-
-    async def open_stream(
-        self, caller: str, address: Address, request: Request, is_bounded: bool, /
-    ) -> Stream: ...
-
-    def waiting(
-        self, caller: str, address: Address, deadline: float, /
-    ) -> AbstractAsyncContextManager[None]: ...
-
-
 class _Engine(Protocol):
     control: Control
     custom_metrics: metrics.MetricValues
 
     @property
-    def nested_calls(self) -> _NestedCalls: ...
+    def nested_calls(self) -> ModelCalls: ...
 
     def is_model_ready(self, address: Address, /) -> bool: ...
 
@@ -159,7 +145,10 @@ class ModelServices(Services):
     async def _infer(self, address: Address, request: Request) -> Tensors:
         request.deadline = self._deadline(request.deadline)
         with self._pause_watchdog(request.deadline):
-            return await self._engine.nested_calls.infer(self._name, address, request)
+            try:
+                return await self._engine.nested_calls.infer(self._name, address, request)
+            except Fault as fault:
+                raise _for_the_caller(fault) from None
 
     async def describe(self, address: Address) -> Description:
         async with self.load_turn.paused():
@@ -194,7 +183,7 @@ class ModelServices(Services):
             self._close_stream(handle)
             raise
         if isinstance(outcome, Fault):
-            raise outcome.reworded(str(outcome))  # A copy, as its job holds the original.
+            raise _for_the_caller(outcome)
         if outcome is None:
             self._close_stream(handle)
         return outcome
@@ -243,3 +232,11 @@ class ModelServices(Services):
         self, series: metrics.Series, labels: tuple[str, ...], change: metrics.Change, value: float
     ) -> None:
         metrics.record(self._engine.custom_metrics, series, labels, change, value)
+
+
+def _for_the_caller(fault: Fault) -> Fault:
+    """A copy. If the callee lost its device, the model that called it need not be replaced."""
+    copy = fault.reworded(str(fault))
+    if copy.reason is Reason.DEVICE_LOST:
+        copy.reason = Reason.CRASHED
+    return copy

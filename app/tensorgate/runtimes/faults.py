@@ -7,6 +7,7 @@ from pathlib import Path
 from tensorgate import errors
 from tensorgate.contract import Tensors
 from tensorgate.errors import Fault, InvalidInput, LoadFailure, ModelFailure, Reason
+from tensorgate.runtimes.frameworks.gpus import is_fatal_cuda_error
 from tensorgate.util.text import quote, shorten
 
 _LONGEST_CAUSE = 1000
@@ -46,7 +47,7 @@ def as_call_fault(error: BaseException, model_name: str) -> Fault:
     if not isinstance(error, Fault):
         return ModelFailure(
             f"model {name} raised {cause_of(error)}",
-            reason=Reason.CODE_ERROR if _is_code_error(error) else Reason.OTHER,
+            reason=_reason_for(error),
             trace=trace_of(error),
         )
     if isinstance(error, ModelFailure):
@@ -65,10 +66,13 @@ def _plain_copy(fault: Fault, message: str) -> Fault:
     return plain
 
 
-def _is_code_error(error: BaseException) -> bool:
+def _reason_for(error: BaseException) -> Reason:
     if isinstance(error, AttributeError):  # None is what a lookup of an odd input gives.
-        return error.name is None or error.obj is not None
-    return isinstance(error, NameError | ImportError)
+        return Reason.OTHER if error.name and error.obj is None else Reason.CODE_ERROR
+    if isinstance(error, NameError | ImportError):
+        return Reason.CODE_ERROR
+    # The text is tried first, as a model's own exception may fail to give one.
+    return Reason.DEVICE_LOST if _text(error) and is_fatal_cuda_error(error) else Reason.OTHER
 
 
 def _is_out_of_resources(error: BaseException | None) -> bool:

@@ -1,6 +1,7 @@
 """Which runtime serves which file."""
 
 import functools
+import os
 import pkgutil
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -41,12 +42,12 @@ class Format:
     def has_head_of(self, file: Path) -> bool:
         if not self.head:
             return True
-        if not file.is_file():
+        if not os.path.isfile(file):  # noqa: PTH113 (Path.is_file raises for some broken links)
             return False
         try:
             with file.open("rb") as stream:
                 return bool(re.search(self.head, stream.read(HEAD_BYTES)))
-        except OSError:
+        except (PermissionError, FileNotFoundError):
             return False
 
 

@@ -190,10 +190,10 @@ class ProcessInstance(ThreadInstance):
             return False
         if self.problem:  # Sequences that began here since must not wait on it for ever.
             owner.forget_sequences(self._index)
-        if (found := fingerprint(owner.spec.location)) != owner.spec.fingerprint:
-            self._await_reload(found)
-            return True
         try:
+            if (found := fingerprint(owner.spec.location)) != owner.spec.fingerprint:
+                self._await_reload(found)
+                return True
             self._start_child()
         except LoadFailure as failure:
             self._failures_in_a_row += 1

@@ -24,6 +24,7 @@ from tensorgate.repository.wanted import VersionSpec
 from tensorgate.runtimes.base import ModelSource
 from tensorgate.runtimes.event_loops import run_until_done
 from tensorgate.runtimes.faults import as_call_fault, as_load_failure, cause_of, trace_of
+from tensorgate.runtimes.frameworks.devices import warn_if_gpu_is_asked_for
 from tensorgate.runtimes.registry import runtime_for
 from tensorgate.runtimes.server_client import ServerClient
 from tensorgate.runtimes.transforms.classes import Classes
@@ -84,6 +85,8 @@ class ModelRunner:
         try:
             await self._runtime.start()
             description, config = self._runtime.description, self._spec.config
+            if not description.device:
+                warn_if_gpu_is_asked_for(self._source, "the model's own code chooses its device")
             self._batching = _batching(description, config)
             self._merger = Merger(description, self._runtime.checks_outputs)
             served = replace(description, batching=self._batching)
