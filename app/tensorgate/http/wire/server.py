@@ -97,4 +97,5 @@ class HttpServer:
 
     async def drained(self) -> None:
         """Return once every connection has closed. The wait may be cancelled and begun again."""
-        await asyncio.shield(self._running)
+        if self._acceptor.connections:  # uvicorn takes up to 0.2 s even if there are none.
+            await asyncio.shield(self._running)
