@@ -3,6 +3,9 @@
 root=$(cd "$(dirname "$0")/.." && pwd)
 # Modules are compiled when they are first imported, as most of the frameworks' never are.
 unset PYTHONDONTWRITEBYTECODE
+light_extras=image,onnx,otel
+# Tests spend much of their time waiting on servers, so three at once suit two cores.
+pytest_options='--numprocesses=3 --dist=loadfile --no-loadscope-reorder --ignore=tests/scripts'
 
 find_python() {
     for candidate in ${PYTHON:-python3 python3.14 python3.13 python3.12 python3.11}; do

@@ -61,10 +61,25 @@ def demo(tmp_path_factory):
         yield server
 
 
+def pytest_addoption(parser):
+    parser.addoption("--no-skips", action="store_true", help="count a skipped test as a failure")
+
+
+def fail_if_skipped(report, config):
+    if report.skipped and not hasattr(report, "wasxfail") and config.getoption("--no-skips"):
+        report.outcome, report.longrepr = "failed", f"{report.longrepr[2]} (--no-skips)"
+    return report
+
+
 @pytest.hookimpl(wrapper=True)
-def pytest_runtest_makereport():
-    """Some tests log file names that are not UTF-8, which pytest-xdist cannot send."""
-    report = yield
+def pytest_make_collect_report(collector):
+    return fail_if_skipped((yield), collector.config)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = fail_if_skipped((yield), item.config)
+    # Some tests log file names that are not UTF-8, which pytest-xdist cannot send.
     report.sections = [
         (title, text.encode(errors="backslashreplace").decode()) for title, text in report.sections
     ]
