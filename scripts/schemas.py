@@ -1,28 +1,64 @@
-"""Writes the files in schemas/ from the code; with --check, only says whether they match it."""
+"""Writes schemas/ and the tables of docs/settings.md from the code. --check only compares them."""
 
 import json
+import re
 import sys
 from pathlib import Path
 
+from pydantic import ByteSize
+
 from tensorgate import create_app
 from tensorgate.config.model_toml import ModelConfig
+from tensorgate.config.settings import Settings
 
-FOLDER = Path(__file__).parents[1] / "schemas"
+ROOT = Path(__file__).parents[1]
+# A table starts at the setting that its comment names, and ends where the next one starts.
+_TABLE = re.compile(r"(<!-- scripts/schemas.py: settings from (\w+) -->\n)(?:\|.*\n|\n)*")
+
+
+def show_default(value: object) -> str:
+    if value is None or value == []:
+        return ""
+    if isinstance(value, bool):
+        return "on" if value else "off"
+    if isinstance(value, ByteSize):
+        return value.human_readable(separator=" ").replace(".0 ", " ")
+    return f"`{value}`" if isinstance(value, str) else str(value)
+
+
+def settings_row(name: str) -> str:
+    field = Settings.model_fields[name]
+    meaning = re.sub(r"[*|~<]", r"\\\g<0>", " ".join(field.description.split()))
+    return f"| `{name}` | {show_default(field.default)} | {meaning} |\n"
+
+
+def settings_page(page: str) -> str:
+    names = list(Settings.model_fields)
+    starts = [names.index(name) for _, name in _TABLE.findall(page)]
+    bounds = zip([0, *starts[1:]], [*starts[1:], len(names)], strict=True)
+
+    def table(match: re.Match[str]) -> str:
+        rows = "".join(map(settings_row, names[slice(*next(bounds))]))
+        return f"{match[1]}\n| Setting | Default | Meaning |\n| --- | --- | --- |\n{rows}\n"
+
+    return _TABLE.sub(table, page)
 
 
 def main() -> int:
-    documents = {
-        "openapi.json": create_app(demo=True).openapi(),
-        "model.schema.json": ModelConfig.model_json_schema(),
+    texts = {
+        "schemas/openapi.json": json.dumps(create_app(demo=True).openapi(), indent=2) + "\n",
+        "schemas/model.schema.json": json.dumps(ModelConfig.model_json_schema(), indent=2) + "\n",
+        "docs/settings.md": settings_page((ROOT / "docs/settings.md").read_text("utf-8")),
     }
     stale = []
-    for name, document in documents.items():
-        file = FOLDER / name
+    for name, text in texts.items():
+        file = ROOT / name
+        read = json.loads if file.suffix == ".json" else str  # The order of keys may vary.
         if "--check" not in sys.argv:
-            file.write_text(json.dumps(document, indent=2) + "\n", "utf-8")
-        elif not file.exists() or json.loads(file.read_text("utf-8")) != document:
+            file.write_text(text, "utf-8")
+        elif not file.exists() or read(file.read_text("utf-8")) != read(text):
             stale.append(name)
-            print(f"schemas/{name} is out of date; run python scripts/schemas.py")
+            print(f"{name} is out of date; run python scripts/schemas.py")
     return 1 if stale else 0
 
 
