@@ -1,1 +1,1 @@
-"""The code behind scripts/bench; docs/performance.md gives the method."""
+"""The code behind scripts/bench; docs/benchmarks.md gives the method."""

@@ -9,15 +9,16 @@ from pathlib import Path
 from scripts.benchmark import chart, report
 from scripts.benchmark.errors import InvalidRun
 from scripts.benchmark.sections import Plan, forms, memory, minilm, rivals, start_up
-from scripts.benchmark.servers import SERVERS
+from scripts.benchmark.servers import BASELINES, SERVERS
 from scripts.benchmark.workloads import WORKLOADS
 
 _ROOT = Path(__file__).parents[2]
 _OTHER_SECTIONS = {"forms": forms, "minilm": minilm, "memory": memory, "start-up": start_up}
+_COMPARISONS = rivals.COMPARISONS | rivals.AGAINST_BASELINE
 _CHOICES = {
-    "sections": [*rivals.MATCH_UPS, *_OTHER_SECTIONS],
+    "sections": [*_COMPARISONS, *_OTHER_SECTIONS],
     "workloads": list(WORKLOADS | forms.SUBJECTS),
-    "servers": list(SERVERS),
+    "servers": [*SERVERS, *BASELINES.values()],
 }
 
 
@@ -39,7 +40,6 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
             f"--{option}",
             nargs="+",
             choices=names,
-            default=names,
             metavar="NAME",
             help=f"any of {', '.join(names)} (default: all)",
         )
@@ -50,14 +50,25 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
         help="use the virtual environments DIR/<peer> as they are (default: install in .peers/)",
     )
     parser.add_argument(
+        "--baseline",
+        type=Path,
+        metavar="PYTHON",
+        help="compare with the Tensorgate that this interpreter has (default section: baseline)",
+    )
+    parser.add_argument(
         "--write-docs",
         action="store_true",
-        help="rewrite the results in docs/performance.md, and draw docs/performance.svg",
+        help="rewrite the results in docs/benchmarks.md, and draw docs/benchmarks.svg",
     )
     options = parser.parse_args(arguments)
-    for option, names in _CHOICES.items():
-        if options.write_docs and set(getattr(options, option)) != set(names):
+    for option in (*_CHOICES, "baseline"):
+        if options.write_docs and getattr(options, option):
             parser.error(f"the docs hold one whole run, so --write-docs cannot go with --{option}")
+    usual = ["baseline"] if options.baseline else [*rivals.COMPARISONS, *_OTHER_SECTIONS]
+    for option, names in (_CHOICES | {"sections": usual}).items():
+        setattr(options, option, getattr(options, option) or names)
+    if not options.baseline and rivals.AGAINST_BASELINE.keys() & options.sections:
+        parser.error("the baseline sections need --baseline")
     return options
 
 
@@ -65,14 +76,19 @@ def prepare(plan: Plan, sections: Collection[str], may_install: bool) -> str:
     """Install the peers that will run, and give the conditions of the run."""
     if not shutil.which("wrk"):
         raise InvalidRun("wrk is not on PATH; on Debian or Ubuntu, run: apt-get install wrk")
-    match_ups = [match_up for name, match_up in rivals.MATCH_UPS.items() if name in sections]
-    used = SERVERS if "start-up" in sections else [x for m in match_ups for x in m.servers]
+    comparisons = [comparison for name, comparison in _COMPARISONS.items() if name in sections]
+    used = SERVERS if "start-up" in sections else [x for m in comparisons for x in m.servers]
     names = ["tensorgate", *(name for name in used if name in plan.servers)]
-    servers = {SERVERS[name].program: SERVERS[name](plan.peers) for name in names}.values()
+    servers = {
+        SERVERS[name].program: SERVERS[name](plan.peers) for name in names if name in SERVERS
+    }.values()
     if may_install:
         for server in servers:
             server.install()
-    return report.conditions([server.describe() for server in servers], plan.rounds, plan.seconds)
+    versions = [server.describe() for server in servers]
+    if plan.baseline:
+        versions.append(f"baseline, from {plan.baseline}: {plan.setups['baseline'].describe()}")
+    return report.conditions(versions, plan.rounds, plan.seconds)
 
 
 def run(plan: Plan, sections: Collection[str]) -> tuple[list[str], rivals.Results]:
@@ -83,10 +99,10 @@ def run(plan: Plan, sections: Collection[str]) -> tuple[list[str], rivals.Result
         print(table, end="\n\n", flush=True)
         tables.append(table)
 
-    match_ups = [match_up for name, match_up in rivals.MATCH_UPS.items() if name in sections]
-    if results := rivals.measure(plan, match_ups):
-        for match_up in match_ups:
-            show(rivals.verdicts(match_up, results))
+    comparisons = [comparison for name, comparison in _COMPARISONS.items() if name in sections]
+    if results := rivals.measure(plan, comparisons):
+        for comparison in comparisons:
+            show(rivals.ratios(comparison, results))
         show(rivals.details(results))
     for name, section in _OTHER_SECTIONS.items():
         if name in sections:
@@ -106,13 +122,15 @@ def main() -> None:
     # The servers are in sessions of their own, so only unwinding stops them.
     for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
         signal.signal(number, lambda number, _: sys.exit(128 + number))
-    page, peers = _ROOT / "docs/performance.md", (options.peers or _ROOT / ".peers").absolute()
+    page, peers = _ROOT / "docs/benchmarks.md", (options.peers or _ROOT / ".peers").absolute()
     chosen = (options.rounds, options.seconds, options.workloads, options.servers)
     try:
         if options.write_docs:
             report.around_results(page)  # Better to miss the marks now than after the run.
         with tempfile.TemporaryDirectory(prefix="tensorgate-bench-") as scratch:
-            plan = Plan(*chosen, peers, Path(scratch))
+            plan = Plan(
+                *chosen, peers, Path(scratch), options.baseline and options.baseline.absolute()
+            )
             conditions = prepare(plan, options.sections, may_install=not options.peers)
             print(conditions, end="\n\n", flush=True)
             tables, results = run(plan, options.sections)

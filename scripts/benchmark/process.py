@@ -13,7 +13,7 @@ from typing import Any
 
 from scripts.benchmark.errors import InvalidRun
 
-_PATIENCE_S = 120
+_TIMEOUT_S = 120
 # The caller's settings must not tune, or reach into, any server.
 _NOT_INHERITED = ("TENSORGATE_", "MLSERVER_", "KSERVE_", "UVICORN_", "OTEL_", "PYTHONPATH")
 
@@ -55,7 +55,7 @@ class ServerProcess:
     def request(
         self, method: str, path: str, body: bytes | None = None, headers: Any = ()
     ) -> tuple[int, Any, bytes]:
-        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=_PATIENCE_S)
+        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=_TIMEOUT_S)
         with closing(connection):
             connection.request(method, path, body, dict(headers))
             reply = connection.getresponse()
@@ -65,7 +65,7 @@ class ServerProcess:
         # Each model is asked, since a server may call itself ready before it has found them.
         for model in models:
             while not self._answers(f"/v2/models/{model}/ready"):
-                is_late = time.perf_counter() - self._started > _PATIENCE_S
+                is_late = time.perf_counter() - self._started > _TIMEOUT_S
                 if is_late or self._process.poll() is not None:
                     raise InvalidRun(f"{self.name} did not become ready:\n{self.log_tail}")
                 time.sleep(0.01)

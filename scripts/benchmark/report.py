@@ -31,18 +31,6 @@ def turn_cells(turns: Sequence[Turn]) -> list[str]:
     ]
 
 
-def at_least(ratio: float, target: float) -> str:
-    return _verdict(ratio, f"≥ {target:g}x", ratio >= target)
-
-
-def at_most(ratio: float, target: float) -> str:
-    return _verdict(ratio, f"≤ {target:g}x", ratio <= target)
-
-
-def _verdict(ratio: float, target: str, is_met: bool) -> str:
-    return f"{ratio:.2f}x ({target}: {'met' if is_met else '**missed**'})"
-
-
 def table(title: str, caption: str, head: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     lines = [f"| {' | '.join(row)} |" for row in (head, ["---"] * len(head), *rows)]
     return "\n".join([f"### {title}", "", caption, "", *lines])

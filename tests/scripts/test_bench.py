@@ -53,6 +53,15 @@ def test_a_chosen_part_runs_from_the_command_line():
     assert all(float(figure.replace(",", "")) > 0 for figure in figures)
 
 
+def test_a_baseline_runs_on_its_own_interpreter_in_the_turn_after_ours(tmp_path):
+    options = command_line.parse(["--baseline", "/other/python"])
+    assert options.sections == ["baseline"]
+    setups = Plan(1, 1, (), (), tmp_path, tmp_path, options.baseline).setups
+    assert "tensorgate-2 baseline-2" in " ".join(setups)
+    ours, theirs = (setups[x].prepare(tmp_path / x, 1, 2) for x in ("tensorgate-2", "baseline-2"))
+    assert (ours[0], theirs[0], theirs[-1]) == (sys.executable, "/other/python", "--workers=2")
+
+
 def test_every_workload_and_form_gets_the_right_reply(ours):
     twins = [replace(each, form=form) for each in forms.SUBJECTS.values() for form in forms.FORMS]
     for workload in (*WORKLOADS.values(), *twins):
@@ -151,17 +160,17 @@ def test_the_order_of_turns_goes_there_and_back():
     assert turns["a"] == turns_at(4, 9, 10)
 
 
-def test_a_verdict_pairs_the_rounds_and_takes_the_hardest_peer():
+def test_a_ratio_pairs_the_rounds_and_takes_the_hardest_peer():
     turns = {
         "tensorgate": turns_at(190, 600, 570, p99_ms=3),
         "triton": turns_at(100, 200, 300, p99_ms=6),  # The ratio of the medians would be 2.85.
         "mlserver": turns_at(10, 10, 5000, p99_ms=2),
         "floor": turns_at(9000, 9000, 9000, p99_ms=1),
     }
-    table = rivals.verdicts(rivals.MATCH_UPS["one-worker"], {"small-1": turns, "small": turns})
+    table = rivals.ratios(rivals.COMPARISONS["one-worker"], {"small-1": turns, "small": turns})
     assert table.splitlines()[-2:] == [
-        "| small-1 | 570 | 200 (triton) | 1.90x (≥ 1.3x: met) | 1.50x (≤ 1x: **missed**) |",
-        "| small | 570 | 200 (triton) | 1.90x (≥ 2x: **missed**) | 1.50x (≤ 1x: **missed**) |",
+        "| small-1 | 570 | 200 (triton) | 1.90x | 1.50x |",
+        "| small | 570 | 200 (triton) | 1.90x | 1.50x |",
     ]
 
 
@@ -171,11 +180,11 @@ def test_a_slower_form_costs_more():
         "tf-rows": turns_at(50, cpu_us=300),
         "tf-columns": turns_at(80),
     }
-    costs = ["100", "2.00x (≤ 1.25x: **missed**)", "1.25x (≤ 1.25x: met)", "3.00x, 1.00x"]
+    costs = ["100", "2.00x", "1.25x", "3.00x, 1.00x"]
     assert forms.costs(turns) == costs
 
 
-def test_batching_is_held_to_the_best_loop():
+def test_batching_is_compared_with_the_best_loop():
     rates = {
         "unbatched": 300,
         "unbatched-x2": 1,
@@ -185,20 +194,20 @@ def test_batching_is_held_to_the_best_loop():
     }
     rates |= {"loop-1": 390, "loop-8": 550, "loop-16": 600, "loop-32": 580}
     summary = minilm.summary({name: turns_at(rate) for name, rate in rates.items()})
-    assert "`batched-16` against `unbatched`: 1.50x (≥ 1.25x: met)" in summary
-    assert "`batched-16` against `loop-16`: 0.75x (≥ 0.8x: **missed**)" in summary
+    assert "`batched-16` against `unbatched`: 1.50x" in summary
+    assert "`batched-16` against `loop-16`: 0.75x" in summary
 
 
 def test_publishing_replaces_the_results_and_nothing_else(tmp_path):
-    page = tmp_path / "performance.md"
-    shutil.copy(ROOT / "docs/performance.md", page)
+    page = tmp_path / "benchmarks.md"
+    shutil.copy(ROOT / "docs/benchmarks.md", page)
     before, after = report.around_results(page)
     results = {"small": {"tensorgate": turns_at(4000), "triton": turns_at(1000)}}
     command_line.publish(page, ["older"], results)
     command_line.publish(page, ["one", "two"], results)
     written = page.read_text("utf-8").removeprefix(before).removesuffix(after)
-    assert re.fullmatch(r"!\[.*\]\(performance.svg\)\n\none\n\ntwo", written)
-    picture = ElementTree.parse(tmp_path / "performance.svg")
+    assert re.fullmatch(r"!\[.*\]\(benchmarks.svg\)\n\none\n\ntwo", written)
+    picture = ElementTree.parse(tmp_path / "benchmarks.svg")
     long, short = (float(bar.get("width")) for bar in picture.iterfind(".//{*}rect"))
     assert long == 4 * short
     labels = [label.text for label in picture.iterfind(".//{*}text")]

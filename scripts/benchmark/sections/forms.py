@@ -10,7 +10,6 @@ from scripts.benchmark.sections import Plan
 from scripts.benchmark.servers.tensorgate import AllModels
 from scripts.benchmark.workloads import IMAGE_SIZE, WORKLOADS, Form, calling, floats
 
-_TARGET = 1.25
 _FILE = np.array([np.random.default_rng(0).bytes(IMAGE_SIZE)], object)
 FORMS: tuple[Form, ...] = ("tf-rows", "v2-nested", "tf-columns")
 SUBJECTS = {
@@ -42,6 +41,6 @@ def costs(turns: Turns) -> list[str]:
     twin, forms = turns["v2-nested"], (turns["tf-rows"], turns["tf-columns"])
     return [
         f"{typical(twin):,.0f}",
-        *(report.at_most(ratio(twin, form), _TARGET) for form in forms),
+        *(f"{ratio(twin, form):.2f}x" for form in forms),
         ", ".join(f"{ratio(form, twin, 'cpu_us'):.2f}x" for form in forms),
     ]

@@ -7,18 +7,17 @@ from scripts.benchmark.servers.tensorgate import Tensorgate
 from scripts.benchmark.usage import ProcessTree
 from scripts.benchmark.workloads import IMAGE_SIZE, WORKLOADS, Workload, calling, floats
 
-# A workload, how many of its images make 60 MB, and the target.
-_CASES = (("image-binary", 100, 3), ("image-json", 21, 8))
+# A workload, and how many of its images make 60 MB.
+_CASES = (("image-binary", 100), ("image-json", 21))
 
 
 def run(plan: Plan) -> str:
     rows = []
-    for name, many, target in _CASES:
+    for name, many in _CASES:
         for images in (1, many) if name in plan.workloads else ():
             workload = resized(WORKLOADS[name], images, IMAGE_SIZE)
             size_mb, growth_mb = len(workload.request[0]) / 1e6, growth(plan, workload)
-            verdict = report.at_most(growth_mb / size_mb, target)
-            rows.append([name, f"{size_mb:.1f}", f"{growth_mb:.1f}", verdict])
+            rows.append([name, f"{size_mb:.1f}", f"{growth_mb:.1f}", f"{growth_mb / size_mb:.2f}x"])
     return report.table(
         "Memory for one request",
         "How far one request raises the peak RSS of a fresh worker.",

@@ -16,7 +16,6 @@ from scripts.benchmark.sections import Plan
 from scripts.benchmark.servers.tensorgate import Tensorgate
 from scripts.benchmark.workloads import Workload
 
-_OVER_UNBATCHED, _OF_THE_LOOP = 1.25, 0.8
 # A model's max_batch_size and instances.
 _UNBATCHED = {"unbatched": (0, 1), "unbatched-x2": (0, 2)}
 _BATCHED = {"batched-8": (8, 1), "batched-16": (16, 1), "batched-8-x2": (8, 2)}
@@ -89,8 +88,8 @@ def summary(turns: Turns) -> str:
         return max(names, key=lambda name: typical(turns[name]))
 
     batched, unbatched, loop = map(fastest, (_BATCHED, _UNBATCHED, _LOOPS))
-    gain = report.at_least(ratio(turns[batched], turns[unbatched]), _OVER_UNBATCHED)
-    share = report.at_least(ratio(turns[batched], turns[loop]), _OF_THE_LOOP)
+    gain = f"{ratio(turns[batched], turns[unbatched]):.2f}x"
+    share = f"{ratio(turns[batched], turns[loop]):.2f}x"
     return report.table(
         "Batching MiniLM",
         f"- `{batched}` against `{unbatched}`: {gain}\n- `{batched}` against `{loop}`: {share}",

@@ -1,4 +1,4 @@
-"""Tensorgate against other servers. One set of turns serves all three match-ups."""
+"""Tensorgate against other servers. One set of turns serves all the comparisons."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack
@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from scripts.benchmark import report
 from scripts.benchmark.rounds import Turns, UnderLoad, ratio, typical
 from scripts.benchmark.sections import Plan
-from scripts.benchmark.servers import SERVERS
 from scripts.benchmark.workloads import WORKLOADS
 
 Results = Mapping[str, Turns]
@@ -15,12 +14,13 @@ Results = Mapping[str, Turns]
 
 
 @dataclass(frozen=True)
-class MatchUp:
+class Comparison:
+    """One of our setups against the best of some others."""
+
     title: str
     ours: str
     peers: tuple[str, ...]
-    targets: Mapping[str, float]
-    p99_target: float | None = None
+    workloads: tuple[str, ...] = tuple(WORKLOADS)
     beside: tuple[str, ...] = ()
 
     @property
@@ -28,47 +28,51 @@ class MatchUp:
         return (self.ours, *self.peers, *self.beside)
 
 
-MATCH_UPS = {
-    "one-worker": MatchUp(
+_CONCURRENT = tuple(name for name, workload in WORKLOADS.items() if workload.connections > 1)
+COMPARISONS = {
+    "one-worker": Comparison(
         "One worker against the best peer",
         "tensorgate",
         ("triton", "triton-tuned", "mlserver", "kserve"),
-        {
-            "small-1": 1.3,
-            "small": 2,
-            "embed": 2,
-            "image-json": 1.3,
-            "image-binary": 1.2,
-            "strings": 2.5,
-        },
-        p99_target=1,
         beside=("floor",),
     ),
-    "two-workers": MatchUp(
+    "two-workers": Comparison(
         "Two workers against Triton with two instances",
         "tensorgate-2",
         ("triton-2", "triton-2-tuned"),
-        {"small": 1.5, "embed": 2.5, "image-json": 1.1, "image-binary": 1.1, "strings": 2.5},
+        _CONCURRENT,
     ),
-    "triton-repository": MatchUp(
-        "The same Triton repository on both",
-        "tensorgate-triton",
-        ("triton",),
-        dict.fromkeys(WORKLOADS, 1),
+    "triton-repository": Comparison(
+        "The same Triton repository on both", "tensorgate-triton", ("triton",)
+    ),
+    "access-log": Comparison(
+        "The access log on, against the defaults",
+        "tensorgate-logged",
+        ("tensorgate",),
+        ("small-1", "small"),
+    ),
+}
+AGAINST_BASELINE = {
+    "baseline": Comparison("One worker against the baseline", "tensorgate", ("baseline",)),
+    "baseline-two-workers": Comparison(
+        "Two workers against the baseline", "tensorgate-2", ("baseline-2",), _CONCURRENT
+    ),
+    "baseline-triton": Comparison(
+        "A Triton repository against the baseline", "tensorgate-triton", ("baseline-triton",)
     ),
 }
 
 
-def measure(plan: Plan, match_ups: Iterable[MatchUp]) -> Results:
+def measure(plan: Plan, comparisons: Iterable[Comparison]) -> Results:
     wanted = {
         (workload, server)
-        for match_up in match_ups
-        for workload in match_up.targets
-        for server in match_up.servers
+        for comparison in comparisons
+        for workload in comparison.workloads
+        for server in comparison.servers
         if workload in plan.workloads and server in plan.servers
     }
     names = {server for _, server in wanted}
-    servers = [kind(plan.peers) for name, kind in SERVERS.items() if name in names]
+    servers = [server for name, server in plan.setups.items() if name in names]
     results = {}
     with ExitStack() as stack:
         running = {server: stack.enter_context(server.start(plan.scratch)) for server in servers}
@@ -83,20 +87,20 @@ def measure(plan: Plan, match_ups: Iterable[MatchUp]) -> Results:
     return results
 
 
-def verdicts(match_up: MatchUp, results: Results) -> str:
+def ratios(comparison: Comparison, results: Results) -> str:
     return report.table(
-        match_up.title,
-        f"`{match_up.ours}`: requests a second, and its p99 over the lowest of any peer here.",
+        comparison.title,
+        f"`{comparison.ours}`: requests a second, and its p99 over the lowest of any peer here.",
         ["workload", "ours", "peer", "ratio", "p99 ratio"],
-        _verdict_rows(match_up, results),
+        _ratio_rows(comparison, results),
     )
 
 
-def _verdict_rows(match_up: MatchUp, results: Results) -> Iterator[list[str]]:
-    for workload, target in match_up.targets.items():
+def _ratio_rows(comparison: Comparison, results: Results) -> Iterator[list[str]]:
+    for workload in comparison.workloads:
         turns = results.get(workload, {})
-        ours = turns.get(match_up.ours)
-        peers = [name for name in match_up.peers if name in turns]
+        ours = turns.get(comparison.ours)
+        peers = [name for name in comparison.peers if name in turns]
         if ours and peers:
             lead, best = min((ratio(ours, turns[name]), name) for name in peers)
             p99 = max(ratio(ours, turns[name], "p99_ms") for name in peers)
@@ -104,8 +108,8 @@ def _verdict_rows(match_up: MatchUp, results: Results) -> Iterator[list[str]]:
                 workload,
                 f"{typical(ours):,.0f}",
                 f"{typical(turns[best]):,.0f} ({best})",
-                report.at_least(lead, target),
-                report.at_most(p99, match_up.p99_target) if match_up.p99_target else f"{p99:.2f}x",
+                f"{lead:.2f}x",
+                f"{p99:.2f}x",
             ]
 
 

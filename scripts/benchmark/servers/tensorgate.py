@@ -32,6 +32,13 @@ class TwoWorkers(Tensorgate):
         return [*super().prepare(repository, port, spare_port), "--workers=2"]
 
 
+class Logged(Tensorgate):
+    name = "tensorgate-logged"
+
+    def prepare(self, repository: Path, port: int, spare_port: int) -> list[str]:
+        return [*super().prepare(repository, port, spare_port), "--access-log"]
+
+
 class AsTriton(Tensorgate):
     """`tensorgate triton`, on the files that Triton gets."""
 
