@@ -53,6 +53,17 @@ def test_versions_signatures_and_both_dialects(server, page):
     assert [url for url in requested if not url.startswith(f"{server.url}/")] == []
 
 
+@pytest.mark.parametrize("device", ["", "cuda:0,cuda:1"])
+def test_the_device_is_shown_if_it_is_known(server, page, device):
+    def with_the_device(route):
+        route.fulfill(json=route.fetch().json() | {"device": device})
+
+    page.route("**/ui/api/model?*", with_the_device)
+    open_model(page, server.url, "double", "TF-Serving")
+    second = page.locator("#facts li").nth(1)
+    expect(second).to_have_text("on cuda:0, cuda:1" if device else "1 instance (thread)")
+
+
 def test_numbers_come_and_go_exactly(server, page):
     open_model(page, server.url, "exact", "TF-Serving")
     columns = '{"id":[18446744073709551615,9007199254740993],"x":[NaN,-Infinity,1.0,-0.0]}'

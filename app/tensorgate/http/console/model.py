@@ -15,8 +15,8 @@ from tensorgate.tensors.datatypes import object_array
 from tensorgate.tensors.spec import TensorSpec
 
 # A 299 x 299 colour image fits. A browser's text box cannot hold much more and stay usable.
-_MOST_ELEMENTS = 300_000
-_MOST_CLASSES = 20
+_MAX_ELEMENTS = 300_000
+_MAX_CLASSES = 20
 _GREY_PNG = pybase64.b64decode(
     "iVBORw0KGgoAAAANSUhEUgAAAAgAAAAICAAAAADhZOFXAAAAEElEQVR42mNsYIAAJgaKGAAmCACQtTEKkQAAAABJRU5ErkJggg=="
 )
@@ -25,7 +25,7 @@ _GREY_PNG = pybase64.b64decode(
 def describe_model(
     address: Address, description: Description, config: ModelConfig, wanted: str
 ) -> dict[str, Any]:
-    """A `wanted` signature that the version lacks, as after a rollout, gives way to another."""
+    """If the version lacks the `wanted` signature, as after a rollout, another is described."""
     names = list(description.signatures)
     name = next((x for x in (wanted, DEFAULT_SIGNATURE, *names) if x in names), None)
     outputs_show_classes = any(description.class_labels.values())
@@ -81,7 +81,7 @@ def _output(spec: TensorSpec, signature: Signature, description: Description) ->
 
 
 def _classes(classes: Sequence[Any]) -> dict[str, Any] | None:
-    first = [json.dumps(x, ensure_ascii=False) for x in classes[:_MOST_CLASSES]]
+    first = [json.dumps(x, ensure_ascii=False) for x in classes[:_MAX_CLASSES]]
     return {"first": first, "count": len(classes)} if first else None
 
 
@@ -104,9 +104,7 @@ def _examples(
         for name, spec in signature.inputs.items()
         if (form := signature.variant(spec, "BYTES")) is not spec and not spec.optional
     }
-    inputs = sample_inputs(
-        replace(signature, inputs={**signature.inputs, **images}), _MOST_ELEMENTS
-    )
+    inputs = sample_inputs(replace(signature, inputs={**signature.inputs, **images}), _MAX_ELEMENTS)
     if inputs is None:
         return examples(description, signature, {}), False
     inputs |= {name: object_array([_GREY_PNG]) for name in images}

@@ -72,7 +72,7 @@ def describe_state(models: ModelsApi, totals: metrics.MetricValues) -> dict[str,
 
 
 def _source(models: ModelsApi) -> str:
-    """Names whose totals these are, since a load balancer may send each reading elsewhere."""
+    """An id for this server, since a load balancer may send each poll to another replica."""
     owner = os.getppid() if models.settings.workers > 1 else os.getpid()
     return hashlib.sha256(f"{socket.gethostname()} {owner}".encode()).hexdigest()[:16]
 
@@ -85,7 +85,7 @@ def _versions(view: ModelView) -> list[dict[str, Any]]:
             "state": status.state.value,
             "reason": status.reason,
             "labels": sorted(x for x, number in view.labels.items() if number == status.version),
-            "load": view.serving.get(status.version),
+            "load_id": view.serving.get(status.version),
         }
         for status in sorted(view.statuses, key=lambda status: -status.version)
     ]

@@ -17,7 +17,7 @@ _SERVED_AS = {"float": "FP64", "integer": "INT64", "bool": "BOOL", "bytes": "BYT
 
 
 def table_of(producer: str, inputs: Sequence[TensorSpec]) -> Table | None:
-    """A lone input of that shape may as well be a matrix, and needs no names."""
+    """None for any other graph. One with a single input is served as an ordinary model."""
     if producer != "skl2onnx" or len(inputs) < 2 or any(x.shape != (-1, 1) for x in inputs):
         return None
     specs = [TensorSpec(x.name, _SERVED_AS[DATATYPES[x.datatype].kind], [-1]) for x in inputs]

@@ -14,6 +14,8 @@ _TENSOR_SHAPE = (2, 1, 2)
 
 
 class Graph:
+    """An ONNX file, read without loading its weights."""
+
     def __init__(self, file: Path) -> None:
         with file.open("rb") as stream:
             self._model = memoryview(mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ))

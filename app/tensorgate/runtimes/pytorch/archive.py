@@ -36,7 +36,7 @@ def open_archive(file: Path, device: Any) -> Iterator[IO[bytes]]:
             if name.endswith(".json") and "/extra/" not in name
         }
         if gpus <= {str(device)}:
-            with file.open("rb") as stream:  # Given a path, PyTorch minds its letter case.
+            with file.open("rb") as stream:  # Given a path, PyTorch refuses an upper-case ending.
                 yield stream
         else:
             with tempfile.TemporaryFile() as copy:

@@ -1,4 +1,4 @@
-"""Around a call to a model: its values' names and datatypes, and whose fault an error is."""
+"""Names and datatypes of a model's values, and the faults for its errors."""
 
 import re
 from collections.abc import Iterator, Mapping

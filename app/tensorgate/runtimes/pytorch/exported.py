@@ -28,7 +28,7 @@ _SCALARS = (
 )
 _VARIABLE = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
 
-# PyTorch's deserializer keeps its state in a global, and models load side by side.
+# PyTorch's deserializer keeps its state in a global, so only one thread may use it.
 _LOADING = threading.Lock()
 
 

@@ -29,8 +29,8 @@ from tensorgate.runtimes.pytorch.calls import (
 from tensorgate.runtimes.pytorch.loading import archive_names, prepare, warn_of_training_mode
 from tensorgate.runtimes.pytorch.script_inputs import (
     PLAIN_TYPES,
+    candidate_arguments,
     is_traced,
-    readings_of_inputs,
     weights_datatype,
     without_optional,
 )
@@ -91,8 +91,8 @@ class ScriptRuntime(Runtime):
     def _load_on(self, source: ModelSource, device: Any) -> dict[str, Any] | None:
         self._device, self._trial_error = device, ""
         self._module, self._training_layer = _load(source, device)
-        # Use the first reading that the model accepts, or else the last one.
-        for arguments in readings_of_inputs(self._module, source):
+        # Use the first candidate that the model accepts, or else the last one.
+        for arguments in candidate_arguments(self._module, source):
             self._arguments = {argument.spec.name: argument for argument in arguments}
             if (trial := self._try()) is not None:
                 return trial
@@ -232,7 +232,7 @@ def _with_its_example(file: Path, device: Any) -> Any:
 
 def _load(source: ModelSource, device: Any) -> tuple[Any, str]:
     """The module, and the name of a layer that was traced in training mode, if it has one."""
-    # Its deprecation is news for whoever writes models, and the server can do nothing about it.
+    # The deprecation concerns the model's author. The server can do nothing about it.
     warnings.filterwarnings("ignore", "`torch.jit.load` is", DeprecationWarning)
     try:
         if (module := _with_its_example(source.file, device)) is None:

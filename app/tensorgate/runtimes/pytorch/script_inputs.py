@@ -1,8 +1,8 @@
 """What a TorchScript module's `forward` takes.
 
 A tensor's datatype and shape come from model.toml, else from the example that it was traced with,
-else from its first layer. A trace binds callers to its sizes, bar the first: it has lost the
-model's own checks and branches, so that other sizes may give wrong answers and no error.
+else from its first layer. A trace's sizes are enforced, except the first. It has lost the model's
+own checks and branches, so other sizes may give wrong answers and no error.
 """
 
 from collections.abc import Iterator, Sequence
@@ -32,6 +32,8 @@ _TRIAL_SIDE = 224
 
 @dataclass(frozen=True, slots=True)
 class Argument:
+    """One argument of `forward`, with where its datatype and shape came from."""
+
     spec: TensorSpec
     is_tensor: bool
     origin: Literal["stated", "traced", "assumed"]
@@ -78,8 +80,8 @@ def weights_datatype(module: Any, name: str, file: Path) -> str:
     return datatype_of(next(dtypes, torch.float32), name, file)
 
 
-def readings_of_inputs(module: Any, source: ModelSource) -> Iterator[list[Argument]]:
-    """The ways to read `forward`'s arguments, from the most telling to the safest."""
+def candidate_arguments(module: Any, source: ModelSource) -> Iterator[list[Argument]]:
+    """The ways to read `forward`'s arguments, from the most specific to the most general."""
     arguments = list(_arguments(module, source))
     tensors = [x for x in arguments if x.is_tensor and not x.spec.optional]
     is_unknown = (

@@ -105,7 +105,7 @@ class TabularRuntime(Runtime):
     def run(self, request: Request) -> Tensors:
         outputs = {}
         for name in request.outputs:
-            features = self._features(request.inputs)  # Anew, as a method may write to them.
+            features = self._features(request.inputs)  # A new copy: a method may write to it.
             try:
                 result = self._methods[name](features)
             except NotATensor as problem:
@@ -113,12 +113,12 @@ class TabularRuntime(Runtime):
                     f"{name} returned {problem}", reason=Reason.BROKE_CONTRACT
                 ) from None
             except Exception as error:
-                suspects = self._inputs.suspects(request.inputs)
-                fails_on_odd_value = suspects and isinstance(error, TypeError | AttributeError)
+                hint = self._inputs.likely_causes(request.inputs)
+                fails_on_odd_value = hint and isinstance(error, TypeError | AttributeError)
                 if not (fails_on_odd_value or self._is_refusal(error)):
                     raise
                 cause = shorten(cause_of(error).partition("\n")[0].rstrip("."), 300)
-                message = f"the model refused the input: {cause}{suspects}"
+                message = f"the model refused the input: {cause}{hint}"
                 raise framework_fault(InvalidInput, message, error) from None
             outputs[name] = _conform(name, result, self._outputs[name])
         return outputs

@@ -30,6 +30,8 @@ class Categories:
 
 @dataclass(frozen=True, slots=True)
 class Column:
+    """What is known about one column of a model's input."""
+
     kind: Kind = "any"
     seen: Sequence[Any] = ()
     """The values that an encoder was fitted on."""
@@ -38,23 +40,25 @@ class Column:
     categories: Categories | None = None
     """None for a category whose model matches the values to its own."""
 
-    is_boxed: bool = False
+    needs_objects: bool = False
     """Whether it must be an `object` column, which pandas would otherwise convert."""
 
-    gap: float | None = math.nan
+    missing_value: float | None = math.nan
+    """What the model expects in an empty cell."""
+
     is_used: bool = True
 
 
 NUMBER, TEXT, ANY, UNUSED = Column("number"), Column("text"), Column(), Column(is_used=False)
 
 
-def is_gap(value: Any) -> bool:
+def is_missing(value: Any) -> bool:
     return value is None or (isinstance(value, float) and math.isnan(value))
 
 
 def kind_of(values: Iterable[Any]) -> Kind:
     """`values` are plain Python ones."""
-    types = {type(value) for value in values if not is_gap(value)}
+    types = {type(value) for value in values if not is_missing(value)}
     kinds: dict[type, Kind] = {str: "text", bool: "boolean", int: "integer", float: "number"}
     if types == {int, float}:
         return "number"

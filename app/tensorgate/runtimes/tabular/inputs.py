@@ -8,7 +8,7 @@ import pandas as pd
 
 from tensorgate.contract import Tensors
 from tensorgate.errors import InvalidInput
-from tensorgate.runtimes.tabular.columns import Categories, Column, is_gap
+from tensorgate.runtimes.tabular.columns import Categories, Column, is_missing
 from tensorgate.tensors.datatypes import DATATYPES, Array, object_array
 from tensorgate.tensors.spec import TensorSpec
 from tensorgate.tensors.table import Table
@@ -78,23 +78,25 @@ class Inputs:
             return pd.DataFrame(np.column_stack(list(series.values())), columns=list(series))
         return pd.DataFrame(series)
 
-    def suspects(self, tensors: Tensors) -> str:
+    def likely_causes(self, tensors: Tensors) -> str:
         """A library's error counts columns within some inner step, so name the likely ones."""
         found: dict[str, list[str]] = {}
         for name, array in tensors.items():
             column = self.columns.get(name, Column())
-            if column.is_used and (oddity := _oddity(_decoded(name, array, column), column)):
-                found.setdefault(oddity, []).append(name)
-        return "".join(f"; {oddity} in {listing(names)}" for oddity, names in found.items())
+            if column.is_used and (
+                problem := _unusual_value(_decoded(name, array, column), column)
+            ):
+                found.setdefault(problem, []).append(name)
+        return "".join(f"; {problem} in {listing(names)}" for problem, names in found.items())
 
 
 def _example(column: Column) -> Any:
-    known = (value for value in column.seen if not is_gap(value))
+    known = (value for value in column.seen if not is_missing(value))
     return next(known, _EXAMPLES.get(column.kind, 1 if column.kind == "integer" else 1.0))
 
 
-def _oddity(values: Array, column: Column) -> str:
-    if column.seen and not {x for x in values.tolist() if not is_gap(x)} <= set(column.seen):
+def _unusual_value(values: Array, column: Column) -> str:
+    if column.seen and not {x for x in values.tolist() if not is_missing(x)} <= set(column.seen):
         return "an unseen category"
     if pd.isna(values).any():
         return "a missing value"
@@ -106,7 +108,7 @@ def _decoded(name: str, array: Array, column: Column) -> Array:
         return array
     texts: list[Any] = []
     try:
-        texts.extend(column.gap if x is None else x.decode() for x in array.tolist())
+        texts.extend(column.missing_value if x is None else x.decode() for x in array.tolist())
     except UnicodeDecodeError:
         raise InvalidInput(
             f"input {quote(name)} at [{len(texts)}]: expected UTF-8 text, got other bytes"
@@ -123,8 +125,10 @@ def _series(name: str, array: Array, column: Column) -> Any:
         return pd.Categorical(values)
     if column.kind == "datetime":
         return _datetimes(name, values)
-    if column.is_boxed:
-        return pd.Series([column.gap if is_gap(x) else x for x in values.tolist()], dtype=object)
+    if column.needs_objects:
+        return pd.Series(
+            [column.missing_value if is_missing(x) else x for x in values.tolist()], dtype=object
+        )
     return values
 
 
@@ -132,7 +136,7 @@ def _codes(name: str, values: Array, categories: Categories) -> Array:
     """-1 is missing, as in pandas."""
     codes = []
     for row, value in enumerate(values.tolist()):
-        code = -1 if is_gap(value) else categories.code(value)
+        code = -1 if is_missing(value) else categories.code(value)
         if code is None and categories.refuses_unseen:
             raise InvalidInput(
                 f"input {quote(name)} at [{row}]: got the unseen category {shorten(repr(value))}; "

@@ -24,10 +24,12 @@ from tensorgate.runtimes.tabular.releases import check_release
 from tensorgate.util.text import counted, listing
 
 _CLASSIFYING = ("binary", "cross_entropy", "multiclass", "multiclassova")
-_MOST_GUESSES = 10_000
+_MAX_GUESSES = 10_000
 
 
 class LightGBMRuntime(TabularRuntime):
+    """A file that LightGBM's `save_model` wrote."""
+
     platform = "lightgbm"
 
     def _load(self, source: ModelSource) -> None:
@@ -91,13 +93,13 @@ def _categorical(
     marked |= {x for x, info in enumerate(ranges) if info != "none" and info[0] != "["}
     longest = max(map(len, lists))
     free = [x for x, n in enumerate(names) if n not in declared and _are_codes(ranges[x], longest)]
-    guesses = list(islice(_guesses(stated, free, marked, len(lists)), _MOST_GUESSES))
+    guesses = list(islice(_guesses(stated, free, marked, len(lists)), _MAX_GUESSES))
     fitting = [
         guess
         for guess in guesses
         if all(_are_codes(ranges[x], len(values)) for x, values in zip(guess, lists, strict=True))
     ]
-    if len(fitting) == 1 and len(guesses) < _MOST_GUESSES:
+    if len(fitting) == 1 and len(guesses) < _MAX_GUESSES:
         return fitting[0]
     raise ConfigError(
         f"the model was fitted on {counted(len(lists), 'pandas categorical')}, but LightGBM does "

@@ -34,7 +34,7 @@ from tensorgate.util.text import listing
 
 _METHODS = ("predict", "predict_proba", "decision_function", "transform")
 _TEXT_INPUT = "text"
-_MOST_DENSE_ELEMENTS = 1 << 25
+_MAX_DENSE_ELEMENTS = 1 << 25
 
 
 class _SklearnRuntime(TabularRuntime):
@@ -117,7 +117,7 @@ class _SklearnRuntime(TabularRuntime):
     def _is_refusal(self, error: Exception) -> bool:
         if isinstance(error, NotFittedError):
             return False
-        # To the user's own steps, a string for a number is a TypeError or an AttributeError.
+        # The user's own steps raise these when they get a string in place of a number.
         is_mistyped = isinstance(error, TypeError | AttributeError) and not self._inputs.are_known
         return is_mistyped or isinstance(error, ValueError)
 
@@ -138,11 +138,15 @@ class _SklearnRuntime(TabularRuntime):
 
 
 class JoblibRuntime(_SklearnRuntime):
+    """An estimator in a joblib or pickle file."""
+
     def _read(self, source: ModelSource) -> Any:
         return sklearn_files.read_joblib(source)
 
 
 class SkopsRuntime(_SklearnRuntime):
+    """An estimator in a skops file."""
+
     parameter_names = ("columns", "trusted_types")
 
     def _read(self, source: ModelSource) -> Any:
@@ -204,10 +208,10 @@ def _texts(inputs: Inputs, tensors: Tensors) -> Any:
 def _dense(result: Any, method: str) -> Array:
     if scipy.sparse.issparse(result):
         rows, width = result.shape
-        if rows * width > _MOST_DENSE_ELEMENTS:
+        if rows * width > _MAX_DENSE_ELEMENTS:
             raise InvalidInput(
                 f"{method} gives {width} values for each row, and a reply holds "
-                f"{_MOST_DENSE_ELEMENTS}; send at most {_MOST_DENSE_ELEMENTS // width} rows"
+                f"{_MAX_DENSE_ELEMENTS}; send at most {_MAX_DENSE_ELEMENTS // width} rows"
             )
         result = result.toarray()
     elif isinstance(result, list) and result and np.ndim(result[0]) == 2:  # One for each target.

@@ -1,7 +1,7 @@
 """Works out the types of a fitted estimator's columns, of which scikit-learn keeps no record.
 
 Each column is followed to the first step that says something about it: an encoder's categories, a
-vectorizer, or an estimator that takes only numbers. Code of the user's own says nothing.
+vectorizer, or an estimator that takes only numbers. The user's own steps give no hint.
 """
 
 import math
@@ -11,12 +11,20 @@ from typing import Any
 
 import numpy as np
 
-from tensorgate.runtimes.tabular.columns import ANY, NUMBER, TEXT, UNUSED, Column, is_gap, kind_of
+from tensorgate.runtimes.tabular.columns import (
+    ANY,
+    NUMBER,
+    TEXT,
+    UNUSED,
+    Column,
+    is_missing,
+    kind_of,
+)
 
 # Classes go by name, as importing all their modules would take a second.
 _ENCODERS = {"OneHotEncoder", "OrdinalEncoder", "TargetEncoder"}
 _TAKE_ANYTHING = {"FunctionTransformer", "DummyClassifier", "DummyRegressor", "MissingIndicator"}
-_COMMITTEES = {
+_ENSEMBLES = {
     *("VotingClassifier", "VotingRegressor", "StackingClassifier", "StackingRegressor"),
     *("OneVsRestClassifier", "MultiOutputClassifier", "MultiOutputRegressor"),
 }
@@ -55,7 +63,7 @@ def _members(estimator: Any) -> list[Any]:
         return [member for _, member in estimator.transformer_list if member != "drop"]
     if "CalibratedClassifierCV" in names:
         return [calibrated.estimator for calibrated in estimator.calibrated_classifiers_]
-    return list(estimator.estimators_) if names & _COMMITTEES else []
+    return list(estimator.estimators_) if names & _ENSEMBLES else []
 
 
 def parts_of(estimator: Any) -> Iterator[Any]:
@@ -78,11 +86,11 @@ class _Tracer:
     def __init__(self, declared: Mapping[str, Column]) -> None:
         self._declared = declared
 
-    def through(self, steps: Sequence[Any], beyond: list[Column]) -> list[Column]:
-        """`beyond` is what holds for the columns if they pass all these steps unchanged."""
+    def through(self, steps: Sequence[Any], after: list[Column]) -> list[Column]:
+        """`after` is what holds for the columns if they pass all these steps unchanged."""
         if not steps:
-            return beyond
-        step, rest, count = steps[0], steps[1:], len(beyond)
+            return after
+        step, rest, count = steps[0], steps[1:], len(after)
         names = class_names(step)
         if getattr(step, "n_features_in_", count) != count:
             return [ANY] * count  # An imputer dropped or added some.
@@ -92,7 +100,7 @@ class _Tracer:
         if "ColumnTransformer" in names:
             return self._split(step, rest)
         if "SimpleImputer" in names and step.strategy not in ("mean", "median"):
-            later = self.through(rest, beyond)
+            later = self.through(rest, after)
             return [_imputed(step, index, column) for index, column in enumerate(later)]
         if "BaseHistGradientBoosting" in names and step.is_categorical_ is not None:
             encoded = self._split(step._preprocessor, [])
@@ -107,16 +115,16 @@ class _Tracer:
         return [NUMBER if is_plain else ANY] * count
 
     def _split(self, splitter: Any, rest: Sequence[Any]) -> list[Column]:
-        width = max((place.stop for place in splitter.output_indices_.values()), default=0)
+        width = max((span.stop for span in splitter.output_indices_.values()), default=0)
         later = self.through(rest, [ANY] * width)
         views: list[list[Column]] = [[] for _ in range(splitter.n_features_in_)]
         for name, transformer, _ in splitter.transformers_:
             indices = splitter._transformer_to_input_indices[name]
             if transformer == "drop" or not len(indices):
                 continue
-            beyond = later[splitter.output_indices_[name]]
-            beyond = beyond if len(beyond) == len(indices) else [ANY] * len(indices)
-            columns = self.through(list(steps_of(transformer)), beyond)
+            after = later[splitter.output_indices_[name]]
+            after = after if len(after) == len(indices) else [ANY] * len(indices)
+            columns = self.through(list(steps_of(transformer)), after)
             for index, column in zip(indices, columns, strict=True):
                 views[index].append(column)
         return list(map(_merged, views))
@@ -132,7 +140,7 @@ class _Tracer:
 
 
 def _merged(views: Sequence[Column]) -> Column:
-    """What holds for a column that several steps read. The one that knows most has the say."""
+    """What holds for a column that several steps read. The most specific view wins."""
     used = [column for column in views if column.is_used]
     return max(used, key=lambda x: (bool(x.seen), x.kind != "any"), default=UNUSED)
 
@@ -146,9 +154,9 @@ def _encoded(categories: Any) -> Column:
         return Column("datetime")
     seen = list(map(_plain, categories.tolist()))
     kind = kind_of(seen)
-    gap = None if any(value is None for value in seen) else math.nan
-    is_boxed = categories.dtype.kind == "O" and (kind != "text" or gap is None)
-    return Column(kind, seen, is_boxed=is_boxed, gap=gap)
+    missing_value = None if any(value is None for value in seen) else math.nan
+    needs_objects = categories.dtype.kind == "O" and (kind != "text" or missing_value is None)
+    return Column(kind, seen, needs_objects=needs_objects, missing_value=missing_value)
 
 
 def _imputed(imputer: Any, index: int, later: Column) -> Column:
@@ -156,7 +164,13 @@ def _imputed(imputer: Any, index: int, later: Column) -> Column:
     is_constant = imputer.strategy == "constant"  # Its text may have filled a column of numbers.
     if imputer.statistics_.dtype.kind != "O":
         later = NUMBER if later.kind == "any" else later
-    elif later.kind == "any" and not is_constant and not is_gap(fill):
+    elif later.kind == "any" and not is_constant and not is_missing(fill):
         later = Column(kind_of([fill]))
-    gap = None if imputer.missing_values is None else math.nan
-    return replace(later, gap=gap, is_boxed=gap is None, is_category=False, categories=None)
+    missing_value = None if imputer.missing_values is None else math.nan
+    return replace(
+        later,
+        missing_value=missing_value,
+        needs_objects=missing_value is None,
+        is_category=False,
+        categories=None,
+    )

@@ -29,6 +29,8 @@ _LOST = "\ufffd"
 
 
 class XGBoostRuntime(TabularRuntime):
+    """A file that XGBoost's `save_model` wrote."""
+
     platform = "xgboost"
 
     def _load(self, source: ModelSource) -> None:

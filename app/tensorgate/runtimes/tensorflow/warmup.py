@@ -9,7 +9,7 @@ from tensorgate.util.protobuf.wire import fields, find
 
 WARMUP_FILE = "assets.extra/tf_serving_warmup_requests"
 
-_MOST_RECORDS = 1000  # TF-Serving's limit
+_MAX_RECORDS = 1000  # TF-Serving's limit
 
 _CLASSIFY, _REGRESS, _MULTI_INFERENCE, _PREDICT, _PREDICT_STREAMED = 2, 3, 4, 6, 7
 _REQUEST = _MODEL_SPEC = _TASKS = _KEY = _EXAMPLE_LIST = _EXAMPLES = 1
@@ -21,9 +21,9 @@ def read_warmup_records(
     records: Iterable[bytes], to_array: Callable[[bytes], Array]
 ) -> list[list[Request]]:
     """The requests of each record. `to_array` reads a `TensorProto`. Raises ValueError."""
-    taken = list(islice(records, _MOST_RECORDS + 1))
-    if len(taken) > _MOST_RECORDS:
-        raise ValueError(f"it has more than {_MOST_RECORDS} records")
+    taken = list(islice(records, _MAX_RECORDS + 1))
+    if len(taken) > _MAX_RECORDS:
+        raise ValueError(f"it has more than {_MAX_RECORDS} records")
     found = [_requests(memoryview(record), to_array) for record in taken]
     if not all(found):
         raise ValueError(f"record {found.index([]) + 1} is no predict, classify or regress log")

@@ -1,4 +1,4 @@
-"""What a `config.pbtxt` may not say, and what it may say to no effect."""
+"""Finds the fields of a `config.pbtxt` that are refused, and those that have no effect."""
 
 from collections.abc import Iterator
 from math import prod

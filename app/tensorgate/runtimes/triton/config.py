@@ -82,7 +82,7 @@ def versions_of(policy: Config) -> Latest | list[int] | str:
 
 
 def defines_triton_model(file: Path) -> bool:
-    """Told from the text, because it decides which process may run that text."""
+    """Reads the source without running it, since the answer decides which process runs it."""
     text = file.read_bytes().removeprefix(b"\xef\xbb\xbf") if file.suffix == ".py" else b""
     return bool(_DEFINES_THE_CLASS.search(text))
 

@@ -32,6 +32,8 @@ def datatype_of(data_type: str) -> Datatype:
 
 
 class Interface:
+    """A completed config as callers see it: tensors, reshapes, control inputs and warm-ups."""
+
     def __init__(self, config: Config, model_folder: Path) -> None:
         self._config = config
         self._folder = model_folder

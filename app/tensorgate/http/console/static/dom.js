@@ -47,7 +47,7 @@ export function syncChildren(parent, items, create, update) {
   }
 }
 
-/** `options` are pairs of value and text. A choice of one is no choice, and is hidden. */
+/** `options` are pairs of value and text. A list with only one option is hidden. */
 export function setOptions(select, options, chosen) {
   redraw(select, options, () => options.map(([value, text]) => html("option", { value }, text)));
   if (select.value !== chosen) select.value = chosen;

@@ -69,7 +69,7 @@ function drawBody() {
   drawControls();
 }
 
-/** `described` is the server's account of one signature of one version. */
+/** `described` is the server's description of one signature of one version. */
 export function showEditor(described) {
   model = described;
   const offered = Object.keys(model.examples);
@@ -136,7 +136,7 @@ function addFiles(chosen) {
     draft.typed = attach(bodyText().trim() || "{}", route(), input, chosen, draft.files);
   } catch (error) {
     if (!(error instanceof SyntaxError)) throw error;
-    return say("The body is not a JSON object, so the file has no place. Fix or reset it.", "bad");
+    return say("The body is not a JSON object, so the file cannot be added. Fix or reset it.", "bad");
   }
   say("");
   drawBody();

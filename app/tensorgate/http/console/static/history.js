@@ -40,7 +40,7 @@ export class History {
     return this.#points.get(name) ?? [];
   }
 
-  /** No point spans the time in which the server was not heard. */
+  /** No point spans the time in which the server did not answer. */
   interrupt() {
     this.#readings.clear();
   }

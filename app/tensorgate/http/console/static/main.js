@@ -5,7 +5,7 @@ import { byId, setText } from "./dom.js";
 import { History } from "./history.js";
 import { showLinks, showTable, showVersions } from "./models.js";
 import { secondsNow, showPlots } from "./plots.js";
-import { distrustSignature, showSignature } from "./signature.js";
+import { forgetSignature, showSignature } from "./signature.js";
 import { count, counted } from "./units.js";
 
 const READ_EVERY_MS = 1000;
@@ -84,7 +84,7 @@ async function follow() {
       state = await read("state");
     } catch (error) {
       history.interrupt();
-      distrustSignature();
+      forgetSignature();
       if (error.status === 401) {
         await askForKey();
         continue;

@@ -72,9 +72,9 @@ function draw(model) {
 let asked = null;
 let shownName = null;
 
-/** Fetches the description only when the choice, or the load that answers for it, has changed. */
+/** Fetches the description only when the choice has changed, or its version was reloaded. */
 export async function showSignature(model, choice) {
-  const served = model?.versions.filter(({ load }) => load !== null) ?? [];
+  const served = model?.versions.filter(({ load_id }) => load_id !== null) ?? [];
   const pinned = served.find(({ version }) => version === choice.get("version"));
   if (shownName !== model?.name || !served.length) draw(null);
   shownName = model?.name;
@@ -88,7 +88,7 @@ export async function showSignature(model, choice) {
 
   const query = { name: model.name, signature: choice.get("signature") ?? "" };
   if (pinned) query.version = pinned.version;
-  const question = JSON.stringify([query, (pinned ?? served[0]).load]);
+  const question = JSON.stringify([query, (pinned ?? served[0]).load_id]);
   if (asked === question) return;
   asked = question;
   let described;
@@ -105,6 +105,6 @@ export async function showSignature(model, choice) {
 }
 
 /** A server that comes back may hold other models under the same names and numbers. */
-export function distrustSignature() {
+export function forgetSignature() {
   asked = null;
 }

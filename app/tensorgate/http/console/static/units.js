@@ -1,4 +1,4 @@
-// Numbers, as the page words them.
+// Formats numbers for the page.
 
 const whole = new Intl.NumberFormat("en");
 const compact = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3 });
