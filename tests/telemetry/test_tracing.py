@@ -70,3 +70,24 @@ def test_without_the_extra_only_asking_for_tracing_is_an_error(monkeypatch):
         assert not tracing.is_wanted(None)
         with pytest.raises(ValueError, match=r"pip install '\.\[otel\]'"):
             tracing.is_wanted(True)
+
+
+@pytest.mark.parametrize(
+    ("variables", "service", "exports", "warning"),
+    [
+        ({}, "tensorgate", True, ""),
+        ({"OTEL_RESOURCE_ATTRIBUTES": "service.name=mine"}, "mine", True, ""),
+        ({"OTEL_SERVICE_NAME": "mine", "OTEL_TRACES_EXPORTER": "none"}, "mine", False, ""),
+        ({"OTEL_TRACES_EXPORTER": "zipkin"}, "tensorgate", False, "'zipkin' is not supported"),
+        ({"OTEL_EXPORTER_OTLP_PROTOCOL": "grpc"}, "tensorgate", True, "not 'grpc'"),
+    ],
+)
+def test_the_standard_variables(monkeypatch, caplog, variables, service, exports, warning):
+    pytest.importorskip("opentelemetry.exporter.otlp.proto.http")
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    with patch("opentelemetry.sdk.trace.export.BatchSpanProcessor") as processor:
+        tracer = tracing.Tracer()
+    assert tracer._tracer.resource.attributes["service.name"] == service
+    assert processor.called == exports
+    assert warning in caplog.text if warning else not caplog.text

@@ -1,5 +1,6 @@
 """OpenTelemetry spans, made after a request from the times that the metrics took anyway."""
 
+import logging
 import os
 import time
 from collections.abc import Mapping
@@ -9,12 +10,15 @@ from importlib.util import find_spec
 from tensorgate.errors import ConfigError
 from tensorgate.util.text import how_to_install
 
+log = logging.getLogger("tensorgate")
+
 _ENDPOINT_VARIABLES = ("OTEL_EXPORTER_OTLP_ENDPOINT", "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT")
+_PROTOCOL_VARIABLES = ("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL", "OTEL_EXPORTER_OTLP_PROTOCOL")
 
 
 @dataclass(frozen=True, slots=True)
 class Span:
-    """Its times are on the monotonic clock."""
+    """One named stretch of a request. Its times are on the monotonic clock."""
 
     name: str
     start: float
@@ -37,7 +41,24 @@ def _is_installed() -> bool:
         return False
 
 
+def _exports() -> bool:
+    """Whether OpenTelemetry's variables allow OTLP. Warns of what they ask that is not done."""
+    exporters = (os.environ.get("OTEL_TRACES_EXPORTER") or "otlp").lower().replace(",", " ").split()
+    for name in sorted(set(exporters) - {"otlp", "none"}):
+        log.warning("OTEL_TRACES_EXPORTER: %r is not supported, only otlp and none", name)
+    protocol = next(filter(None, map(os.environ.get, _PROTOCOL_VARIABLES)), "http/protobuf")
+    if "otlp" in exporters and protocol != "http/protobuf":
+        log.warning(
+            "spans are sent as http/protobuf, not %r; the endpoint must be the collector's "
+            "HTTP port, usually 4318",
+            protocol,
+        )
+    return "otlp" in exporters
+
+
 class Tracer:
+    """Turns a finished request into spans. Another thread exports them."""
+
     def __init__(self) -> None:
         from opentelemetry import propagate, trace
         from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
@@ -48,9 +69,12 @@ class Tracer:
         # An application that mounts ours may have set up its own provider.
         provider = trace.get_tracer_provider()
         if isinstance(provider, trace.ProxyTracerProvider):
-            service_name = os.environ.get("OTEL_SERVICE_NAME", "tensorgate")
-            provider = TracerProvider(resource=Resource.create({"service.name": service_name}))
-            provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter()))
+            resource = Resource.create()
+            if str(resource.attributes["service.name"]).startswith("unknown_service"):
+                resource = resource.merge(Resource({"service.name": "tensorgate"}))
+            provider = TracerProvider(resource=resource)
+            if _exports():
+                provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter()))
         self._tracer = provider.get_tracer("tensorgate")
         self._trace, self._extract = trace, propagate.extract
 
