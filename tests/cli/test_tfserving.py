@@ -62,7 +62,7 @@ def test_the_images_variables_and_flags(repository, serve):
         (["--model_base_path=m", "--port=8500"], "", "no REST port, and gRPC is not served"),
         (["--rest_api_port=1"], "", "give --model_base_path"),
         (["--rest_api_port=1", "--batching_parameters_file=f"], "", "needs --enable_batching"),
-        (["--rest_api_port=1", "--model_config_file=absent"], "", "cannot read absent"),
+        (["--rest_api_port=1", "--model_config_file=absent"], "", "absent: No such file"),
         (["--rest_api_port=1", "--model_config_file=f"], "", "f:1:1: expected model_config_list"),
         (
             ["--rest_api_port=1", "--model_config_file=f"],

@@ -7,6 +7,7 @@ import pytest
 from click.testing import CliRunner
 
 from tensorgate.cli.main import main
+from tensorgate.cli.triton import command
 from tests.runtimes.triton.folders import COMMAND, write_python
 from tests.support import PATIENCE_S, eventually
 
@@ -128,3 +129,11 @@ def test_a_repository_is_needed(serve, flags, words):
     server = serve(*flags, command=COMMAND, ready=False)
     assert server.process.wait(PATIENCE_S) == 1
     assert words in server.log
+
+
+def test_a_flag_may_be_abbreviated_as_in_triton():
+    given = ["--model-repo=a", "--model-control", "explicit", "--model=b", "--threads", "2"]
+    values = command.make_context("triton", given).params
+    assert values["their_model_repository"] == ("a",)
+    assert (values["model_control_mode"], values["threads"]) == ("explicit", "2")
+    assert values["ignored"] == ("--model=b",)

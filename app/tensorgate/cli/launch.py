@@ -3,7 +3,7 @@
 import difflib
 import logging
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -45,6 +45,8 @@ def run(launch: Launch, make_source: Callable[[Settings], "Source"]) -> None:
     _open_standard_streams()
     settings = launch.settings()
     logs.configure(settings.log_level, settings.log_format)
+    if os.environ.get("PREDICT_PROBA", "").lower() == "true":  # KServe's scikit-learn server.
+        log.warning("PREDICT_PROBA has no effect here; ask for the output predict_proba instead")
     size_native_pools(settings.threads_per_worker)
     os.environ.setdefault("PYTHONUNBUFFERED", "1")  # So that a child's print shows at once.
     source = make_source(settings)
@@ -73,6 +75,21 @@ class Command(click.Command):
             raise click.ClickException(str(error)) from None
 
 
+class _ForeignCommand(Command):
+    """Another server's command. A flag in `abbreviated` may be given by a unique prefix."""
+
+    abbreviated: Collection[str] = ()
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        return super().parse_args(ctx, list(map(self._in_full, args)))
+
+    def _in_full(self, argument: str) -> str:
+        start, equals, value = argument.partition("=")
+        flags = [x for x in self.abbreviated if start.startswith("--") and x.startswith(start)]
+        is_known = any(start in parameter.opts for parameter in self.params)
+        return flags[0] + equals + value if len(flags) == 1 and not is_known else argument
+
+
 def _typo(flag: str, known: set[str]) -> str:
     """Stricter than for names, as many real flags resemble each other."""
     close = difflib.get_close_matches(flag, known, n=1, cutoff=0.9)
@@ -86,6 +103,7 @@ def command_for(
     no_meaning: Mapping[str, str],
     translate: Callable[[dict[str, Any], Launch], None],
     make_source: Callable[[dict[str, Any], Settings], "Source"],
+    abbreviated: Collection[str] = (),
 ) -> click.Command:
     """A command that takes another server's `flags` as well as ours, and warns of any others.
 
@@ -112,7 +130,7 @@ def command_for(
 
         run(launch, source)
 
-    command = Command(
+    command = _ForeignCommand(
         name,
         {"ignore_unknown_options": True},
         main,
@@ -120,4 +138,5 @@ def command_for(
         help=summary,
         epilog="Where the original has another default than one of ours shown here, it is used.",
     )
+    command.abbreviated = abbreviated
     return click.version_option(package_name="tensorgate")(command)

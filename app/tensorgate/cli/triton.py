@@ -19,7 +19,7 @@ log = logging.getLogger("tensorgate")
 _A_DAY_S = 86_400
 _PORT = click.IntRange(0, 65535)
 
-# Passing over these would open what was closed, or serve another config.
+# Ignoring these would open restricted routes, or serve another config.
 _REFUSED = {
     "http-restricted-api": "use --api-keys-file and --admin-keys-file",
     "model-config-name": "copy that config to config.pbtxt",
@@ -41,6 +41,7 @@ _FLAGS = [
     foreign_flag("log-format", str, "plain or json; Triton's own formats give plain."),
     *(foreign_flag(name, str, f"Not supported; {fix}.") for name, fix in _REFUSED.items()),
 ]
+_SHARED_FLAGS = ("--model-control-mode", "--load-model", "--http-port")  # Triton's and ours.
 _RENAMED = {
     "repository-poll-secs": "poll_interval_s",
     "http-address": "host",
@@ -105,4 +106,5 @@ command = command_for(
     _NO_MEANING,
     _translate,
     _source,
+    abbreviated=[*(flag.opts[0] for flag in _FLAGS), *_SHARED_FLAGS],
 )

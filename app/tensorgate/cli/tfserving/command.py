@@ -29,7 +29,7 @@ _FLAGS = [
     foreign_flag("model_base_path", str, "The folder or URL that holds its versions."),
     foreign_flag("model_config_file", _FILE, "Several models; overrides the two flags above."),
     foreign_flag("model_config_file_poll_wait_seconds", _COUNT, "0 reads the file once."),
-    foreign_flag("file_system_poll_wait_seconds", int, "0 looks for versions once.  [default: 1]"),
+    foreign_flag("file_system_poll_wait_seconds", int, "0 scans for versions once.  [default: 1]"),
     foreign_flag("allow_version_labels_for_unavailable_models", bool, "Skip labels not served."),
     foreign_flag("enable_batching", bool, "Merge waiting requests."),
     foreign_flag("batching_parameters_file", _FILE, "Batch size, delay and queue."),
@@ -54,7 +54,7 @@ _NO_MEANING = {
     "use_alts_credentials": _NO_GRPC,
     "ssl_config_file": f"{_NO_GRPC}; for HTTPS, use --tls-cert-file",
     "rest_api_num_threads": "requests share one event loop; for more cores, use --workers",
-    "num_load_threads": "models always load side by side",
+    "num_load_threads": "the loads of one process take turns",
     "num_unload_threads": "models always unload side by side",
 }
 

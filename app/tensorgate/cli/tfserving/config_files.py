@@ -52,6 +52,8 @@ _NO_MEANING = {
 
 @dataclass(frozen=True, slots=True)
 class ModelEntry:
+    """One model, as the flags or the model config file give it."""
+
     base_path: Path | str
     overrides: dict[str, Any]
     """What this entry says, as fields of `ModelConfig`."""
