@@ -156,8 +156,6 @@ class Controller:
         failures = self.reconciler.failures(name)
         if failures or name not in self.reconciler.served():
             reason = failures[-1] if failures else "it has no version to serve, or was unloaded"
-            if self._settings.hide_model_errors:
-                reason = "see the server's log"
             raise InvalidInput(f"model {quote(name)} did not load: {reason}", origin=Origin.MODEL)
 
     async def unload_model(self, name: str, with_steps: bool) -> None:
