@@ -33,6 +33,10 @@ class FakeStore(ThreadingHTTPServer):
         self.is_down = False
         self.refused_keys = set()
         self.refusals = 0
+        self.busy = []
+        """Statuses with which to answer the next requests."""
+        self.allowed_prefix = ""
+        """A bucket's listings outside it are forbidden."""
         self._gates = {}
         self._commits = {}
         threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
@@ -42,7 +46,10 @@ class FakeStore(ThreadingHTTPServer):
         self.files = self.files | encoded
 
     def gate(self, key):
-        """Hold a key's downloads half way, or with "" the listings, until the event is set."""
+        """Hold a key's downloads half way, or with "" the listings, until the event is set.
+
+        "<tree>" holds the hub's list of files alone.
+        """
         return self._gates.setdefault(key, threading.Event())
 
     def pass_gate(self, key):
@@ -73,6 +80,8 @@ class _Handler(BaseHTTPRequestHandler):
         store, url = self.server, urlsplit(self.path)
         path, query = unquote(url.path), dict(parse_qsl(url.query))
         store.last_headers = self.headers
+        if store.busy:
+            return self._reply(store.busy.pop(0), b"", {"Retry-After": "1"})
         if found := re.fullmatch("/owner/name/resolve/([^/]+)/(.*)", path):
             return self._download(found[2], store.commit_of(found[1])[1])
         if found := re.fullmatch("/models/(.+)", path):
@@ -82,10 +91,16 @@ class _Handler(BaseHTTPRequestHandler):
         if store.is_down:
             return self._reply(400, f"failure {store.listings}".encode())
         if found := re.fullmatch("/api/models/owner/name(?:/(revision|tree)/(.*))?", path):
+            store.pass_gate(f"<{found[1]}>")
             return self._reply(200, json.dumps(self._hub_facts(found[1], found[2])).encode())
         if path.rstrip("/") != "/models":
             return self._reply(404, b"")
-        files = {k: x for k, x in store.files.items() if k.startswith(query.get("prefix", ""))}
+        prefix = query.get("prefix", "")
+        if not prefix.startswith(store.allowed_prefix):
+            return self._reply(403, b"")
+        files = {k: x for k, x in store.files.items() if k.startswith(prefix)}
+        if "delimiter" in query:
+            files = {k: x for k, x in files.items() if "/" not in k.removeprefix(prefix)}
         return self._reply(200, (_azure_list if "comp" in query else _s3_list)(files).encode())
 
     def _hub_facts(self, kind, revision):

@@ -109,7 +109,7 @@ def test_a_download_that_is_overtaken_is_given_up(store, start, cache):
 
 
 def test_a_failed_download_is_tried_again_and_reported_once(store, start, caplog, monkeypatch):
-    monkeypatch.setattr(reconciler, "_LONGEST_DOWNLOAD_PAUSE_S", 0.1)
+    monkeypatch.setattr(reconciler, "_LONGEST_BACKOFF_S", 0.1)
     store.put(version("m/1", 1))
     client = start()
     store.refused_keys = {"m/2/weights"}

@@ -168,3 +168,31 @@ def test_mistakes_are_named(hub, caplog):
         tensorgate.load(f"{URL}/typo.onnx")
     tensorgate.load(URL).close()
     assert f"{URL} holds no model: it holds 'model.safetensors'" in caplog.text
+
+
+def test_a_busy_hub_is_tried_three_more_times(hub, monkeypatch):
+    from tensorgate.storage import hub as module
+
+    monkeypatch.setattr(module, "sleep", (pauses := []).append)
+    hub.put({"weights": "12345"})
+    store = open_store(parse_url(URL))
+    hub.busy = [503, 429]
+    (file,) = store.list()
+    hub.busy = [429, 502, 500]
+    assert b"".join(store.read(file)) == b"12345"
+    assert pauses == [1] * 5
+    for statuses in ([503] * 4, [404]):
+        hub.busy = [*statuses, 200]
+        with pytest.raises(OSError, match=str(statuses[0])):
+            list(store.read(file))
+        assert hub.busy == [200]
+
+
+def test_a_stalled_listing_times_out(hub, monkeypatch):
+    from tensorgate.storage import hub as module
+
+    monkeypatch.setattr(module, "_TIMEOUT_S", 0.3)
+    monkeypatch.setattr(module, "_RETRY_FOR_S", 0)
+    hub.gate("<tree>")
+    with pytest.raises(OSError, match="timed out"):
+        open_store(parse_url(URL)).list()

@@ -69,7 +69,7 @@ def test_a_plain_key_stays_below_its_folder(key):
 def test_a_url_stays_text_and_a_path_becomes_one(monkeypatch):
     monkeypatch.setenv("TENSORGATE_PATH", "s3://https://host:1/b")
     assert read_settings().path == "s3://https://host:1/b"
-    assert read_settings(path="a:b/s3://c").path == Path("a:b/s3:/c")
+    assert read_settings(path="a:b/s3://c").path == Path("a:b/s3:/c").absolute()
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Sequence
 from datetime import timedelta
 from pathlib import PurePosixPath
 from typing import Any
@@ -11,7 +11,13 @@ from obstore.exceptions import BaseError, PreconditionError
 from obstore.store import AzureStore, GCSStore, S3Store
 
 from tensorgate.errors import ConfigError
-from tensorgate.storage.credentials import azure_options, google_options, s3_options
+from tensorgate.storage.credentials import (
+    azure_options,
+    google_options,
+    make_paths_absolute,
+    s3_credential_provider,
+    s3_options,
+)
 from tensorgate.storage.store import RemoteFile
 from tensorgate.storage.url import Url
 from tensorgate.util.text import shorten
@@ -31,8 +37,11 @@ _ADDRESS_OPTIONS = ("endpoint", "aws_endpoint_url_s3", "account_name", "base_url
 
 
 class Bucket:
+    """The `Store` of an s3://, gs://, az:// or as:// URL."""
+
     def __init__(self, url: Url) -> None:
         self._url = url
+        make_paths_absolute()
         try:
             self._client = _connect(url)
         except (BaseError, ValueError, OSError) as error:
@@ -48,6 +57,16 @@ class Bucket:
             if not found and PurePosixPath(path).suffix:
                 beside = self._client.list_with_delimiter(path.rpartition("/")[0] or None)
                 found = beside["objects"]
+        return list(map(self._file, found))
+
+    def list_folder(self, folder: str) -> Sequence[RemoteFile]:
+        with self._plain_errors():
+            try:
+                found = self._client.list_with_delimiter(folder or None)["objects"]
+            except (BaseError, OSError) as error:
+                if "403 Forbidden" not in str(error):  # obstore has no class for it in a listing.
+                    raise
+                return []
         return list(map(self._file, found))
 
     def _file(self, facts: dict[str, Any]) -> RemoteFile:
@@ -77,13 +96,18 @@ def _connect(url: Url) -> Any:
     """obstore reads each cloud's usual variables by itself."""
     kind, options = _CLOUDS[url.scheme]
     config, client = options(url)
+    provider = s3_credential_provider() if url.scheme == "s3" else None
     return kind(
-        url.container, config=config, client_options=_TIMEOUTS | client, retry_config=_RETRIES
+        url.container,
+        config=config,
+        client_options=_TIMEOUTS | client,
+        retry_config=_RETRIES,
+        credential_provider=provider,
     )
 
 
 def _one_line(error: Exception) -> str:
-    """Less the query, which may hold a signature, and less what differs from try to try."""
+    """Without the query, which may hold a signature, or what differs from try to try."""
     summary, _, details = str(error).partition("\n\nDebug source:")
     summary = re.sub(r"(https?://[^\s?]+)\?\S*", r"\1", summary)
     summary = re.sub(r" in [0-9.]+[mµn]?s(, after .*?)? +- ", ": ", summary)

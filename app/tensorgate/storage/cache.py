@@ -6,7 +6,7 @@
 
 A server runs only what is in its own snapshots. So anyone may delete from files/ at any time, and
 a file there with no other link is in nobody's use. A server locks its folder while it lives; one
-that is not locked is removed by the next server to look. The methods may run on any thread.
+that is not locked is removed by the next server that sweeps. The methods may run on any thread.
 """
 
 import contextlib
@@ -31,7 +31,7 @@ from tensorgate.storage.store import RemoteFile, Store
 
 _OURS = re.compile(r"[0-9a-f]{32}")
 _UNTOUCHED = 10**9  # Each download's mtime. Another one shows that something wrote to the file.
-_LOOK_EVERY_S = 0.1
+_LOCK_POLL_S = 0.1
 
 
 def digest(*facts: object) -> str:
@@ -39,8 +39,10 @@ def digest(*facts: object) -> str:
 
 
 class Cache:
-    def __init__(self, root: Path, most_unused: int) -> None:
-        self._most_unused = most_unused
+    """One server's use of the cache folder."""
+
+    def __init__(self, root: Path, max_unused: int) -> None:
+        self._max_unused = max_unused
         self._files, self._listings = root / "files", root / "listings"
         self._servers = root / "servers"
         self.folder = self._servers / uuid.uuid4().hex
@@ -113,7 +115,7 @@ class Cache:
                 if (stat := file.stat()).st_nlink == 1:  # Losing its last link set its ctime.
                     unused.append((stat.st_ctime_ns, stat.st_size, file))
         total = sum(size for _, size, _ in unused)
-        excess = max(total - self._most_unused, short_by if short_by <= total else 0)
+        excess = max(total - self._max_unused, short_by if short_by <= total else 0)
         for _, size, file in sorted(unused):
             if excess > 0:
                 file.unlink(missing_ok=True)
@@ -145,41 +147,41 @@ class Cache:
     def _scratch(self) -> Path:
         return self.folder / uuid.uuid4().hex
 
-    def _place(self, file: RemoteFile) -> Path:
+    def _path_of(self, file: RemoteFile) -> Path:
         return self._files / digest(file.identity, file.size)
 
     def _link(self, file: RemoteFile, target: Path) -> bool:
         """False if there is no sound copy to link to."""
         target.parent.mkdir(parents=True, exist_ok=True)
         try:
-            target.hardlink_to(self._place(file))
+            target.hardlink_to(self._path_of(file))
         except FileNotFoundError:
             return False
         if ((stat := target.stat()).st_size, stat.st_mtime) == (file.size, _UNTOUCHED):
             return True
         target.unlink()
-        self._place(file).unlink(missing_ok=True)
+        self._path_of(file).unlink(missing_ok=True)
         return False
 
     def _download(self, store: Store, file: RemoteFile, target: Path, progress: Progress) -> None:
         try:
-            with self._turn(file, progress):
+            with self._download_lock(file, progress):
                 if self._link(file, target):  # Another server fetched it meanwhile.
                     progress.skip(file.size)
                     return
                 _write(store, file, target, progress)
                 with contextlib.suppress(FileExistsError):
-                    self._place(file).hardlink_to(target)
+                    self._path_of(file).hardlink_to(target)
         except OSError as error:
             raise OSError(f"{file.key}: {error.strerror or error}") from None
 
     @contextlib.contextmanager
-    def _turn(self, file: RemoteFile, progress: Progress) -> Iterator[None]:
-        """It only saves work: two who download one file at once each get a whole copy."""
-        lock_file = self._place(file).with_suffix(".lock")
+    def _download_lock(self, file: RemoteFile, progress: Progress) -> Iterator[None]:
+        """Only saves work: without it, two downloads of a file would both be whole."""
+        lock_file = self._path_of(file).with_suffix(".lock")
         with lock_file.open("a") as lock:
             while not _try_lock(lock.fileno()):
-                progress.wait(_LOOK_EVERY_S)
+                progress.wait(_LOCK_POLL_S)
             try:
                 yield
             finally:

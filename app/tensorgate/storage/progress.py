@@ -20,7 +20,7 @@ def in_units(size: int) -> str:
 
 
 class Progress:
-    """The downloading thread owns it. Only `stop` may be called from another."""
+    """Logs a download's progress. The downloading thread owns it; any thread may call `stop`."""
 
     def __init__(self, subject: str, level: int = logging.INFO) -> None:
         self._subject, self._level = subject, level
@@ -39,26 +39,26 @@ class Progress:
     def add(self, size: int) -> None:
         self.wait(0)
         if not self._done:  # No sooner, so that retries stay quiet while the store is down.
-            self._say("downloading", f"{counted(self._files, 'file')}, {in_units(self._total)}")
+            self._log("downloading", f"{counted(self._files, 'file')}, {in_units(self._total)}")
         self._done += size
         if monotonic() - self._reported >= _REPORT_EVERY_S:
-            self._say("downloading", f"{self._done / self._total:.0%} of {in_units(self._total)}")
+            self._log("downloading", f"{self._done / self._total:.0%} of {in_units(self._total)}")
 
     def finish(self) -> bool:
         """Whether anything was downloaded."""
         if self._done:
-            self._say(
+            self._log(
                 "downloaded", f"{in_units(self._done)} in {monotonic() - self._started:.1f} s"
             )
         return bool(self._done)
 
     def wait(self, seconds: float) -> None:
         if self._stopped.wait(seconds):
-            raise InterruptedError("the download was given up")
+            raise InterruptedError("the download was cancelled")
 
     def stop(self) -> None:
         self._stopped.set()
 
-    def _say(self, verb: str, detail: str) -> None:
+    def _log(self, verb: str, detail: str) -> None:
         self._reported = monotonic()
         log.log(self._level, "%s %s: %s", verb, self._subject, detail)

@@ -1,7 +1,7 @@
 """What a bucket and the hub have in common."""
 
 import pkgutil
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
 from typing import Protocol
@@ -13,6 +13,8 @@ from tensorgate.util.text import how_to_install
 
 @dataclass(frozen=True, slots=True)
 class RemoteFile:
+    """One file in a store's listing."""
+
     key: str
     """Its path from the root of its bucket or hub repository."""
 
@@ -28,13 +30,16 @@ class RemoteFile:
 
 
 class Store(Protocol):
-    """Both methods block, and raise OSError with a line that is fit for the log."""
+    """A bucket or a hub repository. Its methods block, and raise OSError with a one-line text."""
 
     identity: str
-    """Tells this place from any other, such as the same bucket's name at another endpoint."""
+    """Tells this location from any other, such as the same bucket's name at another endpoint."""
 
     def list(self) -> list[RemoteFile]:
         """At least all that is below the URL or, if that names a file, beside it."""
+
+    def list_folder(self, folder: str) -> Sequence[RemoteFile]:
+        """The files directly in a folder above the URL; none if the credentials do not reach it."""
 
     def read(self, file: RemoteFile) -> Generator[bytes, None, None]: ...
 

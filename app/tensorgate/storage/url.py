@@ -25,6 +25,8 @@ _FORMS = {
 
 @dataclass(frozen=True, slots=True)
 class Url:
+    """The parts of a store's URL."""
+
     scheme: str
     origin: str
     """All that comes before the path, as it was written."""
