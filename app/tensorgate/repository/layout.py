@@ -19,6 +19,7 @@ from tensorgate.repository.fingerprint import (
     version_files,
 )
 from tensorgate.repository.wanted import VersionSpec
+from tensorgate.runtimes.manifests import check as manifests
 from tensorgate.runtimes.registry import (
     FILE_NAMES,
     freely_named,
@@ -136,12 +137,16 @@ def _why_no_model(folder: Path) -> str:
         return f"it holds {names}; keep one, or name it model{rivals[0].suffix.lower()}"
     inside = [Path(entry.path) for entry in entries(folder)]
     for path in inside:
+        if path.name.lower() in manifests.FILE_NAMES:
+            fix = "add a model.py that loads the model"
+            return f"it holds {quote(path.name)}, and manifests are not followed; {fix}"
+    for path in inside:
         if is_folder(path) and holds_a_model(path):
             if number := _VERSION_LIKE.fullmatch(path.name):
                 return f"it holds {quote(path.name)}; name that version's folder {number[1]}"
             return f"the model in {quote(path.name)} is one level too deep; {_LAYOUT}"
-        if is_file(path) and (fix := _FIXES.get(path.suffix.lower())):
-            return f"it holds {quote(path.name)}; {fix}"
+        if is_file(path) and path.suffix.lower() in _FIXES:
+            return f"it holds {quote(path.name)}; {_FIXES[path.suffix.lower()]}"
     found = f"it holds {listing([path.name for path in inside])}" if inside else "it is empty"
     return f"{found}; {_LAYOUT}"
 

@@ -31,6 +31,7 @@ from tensorgate.repository.layout import (
 )
 from tensorgate.repository.location import Location, open_location
 from tensorgate.repository.wanted import VersionSpec, Wanted
+from tensorgate.runtimes.manifests import check as manifests
 from tensorgate.runtimes.registry import FILE_NAMES, format_of
 from tensorgate.runtimes.triton import config as triton_config
 from tensorgate.util.text import listing
@@ -151,12 +152,21 @@ def _read_model(name: str, path: Path, overrides: Mapping[str, Any], as_triton: 
     own = read_model_config(config_file) if config_file else ModelConfig()
     stated = {key: getattr(own, key) for key in own.model_fields_set} | dict(overrides)
     config, specs = own.model_copy(update=stated), []
+    has_triton_config = bool(file_named(triton_config.CONFIG_FILE, folder))
     for version, location in sorted(version_locations(path).items()):
-        triton = _triton_model(name, folder, location, as_triton)
+        file = model_file(location) if is_folder(location) else location
+        triton = _triton_model(name, folder, location, file, as_triton)
+        # A config.pbtxt or a Triton model's class says by itself how the files are served.
+        follows_triton = triton and (has_triton_config or triton.backend == "python")
+        refusal = ""
+        if file and is_file(file) and not follows_triton:
+            refusal = manifests.refusal(file, is_chosen=file == path)
         config = own.model_copy(update=(triton.overrides() if triton else {}) | stated)
         # Moving a label or changing the policy is no reason to load a version again.
         running = config.model_copy(update={"versions": "all", "labels": {}})
-        specs.append(VersionSpec(name, version, location, fingerprint(location), running, triton))
+        specs.append(
+            VersionSpec(name, version, location, fingerprint(location), running, triton, refusal)
+        )
     notes = tuple(overlooked(path)) if path.is_dir() else ()
     return Wanted(tuple(specs), config.versions, config.labels, notes=notes)
 
@@ -169,10 +179,9 @@ def _config_file(name: str, folder: Path) -> Path | None:
 
 
 def _triton_model(
-    name: str, folder: Path, location: Path, as_triton: bool
+    name: str, folder: Path, location: Path, file: Path | None, as_triton: bool
 ) -> triton_config.TritonModel | None:
     config_file = _config_file(triton_config.CONFIG_FILE, folder)
-    file = model_file(location) if location.is_dir() else location
     if file is None and is_folder(location / "model.onnx"):
         file = location / "model.onnx"
     is_onnx = file is not None and file.suffix.lower() == ".onnx"

@@ -14,11 +14,13 @@ from tensorgate.util.aio import in_background
 
 @dataclass(frozen=True, slots=True)
 class StoreDownload:
+    """The `Download` of one version. It fills a snapshot in the cache."""
+
     cache: Cache
     store: Store
     files: Sequence[RemoteFile]
     folders: Sequence[str]
-    """To make even if they stay empty, as an ensemble's version does."""
+    """Folders to make even if they stay empty, as an ensemble's version does."""
 
     snapshot: Path
     origin: str
@@ -28,7 +30,6 @@ class StoreDownload:
     refusal: LoadFailure | None
 
     async def fetch(self) -> None:
-        """Raises LoadFailure, or OSError if it may work later. Call `release` whatever happens."""
         self.cache.hold(self.snapshot)
         if self.refusal:
             raise LoadFailure(str(self.refusal), code=self.refusal.code)
@@ -42,7 +43,7 @@ class StoreDownload:
 
     def _fill(self, progress: Progress) -> None:
         self.cache.fill(self.snapshot, self.store, self.files, progress, self.folders)
-        if progress.finish():  # Not in a warm start, whose other models have yet to claim theirs.
+        if progress.finish():  # After a restart, other models may still need cached files.
             self.cache.trim()
 
     async def release(self) -> None:

@@ -1,4 +1,4 @@
-"""What is different about a repository on the hub: it is a stranger's, and holds many formats."""
+"""Rules for a repository on the hub, which is untrusted and often holds many formats."""
 
 from pathlib import Path
 
@@ -26,7 +26,7 @@ def where_the_model_is(path: Path) -> Path:
 
 
 def stands_alone(spec: VersionSpec, file: Path) -> bool:
-    """Whether the model needs nothing else from its folder, bar files that share its name."""
+    """Whether the model needs nothing else from its folder, but files that share its name."""
     if spec.config.classes and is_number(spec.location.name):
         return False  # Its labels may be beside the version folders, where a lone file never looks.
     return file.suffix.lower() not in (".py", ".pb") and not _triton_config(spec.location)

@@ -1,6 +1,6 @@
 """A repository in a bucket or on the hub.
 
-A scan downloads no model: it reads an outline of the store's listing. Each load then points at a
+A scan downloads no model: it reads a skeleton of the store's listing. Each load then points at a
 snapshot, a folder that is named by its files, is filled only if the plan wants that load, and never
 changes. The thread that is scanning owns the state here.
 """
@@ -18,6 +18,7 @@ from tensorgate.repository.remote import hub_rules
 from tensorgate.repository.remote.download import StoreDownload
 from tensorgate.repository.remote.skeleton import ListingSkeleton
 from tensorgate.repository.wanted import VersionSpec, Wanted
+from tensorgate.runtimes.manifests import check as manifests
 from tensorgate.storage.cache import Cache, digest
 from tensorgate.storage.progress import Progress
 from tensorgate.storage.store import RemoteFile, open_store
@@ -28,6 +29,8 @@ log = logging.getLogger("tensorgate")
 
 
 class RemoteLocation:
+    """The `Location` of a URL."""
+
     def __init__(self, location: str, settings: Settings) -> None:
         url = parse_url(location)
         if PurePosixPath(url.path).name == "saved_model.pb":
@@ -41,9 +44,9 @@ class RemoteLocation:
 
     def refresh(self) -> Path:
         try:
-            self._follow(self._store.list())
+            self._follow(self._list())
         except OSError as error:
-            self._go_on_despite(OSError(f"{self._url}: {error}"))
+            self._use_last_listing(OSError(f"{self._url}: {error}"))
         else:
             if self._is_down:
                 log.info("%s can be read again", self._url)
@@ -51,8 +54,17 @@ class RemoteLocation:
         path = self._skeleton.root / self._url.path
         return hub_rules.where_the_model_is(path) if self._is_hub else path
 
-    def _go_on_despite(self, problem: OSError) -> None:
-        """The last listing stands, so that loads under way and other places are untouched."""
+    def _list(self) -> list[RemoteFile]:
+        listed = self._store.list()
+        for folder in manifests.folders_above(self._url.path):
+            above = self._store.list_folder(folder)
+            listed = listed + [
+                x for x in above if PurePosixPath(x.key).name.lower() in manifests.FILE_NAMES
+            ]
+        return list(dict.fromkeys(listed))
+
+    def _use_last_listing(self, problem: OSError) -> None:
+        """The last listing stands, so that loads under way and other locations are untouched."""
         if not self._has_listing:
             if not (recalled := self._cache.recall(self._store)):
                 raise problem from None
@@ -72,7 +84,7 @@ class RemoteLocation:
         self._cache.hold(new.root)
         try:
             if new.files:  # Otherwise even the root must not exist, as for a mistyped path.
-                progress = Progress(f"the outline of {self._url}", logging.DEBUG)
+                progress = Progress(f"the configs in {self._url}", logging.DEBUG)
                 self._cache.fill(new.root, self._store, files, progress, blanks)
             self._cache.remember(self._store, listed)
         except BaseException:
@@ -114,9 +126,9 @@ class RemoteLocation:
             files = list(dict.fromkeys(files + self._label_files(spec)))
         except LoadFailure as failure:  # It is known without a download.
             files, refusal = [], LoadFailure(self.shown(failure), code=failure.code)
-        place = location.relative_to(self._skeleton.root)
-        root = self._snapshot(place, [(x.key, x.identity, x.size) for x in files], str(refusal))
-        folders = [f"{place}/"] if location.is_dir() else []
+        relative = location.relative_to(self._skeleton.root)
+        root = self._snapshot(relative, [(x.key, x.identity, x.size) for x in files], str(refusal))
+        folders = [f"{relative}/"] if location.is_dir() else []
         download = StoreDownload(
             self._cache,
             self._store,
@@ -131,7 +143,12 @@ class RemoteLocation:
             spec.triton, shared_files="", warnings=list(map(self.shown, spec.triton.warnings))
         )
         return replace(
-            spec, location=root / place, fingerprint=root.name, triton=triton, download=download
+            spec,
+            location=root / relative,
+            fingerprint=root.name,
+            triton=triton,
+            refusal=self.shown(spec.refusal),
+            download=download,
         )
 
     def _needed(self, location: Path, is_code: bool) -> list[RemoteFile]:

@@ -11,17 +11,20 @@ from pathlib import Path, PurePosixPath
 
 from tensorgate.repository.fingerprint import CONFIG_FILE, is_stray
 from tensorgate.repository.layout import is_number
+from tensorgate.runtimes.manifests import check as manifests
 from tensorgate.runtimes.registry import FORMATS, HEAD_BYTES, format_of
 from tensorgate.runtimes.triton import config as triton_config
 from tensorgate.storage.store import RemoteFile
 from tensorgate.storage.url import is_plain_key
 
-_READ_WHOLE = (CONFIG_FILE, triton_config.CONFIG_FILE, "model.py")
+_READ_WHOLE = (CONFIG_FILE, triton_config.CONFIG_FILE, "model.py", *manifests.FILE_NAMES)
 _PLAINLY_MODELS = {format.file_name for format in FORMATS if not format.head}
 _DEPTH = 4  # <model>/<version>/model.onnx/model.onnx
 
 
 class ListingSkeleton:
+    """One listing of a store, and which of its files a scan needs the content of."""
+
     def __init__(self, root: Path, path: str, listed: list[RemoteFile]) -> None:
         """`root` stands for the store's root, and `path` is what the URL names below it."""
         self.root, self.listed = root, listed
@@ -35,7 +38,7 @@ class ListingSkeleton:
             (
                 file
                 for file in plain
-                if file.key.startswith(start)
+                if (file.key.startswith(start) or _is_manifest_above(file.key, start))
                 and file.key not in folders
                 and not is_stray(file.key.removeprefix(start))
             ),
@@ -77,6 +80,11 @@ class ListingSkeleton:
         )
         files = {file.key.removeprefix(prefix): file for file in self.files[start:end]}
         return {name: file for name, file in files.items() if name.lower() != CONFIG_FILE}
+
+
+def _is_manifest_above(key: str, start: str) -> bool:
+    folder, slash, name = key.rpartition("/")
+    return name.lower() in manifests.FILE_NAMES and start.startswith(folder + slash)
 
 
 def _head_of(file: RemoteFile) -> RemoteFile:
