@@ -41,7 +41,7 @@ class ModelsApi:
     def why_not_live(self) -> str:
         """Empty if it is. With several workers a stuck one is replaced, and the server is fine."""
         is_stuck = self._engine.is_stuck and self.settings.workers == 1
-        return "a model's thread is stuck" if is_stuck else ""
+        return "a model's thread is stuck, or its GPU is lost" if is_stuck else ""
 
     def why_not_ready(self) -> str:
         """Empty if it is."""

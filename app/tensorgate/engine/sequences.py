@@ -13,9 +13,9 @@ from tensorgate.util.text import shorten
 
 
 class Slot(NamedTuple):
-    """Slot first, so that new sequences spread over the instances before they fill one."""
+    """Where a sequence runs. These sort so that new sequences spread over the instances."""
 
-    slot: int
+    number: int
     instance: int
 
 
@@ -23,13 +23,15 @@ class Slot(NamedTuple):
 class _Sequence:
     id: int | str
     turn: asyncio.Lock = field(default_factory=asyncio.Lock)
-    place: Slot | None = None
+    slot: Slot | None = None
     is_open: bool = False
     requests: int = 0
     expiry: asyncio.TimerHandle | None = None
 
 
 class Sequences:
+    """The open sequences of one version."""
+
     def __init__(self, rules: SequenceRules, instances: int) -> None:
         self.waiting = 0
         """Requests whose sequence has no slot yet."""
@@ -52,10 +54,10 @@ class Sequences:
                         f"sequence {shorten(repr(step.id))} has not started, or has ended or "
                         "expired; its first request needs sequence_start"
                     )
-                if sequence.place is None:
+                if sequence.slot is None:
                     await self._room.acquire()
-                    sequence.place = heapq.heappop(self._free)
-                job = enqueue(sequence.place)
+                    sequence.slot = heapq.heappop(self._free)
+                job = enqueue(sequence.slot)
                 sequence.is_open = not step.ends
         except BaseException:
             self._leave(sequence)
@@ -68,7 +70,7 @@ class Sequences:
     def forget(self, instance: int) -> None:
         """The instance has lost its state."""
         for sequence in list(self._known.values()):
-            if sequence.place and sequence.place.instance == instance:
+            if sequence.slot and sequence.slot.instance == instance:
                 self._close(sequence)
 
     def _leave(self, sequence: _Sequence, was_abandoned: bool = False) -> None:
@@ -83,6 +85,6 @@ class Sequences:
         sequence.is_open = False
         if not sequence.requests and self._known.get(sequence.id) is sequence:
             del self._known[sequence.id]
-            if sequence.place:
-                heapq.heappush(self._free, sequence.place)
+            if sequence.slot:
+                heapq.heappush(self._free, sequence.slot)
                 self._room.release()

@@ -11,6 +11,7 @@ import socket
 from collections import deque
 from collections.abc import Coroutine
 from concurrent.futures import Future
+from dataclasses import replace
 from time import monotonic
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -42,6 +43,8 @@ _KILL_WAIT_S = 2.0
 
 
 class Version:
+    """One load of a model version. Call `start`, then `submit` any number of times, then `stop`."""
+
     description: Description
 
     def __init__(self, spec: VersionSpec, engine: "Engine") -> None:
@@ -77,14 +80,9 @@ class Version:
         return (InlineInstance if execution == "inline" else ThreadInstance)(self, index)
 
     async def start(self) -> Description:
-        try:
-            async with asyncio.timeout(self.load_timeout_s):
-                self.description, *_ = await asyncio.gather(*(x.start() for x in self._instances))
-        except TimeoutError:
-            raise LoadFailure(
-                f"{self.spec.location}: still loading after {self.load_timeout_s:g} s "
-                "(load_timeout_s)"
-            ) from None
+        found = await asyncio.gather(*(instance.start() for instance in self._instances))
+        devices = dict.fromkeys(x.device for x in found if x.device)
+        self.description = replace(found[0], device=",".join(devices))
         self._schedule_for(self.description)
         self.is_started = True
         return self.description
@@ -101,7 +99,7 @@ class Version:
                 )
             self.sequences = Sequences(description.sequences, len(self._instances))
 
-    async def stop(self, patience_s: float | None = None) -> None:
+    async def stop(self, timeout_s: float | None = None) -> None:
         """Drain and unload. A thread that outlasts the wait unloads by itself if it ever ends.
 
         Cancelling this leaves the instances draining, and it may be called again.
@@ -110,11 +108,11 @@ class Version:
         if self.sequences:  # Their next requests go to the successor; free the backlog now.
             for index in range(len(self._instances)):
                 self.sequences.forget(index)
-        patience_s = patience_s or self.timeout_s + self._stuck_after_s
-        await self._end_streams(patience_s)
+        timeout_s = timeout_s or self.timeout_s + self._stuck_after_s
+        await self._end_streams(timeout_s)
         self.queue.close()
         if self.is_started:
-            await self._instances_stopped(patience_s)
+            await self._instances_stopped(timeout_s)
         for instance in self._instances:
             instance.abort()
         for job in self.queue.take_all():
@@ -123,23 +121,23 @@ class Version:
             await self._instances_stopped(_KILL_WAIT_S)
         await self._children.cancel()
 
-    async def _end_streams(self, patience_s: float) -> None:
+    async def _end_streams(self, timeout_s: float) -> None:
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(patience_s):
+            async with asyncio.timeout(timeout_s):
                 while self.streams:
                     self._stream_ended.clear()
                     await self._stream_ended.wait()
         for stream in list(self.streams.values()):
             stream.end(Unavailable(f"model {quote(self.spec.name)} was unloaded"))
 
-    async def _instances_stopped(self, patience_s: float) -> None:
+    async def _instances_stopped(self, timeout_s: float) -> None:
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(patience_s):
+            async with asyncio.timeout(timeout_s):
                 for instance in self._instances:
-                    if not self._has_overrun(instance):
+                    if not self._is_stuck(instance):
                         await instance.stopped()
 
-    def _has_overrun(self, instance: Instance) -> bool:
+    def _is_stuck(self, instance: Instance) -> bool:
         if (busy_since := instance.busy_since) is None:
             return False
         return monotonic() - instance.services.silent_since(busy_since) > self._stuck_after_s
@@ -156,19 +154,19 @@ class Version:
                 "which is its limit (max_queue_size); try again shortly"
             )
 
-    def submit(self, request: Request, place: Slot | None = None) -> Job:
+    def submit(self, request: Request, slot: Slot | None = None) -> Job:
         description = self.description
         rows = row_count(request)
         job = Job(request, self._loop.create_future(), request.deadline, monotonic(), rows)
         request.call_id = next(_call_ids)
         if (batching := description.batching).max_rows:
             check_rows(request, rows, batching)
-            if 0 < rows < batching.max_rows and not place:
+            if 0 < rows < batching.max_rows and not slot:
                 signature = description.signatures[request.signature]
                 job.merge_key = merge_key(request, signature, batching)
-        if place and request.sequence:
-            request.sequence = request.sequence._replace(slot=place.slot)
-            job.instance = place.instance
+        if slot and request.sequence:
+            request.sequence = request.sequence._replace(slot=slot.number)
+            job.instance = slot.instance
         self.queue.put(job)
         if not self._announcement_is_due:
             # Woken now, the model's thread would fight for the GIL with the rest of this turn.
@@ -183,10 +181,10 @@ class Version:
     async def submit_in_sequence(self, request: Request, sequences: Sequences) -> Job:
         """Waits while every slot is taken."""
 
-        def enqueue(place: Slot) -> Job:
+        def enqueue(slot: Slot) -> Job:
             if self.is_closed:
                 raise Unavailable(f"model {quote(self.spec.name)} was replaced; start again")
-            return self.submit(request, place)
+            return self.submit(request, slot)
 
         if request.sequence is None:
             raise InvalidInput(
@@ -212,14 +210,14 @@ class Version:
 
     def check_health(self) -> None:
         """Refuse traffic while no instance can take it, and take it again when one can."""
-        stuck = list(map(self._has_overrun, self._instances))
+        stuck = list(map(self._is_stuck, self._instances))
         if any(stuck) and not self.is_stuck:
             log.error(
                 'a call to model %r has run for %g s and cannot be killed; execution = "process" '
                 "would contain this",
                 *(self.spec.name, self._stuck_after_s),
             )
-        self.is_stuck = any(stuck)
+        self.is_stuck = any(stuck) or any(instance.is_broken for instance in self._instances)
         problems = [
             "a call to it is stuck" if is_stuck else instance.problem
             for instance, is_stuck in zip(self._instances, stuck, strict=True)

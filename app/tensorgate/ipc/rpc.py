@@ -14,7 +14,7 @@ import pickle
 import socket
 import struct
 import threading
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterable
 from concurrent.futures import Future
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar, cast
 
@@ -40,11 +40,11 @@ class Methods(Generic[Interface]):
     """The dispatch table for an object that implements `Interface`."""
 
     def __init__(self, target: Interface) -> None:
-        self._target = target
+        self.target = target
 
-    def __getitem__(self, name: str) -> Callable[..., Any]:
-        method: Callable[..., Any] = getattr(self._target, name)
-        return method
+
+def _find(name: str, tables: Iterable[Methods[Any]]) -> Any:
+    return next(getattr(x.target, name) for x in tables if hasattr(x.target, name))
 
 
 class RpcConnection:
@@ -84,7 +84,7 @@ class RpcConnection:
         number, method, payload = pickle.loads(await self._reader.readexactly(size))
         return number, method, payload
 
-    async def serve(self, methods: Methods[Any] | Mapping[str, Callable[..., Any]]) -> None:
+    async def serve(self, *tables: Methods[Any]) -> None:
         """Answer calls until the other side is gone."""
         try:
             while True:
@@ -92,7 +92,7 @@ class RpcConnection:
                 if method == _ANSWER:
                     self._resolve(number, payload)
                 else:
-                    self._tasks.start(self._answer(number, methods[method], payload))
+                    self._tasks.start(self._answer(number, _find(method, tables), payload))
         except (EOFError, ConnectionError):
             pass
         finally:

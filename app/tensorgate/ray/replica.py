@@ -57,7 +57,9 @@ class Replica:
     async def check_health(self) -> None:
         """Async, so that a blocked event loop fails it too, by Ray's timeout."""
         if self._server.engine.is_stuck:
-            raise RuntimeError("a model's thread is stuck; the replica's log names the model")
+            raise RuntimeError(
+                "a model's thread is stuck, or its GPU is lost; see the replica's log"
+            )
 
     async def __del__(self) -> None:
         """Ray awaits this once the requests in flight have ended."""

@@ -8,14 +8,16 @@ import asyncio
 import contextlib
 import logging
 import socket
+from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass, field
 from subprocess import Popen
 from time import monotonic
+from typing import Protocol, TypeVar
 
 from tensorgate.config.settings import Settings
 from tensorgate.contract import Description
 from tensorgate.errors import ConfigError, Fault, LoadFailure
-from tensorgate.ipc.rpc import ConnectionClosed, RpcConnection
+from tensorgate.ipc.rpc import ConnectionClosed, Methods, Remote, RpcConnection
 from tensorgate.ipc.spawn import (
     STEADY_AFTER_S,
     backoff_s,
@@ -24,7 +26,8 @@ from tensorgate.ipc.spawn import (
     memory_file,
     spawn,
 )
-from tensorgate.lifecycle.controller import Controller
+from tensorgate.lifecycle.controller import Control, Controller
+from tensorgate.lifecycle.reconciler import Fleet
 from tensorgate.lifecycle.view import ModelView
 from tensorgate.repository.fingerprint import fingerprint
 from tensorgate.repository.scan import Source
@@ -33,19 +36,53 @@ from tensorgate.runtimes.faults import as_load_failure
 from tensorgate.telemetry import metrics
 from tensorgate.util.aio import Tasks
 
+T = TypeVar("T")
+
 log = logging.getLogger("tensorgate")
 
-_LOOK_EVERY_S = 0.05
+_POLL_EVERY_S = 0.05
 _SHORTEST_SILENCE_S = 2.0  # Several heartbeats, however low stuck_timeout_s is.
 _REPORT_WAIT_S = 1.0
 _EXIT_ALLOWANCE_S = 15.0
 _IMPORT_ALLOWANCE_S = 30.0
 
 
+@dataclass(frozen=True, slots=True)
+class WorkerConfig:
+    """A worker's first message. The descriptors are those that it has inherited."""
+
+    settings: Settings
+    index: int
+    counts_descriptor: int
+    listener_descriptors: list[int]
+
+
+class WorkerMethods(Protocol):
+    """What the supervisor asks of a worker, beside the methods of `Fleet`."""
+
+    def accept(self) -> None:
+        """Start taking connections."""
+
+    async def report(self) -> None:
+        """Send a heartbeat now."""
+
+
+class SupervisorMethods(Protocol):
+    """What a worker asks of the supervisor, beside the methods of `Control`."""
+
+    def heartbeat(self, samples: metrics.MetricValues) -> None: ...
+
+    async def totals(self) -> metrics.MetricValues: ...
+
+
 @dataclass(eq=False)
 class _Worker:
+    """The supervisor's end of one worker. It implements `SupervisorMethods` for that worker."""
+
     process: Popen[bytes]
-    rpc: RpcConnection
+    fleet: Remote[Fleet]
+    methods: Remote[WorkerMethods]
+    gather_totals: Callable[[], Awaitable[metrics.MetricValues]]
     heard_at: float
     held: set[int] = field(default_factory=set)
     samples: metrics.MetricValues = field(default_factory=dict)
@@ -54,17 +91,17 @@ class _Worker:
         self.heard_at, self.samples = monotonic(), samples
 
     async def load(self, load_id: int, spec: VersionSpec) -> Description:
-        description: Description = await self.rpc.call("load", load_id, spec)
+        description = await self.fleet.call(Fleet.load, load_id, spec)
         self.held.add(load_id)
         return description
 
-    async def ask(self, method: str, *arguments: object) -> None:
-        """For calls that a dead worker has no more need of."""
-        with contextlib.suppress(ConnectionClosed):
-            await self.rpc.call(method, *arguments)
+    async def totals(self) -> metrics.MetricValues:
+        return await self.gather_totals()
 
 
 class Supervisor:
+    """Starts the workers, replaces those that end, and passes the controller's orders to all."""
+
     def __init__(
         self, settings: Settings, source: Source, listeners: list[socket.socket], worker_module: str
     ) -> None:
@@ -87,12 +124,12 @@ class Supervisor:
         self._tasks = Tasks()
 
     async def start(self) -> None:
-        for place in range(self._settings.workers):
-            self._tasks.start(self._keep_a_worker(place))
+        for index in range(self._settings.workers):
+            self._tasks.start(self._keep_a_worker(index))
         while len(self._members) < self._settings.workers:
             if self._restarts > 2 * self._settings.workers:
                 raise ConfigError("the workers keep ending as they start; see the log above")
-            await asyncio.sleep(_LOOK_EVERY_S)
+            await asyncio.sleep(_POLL_EVERY_S)
         await self.controller.start()
 
     async def close(self) -> None:
@@ -105,7 +142,7 @@ class Supervisor:
         drain_s = self._settings.drain_delay_s + self._settings.shutdown_timeout_s
         deadline = monotonic() + drain_s + _EXIT_ALLOWANCE_S
         while self._workers and monotonic() < deadline:  # noqa: ASYNC110
-            await asyncio.sleep(_LOOK_EVERY_S)
+            await asyncio.sleep(_POLL_EVERY_S)
         await self._tasks.cancel()
         self._shared_counts.close()
 
@@ -115,7 +152,9 @@ class Supervisor:
         while load_id in self._loading:
             lacking = [worker for worker in self._members if load_id not in worker.held]
             if lacking:
-                description = await _load_in_all(lacking, load_id, spec) or description
+                # If only some of them die, the load is not to blame.
+                found = await _in_all(worker.load(load_id, spec) for worker in lacking)
+                description = next(filter(None, found), description)
                 if description is None:
                     raise LoadFailure(
                         f"{spec.location}: every worker died while loading it; "
@@ -136,35 +175,35 @@ class Supervisor:
             del self._views[name]
             self._departed = metrics.without_model(self._departed, name)
         for worker in self._workers:
-            worker.rpc.notify("publish", name, view)
+            worker.fleet.notify(Fleet.publish, name, view)
 
     async def unload(self, load_id: int) -> None:
         self._loading.discard(load_id)
         self._loaded.pop(load_id, None)
-        await asyncio.gather(*(worker.ask("unload", load_id) for worker in self._workers))
+        await _in_all(x.fleet.call(Fleet.unload, load_id) for x in self._workers)
         for worker in self._workers:
             worker.held.discard(load_id)
 
     async def settle(self, ready: bool) -> None:
         self._is_ready |= ready
-        await asyncio.gather(*(worker.ask("settle", ready) for worker in self._members))
+        await _in_all(x.fleet.call(Fleet.settle, ready) for x in self._members)
 
     async def totals(self) -> metrics.MetricValues:
         """A worker that is slow to report is counted as of its last heartbeat."""
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_REPORT_WAIT_S):
-                await asyncio.gather(*(worker.ask("report") for worker in self._members))
+                await _in_all(x.methods.call(WorkerMethods.report) for x in self._members)
         total = metrics.add_up([self._departed, *(worker.samples for worker in self._workers)])
         total[metrics.RESTARTS, ("worker", "")] = [self._restarts]
         total[metrics.WORKERS, ()] = [len(self._members)]
         return total
 
-    async def _keep_a_worker(self, place: int) -> None:
+    async def _keep_a_worker(self, index: int) -> None:
         failures_in_a_row = 0
         while not self._is_closing:
             born = monotonic()
             try:
-                ending = await self._run_a_worker(place)
+                ending = await self._run_a_worker(index)
             except OSError as error:
                 ending = f"could not be started: {error}"
             if self._is_closing:
@@ -174,19 +213,20 @@ class Supervisor:
             failures_in_a_row = 1 if monotonic() - born > STEADY_AFTER_S else failures_in_a_row + 1
             await asyncio.sleep(backoff_s(failures_in_a_row))
 
-    async def _run_a_worker(self, place: int) -> str:
+    async def _run_a_worker(self, index: int) -> str:
         """Return how it ended."""
         descriptors = [listener.fileno() for listener in self._listeners]
-        process, connection = spawn(self._worker_module, self._shared_counts.fileno(), *descriptors)
-        worker = _Worker(
-            process, await RpcConnection.over(connection), monotonic() + _IMPORT_ALLOWANCE_S
-        )
-        worker.rpc.notify("setup", self._settings, place, self._shared_counts.fileno(), descriptors)
+        counts = self._shared_counts.fileno()
+        process, connection = spawn(self._worker_module, counts, *descriptors)
+        rpc = await RpcConnection.over(connection)
+        rpc.notify("configure", WorkerConfig(self._settings, index, counts, descriptors))
+        heard_at = monotonic() + _IMPORT_ALLOWANCE_S
+        worker = _Worker(process, Remote(rpc), Remote(rpc), self.totals, heard_at)
         for name, view in self._views.items():
-            worker.rpc.notify("publish", name, view)
+            worker.fleet.notify(Fleet.publish, name, view)
         self._workers.add(worker)
         tasks = Tasks()
-        tasks.start(self._listen_to(worker))
+        tasks.start(self._listen_to(worker, rpc))
         tasks.start(self._admit(worker))
         if self._is_closing:  # `close` came while this one was starting.
             process.terminate()
@@ -205,33 +245,23 @@ class Supervisor:
         """Return once the worker has ended, or must be."""
         allowance_s = max(self._settings.stuck_timeout_s, _SHORTEST_SILENCE_S)
         while (returncode := worker.process.poll()) is None:
-            looked_at = monotonic()
-            if (silence := looked_at - worker.heard_at) > allowance_s:
+            checked_at = monotonic()
+            if (silence := checked_at - worker.heard_at) > allowance_s:
                 return f"was silent for {silence:.0f} s, and was killed"
-            await asyncio.sleep(_LOOK_EVERY_S)
+            await asyncio.sleep(_POLL_EVERY_S)
             # A pause of this process, or of the whole container, is not the worker's silence.
-            if monotonic() - looked_at > _SHORTEST_SILENCE_S / 2:
+            if monotonic() - checked_at > _SHORTEST_SILENCE_S / 2:
                 worker.heard_at = max(worker.heard_at, monotonic())
         return how_it_ended(returncode)
 
-    async def _listen_to(self, worker: _Worker) -> None:
-        controller = self.controller
-        await worker.rpc.serve(
-            {
-                "heartbeat": worker.heartbeat,
-                "load_model": controller.load_model,
-                "unload_model": controller.unload_model,
-                "refresh": controller.refresh,
-                "loadable_models": controller.loadable_models,
-                "totals": self.totals,
-            }
-        )
+    async def _listen_to(self, worker: _Worker, rpc: RpcConnection) -> None:
+        await rpc.serve(Methods[SupervisorMethods](worker), Methods[Control](self.controller))
         self._members.discard(worker)
         worker.heard_at = monotonic() + _EXIT_ALLOWANCE_S  # It unloads its models in silence.
 
     async def _admit(self, worker: _Worker) -> None:
         with contextlib.suppress(ConnectionClosed):
-            await worker.rpc.call("report")
+            await worker.methods.call(WorkerMethods.report)
             failures = 0
             while missing := self._loaded.keys() - worker.held:
                 await asyncio.gather(*(self._catch_up(worker, load_id) for load_id in missing))
@@ -240,8 +270,8 @@ class Supervisor:
                     failures += 1
                     await asyncio.sleep(backoff_s(failures + 1))
             self._members.add(worker)
-            worker.rpc.notify("settle", self._is_ready)
-            worker.rpc.notify("accept")
+            worker.fleet.notify(Fleet.settle, self._is_ready)
+            worker.methods.notify(WorkerMethods.accept)
             self._joined.set()
 
     async def _catch_up(self, worker: _Worker, load_id: int) -> None:
@@ -257,21 +287,19 @@ class Supervisor:
             raise
         except Fault as fault:
             failure = as_load_failure(fault, spec.location)
-            await worker.ask("unload", load_id)
+            await worker.fleet.call(Fleet.unload, load_id)
             if self._members:
                 log.warning("a new worker waits, as it cannot load %r: %s", spec.name, failure)
             elif load_id in self._loaded:
                 self.controller.reconciler.lose(spec, failure)
 
 
-async def _load_in_all(
-    workers: list[_Worker], load_id: int, spec: VersionSpec
-) -> Description | None:
-    """None if all of them died; if only some did, the load is not to blame."""
+async def _in_all(calls: Iterable[Awaitable[T]]) -> list[T | None]:
+    """The result of a call to each of several workers, or None for a worker that has died."""
 
-    async def load_in(worker: _Worker) -> Description | None:
+    async def unless_gone(call: Awaitable[T]) -> T | None:
         with contextlib.suppress(ConnectionClosed):
-            return await worker.load(load_id, spec)
+            return await call
         return None
 
-    return next(filter(None, await asyncio.gather(*map(load_in, workers))), None)
+    return await asyncio.gather(*map(unless_gone, calls))

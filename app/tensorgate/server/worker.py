@@ -2,17 +2,21 @@
 
 import asyncio
 import socket
-from collections.abc import Callable
 
 from tensorgate.engine.engine import Engine
 from tensorgate.http.wire.acceptor import ConnectionCounts
-from tensorgate.ipc.rpc import RpcConnection
+from tensorgate.ipc.rpc import Methods, Remote, RpcConnection
 from tensorgate.ipc.spawn import adopt
+from tensorgate.lifecycle.controller import Control
+from tensorgate.lifecycle.reconciler import Fleet
 from tensorgate.server.main import prepare
 from tensorgate.server.signals import run_to_the_end, stop_on_signals, unless_stopped
+from tensorgate.server.supervisor import SupervisorMethods, WorkerConfig, WorkerMethods
 from tensorgate.telemetry import logs
 from tensorgate.telemetry.metrics import MetricValues
 from tensorgate.util.aio import Tasks
+
+_HEARTBEAT_EVERY_S = 0.5
 
 
 def main(connection: socket.socket) -> None:
@@ -22,79 +26,60 @@ def main(connection: socket.socket) -> None:
 async def _work(connection: socket.socket) -> None:
     stop = stop_on_signals()
     rpc = await RpcConnection.over(connection)
-    _, _, (settings, place, counts_descriptor, descriptors) = await rpc.receive()
-    listeners = list(map(adopt, descriptors))
-    counts = ConnectionCounts(counts_descriptor, settings.workers, place)
+    config: WorkerConfig = (await rpc.receive())[2][0]
+    settings, listeners = config.settings, list(map(adopt, config.listener_descriptors))
+    counts = ConnectionCounts(config.counts_descriptor, settings.workers, config.index)
     logs.configure(settings.log_level, settings.log_format)
 
     server, http = prepare(settings)
-    supervisor = SupervisorClient(rpc, server.engine)
-    async with server.run_under(supervisor, supervisor.totals):
-        obeying = asyncio.create_task(supervisor.run(stop.set))
+    worker = _Worker(rpc, server.engine, stop)
+    async with server.run_under(Remote[Control](rpc).proxy, worker.totals):
+        obeying = asyncio.create_task(worker.obey())
         try:
-            if await unless_stopped(supervisor.may_accept.wait(), stop):
+            if await unless_stopped(worker.may_accept.wait(), stop):
                 http.start(listeners, counts)
                 server.transports.append(http)
                 await stop.wait()
                 await server.drain()
         finally:
-            supervisor.report()
+            await worker.report()
             obeying.cancel()
             await asyncio.wait([obeying])
 
 
-_HEARTBEAT_EVERY_S = 0.5
+class _Worker:
+    """This process's end of its connection to the supervisor. It implements `WorkerMethods`."""
 
-
-class SupervisorClient:
-    """The `Control` of a worker."""
-
-    def __init__(self, rpc: RpcConnection, engine: Engine) -> None:
+    def __init__(self, rpc: RpcConnection, engine: Engine, stop: asyncio.Event) -> None:
+        """`stop` is set when this worker should drain and end, so that another replaces it."""
         self.may_accept = asyncio.Event()
         self._rpc = rpc
+        self._supervisor = Remote[SupervisorMethods](rpc)
         self._engine = engine
+        self._stop = stop
 
-    async def run(self, stop: Callable[[], None]) -> None:
-        """`stop` is called when this worker should drain and end, so that another replaces it."""
-        engine, tasks = self._engine, Tasks()
-        tasks.start(self._beat(stop))
+    async def obey(self) -> None:
+        tasks = Tasks()
+        tasks.start(self._beat())
         try:
-            await self._rpc.serve(
-                {
-                    "load": engine.load,
-                    "publish": engine.publish,
-                    "unload": engine.unload,
-                    "settle": engine.settle,
-                    "accept": self.may_accept.set,
-                    "report": self.report,
-                }
-            )
+            await self._rpc.serve(Methods[WorkerMethods](self), Methods[Fleet](self._engine))
         finally:
             await tasks.cancel()
-            stop()
+            self._stop.set()
 
-    async def _beat(self, stop: Callable[[], None]) -> None:
-        # From the event loop, because a side thread would answer for a loop that is wedged.
+    async def _beat(self) -> None:
+        # From the event loop, because a side thread would answer for a loop that is blocked.
         while True:
-            self.report()
+            await self.report()
             if self._engine.is_stuck:
-                stop()
+                self._stop.set()
             await asyncio.sleep(_HEARTBEAT_EVERY_S)
 
-    def report(self) -> None:
-        self._rpc.notify("heartbeat", self._engine.samples())
+    def accept(self) -> None:
+        self.may_accept.set()
 
-    async def load_model(self, name: str) -> None:
-        await self._rpc.call("load_model", name)
-
-    async def unload_model(self, name: str, with_steps: bool) -> None:
-        await self._rpc.call("unload_model", name, with_steps)
-
-    async def refresh(self, name: str) -> None:
-        await self._rpc.call("refresh", name)
-
-    async def loadable_models(self) -> list[str]:
-        return list(await self._rpc.call("loadable_models"))
+    async def report(self) -> None:
+        self._supervisor.notify(SupervisorMethods.heartbeat, self._engine.samples())
 
     async def totals(self) -> MetricValues:
-        return dict(await self._rpc.call("totals"))
+        return await self._supervisor.call(SupervisorMethods.totals)
