@@ -1,8 +1,13 @@
 """`create_app`, by itself and mounted in another app."""
 
+import json
+import re
+
 import pytest
-from fastapi import FastAPI
+from fastapi import Depends, FastAPI
+from fastapi.security import APIKeyHeader
 from fastapi.testclient import TestClient
+from pydantic import BaseModel
 
 from tensorgate import create_app
 from tests.http.fixtures import ECHO, INFER, PREDICT, RAISES, ROWS, TENSORS
@@ -114,3 +119,28 @@ def test_hide_model_errors_covers_the_load_route(repository):
         reply = client.post("/v2/repository/models/broken/load")
     assert reply.is_error
     assert "secret" not in reply.text
+
+
+def test_a_programs_own_routes_keep_their_schemas():
+    class Error(BaseModel):  # One of ours has this name too.
+        number: int
+
+    app = create_app(demo=True)
+
+    @app.post("/mine", dependencies=[Depends(APIKeyHeader(name="X-Mine"))])
+    def mine(body: Error) -> Error:
+        return body
+
+    document = app.openapi()
+    assert app.openapi() == document
+    schemas = document["components"]["schemas"]
+    assert set(re.findall(r"#/components/schemas/(\w+)", json.dumps(document))) <= schemas.keys()
+    assert document["components"]["securitySchemes"].keys() == {"APIKeyHeader", "key"}
+
+    def members(path, status):
+        content = document["paths"][path]["post"]["responses"][status]["content"]
+        name = content["application/json"]["schema"]["$ref"].rpartition("/")[2]
+        return list(schemas[name]["properties"])
+
+    assert members("/mine", "200") == ["number"]
+    assert members("/v2/models/{name}/infer", "4XX") == ["error"]

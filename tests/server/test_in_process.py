@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import tensorgate
-from tensorgate.errors import ModelFailure, NotFound, Unavailable
-from tests.gates import RAISE, REFUSE, Gate
+from tensorgate.errors import DeadlineExceeded, ModelFailure, NotFound, Unavailable
+from tests.gates import HOLD, RAISE, REFUSE, Gate
 from tests.runtimes.triton.composed import DOUBLE, NATIVE_COUNT, write_ensemble, write_python
 from tests.support import PATIENCE_S, write_model
 
@@ -23,6 +23,13 @@ class TritonPythonModel:
     async def execute(self, requests):
         self.task = asyncio.create_task(asyncio.Event().wait())
         return [answer(y_of(await call("double", x_of(x)).async_exec())) for x in requests]
+"""
+PARAMETER_NAMES = """
+class Names(Model):
+    outputs = [TensorSpec("names", "BYTES", [-1])]
+
+    def predict(self, inputs, context):
+        return {"names": list(context.parameters)}
 """
 SCRIPT = """
 import gc, sys, threading
@@ -44,6 +51,7 @@ def folder(tmp_path_factory):
     gate = Gate(tmp_path_factory.mktemp("local") / "models", "gated")
     gate.write()
     folder = gate.repository
+    write_model(folder, "names", PARAMETER_NAMES)
     write_model(folder, "count", NATIVE_COUNT)
     write_python(folder, "double", DOUBLE)
     write_python(folder, "restless", LEAVES_A_TASK)
@@ -63,6 +71,43 @@ def test_infer_takes_lists_and_gives_arrays(models):
     outputs = models.infer("gated", {"x": [1, 2]}, outputs=["y"], parameters={"add": 10})
     assert list(outputs) == ["y"]
     np.testing.assert_array_equal(outputs["y"], np.int64([11, 12]), strict=True)
+
+
+def test_parameters_mean_what_they_do_over_http(models):
+    given = {"priority": 1, "signature_name": "", "timeout": np.int64(10**9), "own": range(2)}
+    assert models.infer("names", {}, parameters=given)["names"].tolist() == [b"own"]
+    for wrong in ({"triton_x": 1}, {"timeout": -1}, {"signature_name": "other"}):
+        with pytest.raises(tensorgate.InvalidInput, match=r"triton_x|timeout|other"):
+            models.infer("names", {}, parameters=wrong)
+
+
+def test_a_timeout_parameter_ends_the_wait(models, folder):
+    (hold := folder.with_name("gate-gated") / "hold").touch()
+    try:
+        with pytest.raises(DeadlineExceeded):
+            models.infer("gated", {"x": [HOLD]}, parameters={"timeout": 1000})
+    finally:
+        hold.unlink()
+
+
+@pytest.mark.heavy
+def test_a_table_may_be_a_data_frame_with_missing_text(repository):
+    import joblib
+    import pandas as pd
+    from sklearn.compose import make_column_transformer
+    from sklearn.linear_model import LinearRegression
+    from sklearn.pipeline import make_pipeline
+    from sklearn.preprocessing import OneHotEncoder
+
+    frame = pd.DataFrame({"city": ["Oslo", None, "Rome", "Oslo"], "age": [30, 40, 50, 65]})
+    columns = make_column_transformer((OneHotEncoder(), ["city"]), remainder="passthrough")
+    fitted = make_pipeline(columns, LinearRegression()).fit(frame, [1, 20, 300, 4000])
+    joblib.dump(fitted, repository / "people.joblib")
+    lists = {"age": [30, 40, 50, 65], "city": ["Oslo", None, "Rome", "Oslo"]}
+    with tensorgate.load(repository / "people.joblib") as models:
+        for inputs in (frame, frame[["age", "city"]], lists, {"rows": frame}):
+            (answer,) = models.infer("people", inputs).values()
+            np.testing.assert_allclose(answer, fitted.predict(frame))
 
 
 def test_an_ensemble_of_triton_models(models):

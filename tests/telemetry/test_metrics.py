@@ -76,3 +76,19 @@ def test_the_dashboard_and_the_docs_match_the_real_series(client):
     for family in re.findall(r"# TYPE (\w+)", client.get("/metrics").text):
         assert any(family in target["expr"] for target in targets)
         assert f"`{family}`" in page
+
+
+def test_a_forgotten_model_leaves_no_series(repository):
+    names = [f"m{number}" for number in range(40)]
+    for name in names:
+        write_model(repository, name, ECHO)
+    app = create_app(repository, model_control_mode="explicit", tfserving_metrics_path="/tf")
+    with TestClient(app) as client:
+        for name in names:
+            client.post(f"/v2/repository/models/{name}/load").raise_for_status()
+            client.post(f"/v1/models/{name}:predict", json=ROWS).raise_for_status()
+            client.post(f"/v2/repository/models/{name}/unload").raise_for_status()
+        text = client.get("/metrics").text
+    assert '"m0"' not in text
+    assert 'model="m39"' in text
+    assert 'model_name="m39"' in text

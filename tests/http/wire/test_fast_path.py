@@ -1,5 +1,6 @@
-"""The express lane answers as the ordinary way does, and hands over whatever it has begun."""
+"""The fast path answers as the ASGI path does, and hands over whatever it has begun."""
 
+import itertools
 import json
 from http.client import HTTPResponse
 
@@ -16,6 +17,7 @@ from tests.http.fixtures import (
     connect,
     head,
     read_reply,
+    total,
 )
 from tests.support import Server, eventually, write_model
 
@@ -27,6 +29,7 @@ class Count(Model):
     def predict(self, inputs):
         return {"y": np.arange(inputs["x"][0])}
 """
+GO = "Go-http-client/1.1"
 ONE = b"\0\0\x80?"
 BINARY = json.dumps(
     {
@@ -40,24 +43,47 @@ BINARY = json.dumps(
 
 @pytest.fixture(scope="module")
 def gate(tmp_path_factory):
-    gate = Gate(tmp_path_factory.mktemp("express") / "models")
+    gate = Gate(tmp_path_factory.mktemp("fast") / "models")
     gate.write()
-    write_model(gate.repository, "echo", ECHO)
+    write_model(gate.repository, "echo", ECHO, config="labels = { stable = 1 }")
     write_model(gate.repository, "count", COUNT)
     return gate
 
 
 @pytest.fixture(scope="module")
 def server(gate):
-    with Server(gate.folder, gate.repository, "--max-json-size=210000") as server:
+    """Every feature that looks at each request is on."""
+    flags = ["--max-json-size=210000", "--access-log", "--log-format=json", "--tracing"]
+    flags += ["--cors-origins=https://app.example", f"--record-requests={gate.folder}/recorded"]
+    env = {"OTEL_TRACES_EXPORTER": "none"}
+    with Server(gate.folder, gate.repository, *flags, env=env) as server:
         yield server
+
+
+def answered_fast(server):
+    return metric(server, "fast_path_requests_total")
+
+
+def repeat_until_fast(server, send):
+    """On a busy machine a request may last long enough to be handed over, but not every time."""
+    before = answered_fast(server)
+
+    def was_fast():
+        result = send()
+        return result if answered_fast(server) == before + 1 else None
+
+    return eventually(was_fast, "a request to stay on the fast path")
 
 
 @pytest.mark.parametrize(
     ("status", "path", "body", "headers"),
     [
         (200, PREDICT, json.dumps(ROWS), {}),
+        (200, PREDICT, json.dumps(ROWS) + " " * 100_000, {"Accept-Encoding": "gzip"}),
+        (200, "/v1/models/echo/labels/stable:Predict", json.dumps(ROWS), {}),
+        (200, "/v2/models/echo/versions/1/generate", '{"x": 1}', {}),
         (200, INFER, json.dumps(TENSORS), {}),
+        (200, INFER, json.dumps(TENSORS), {"Accept-Encoding": "gzip", "User-Agent": GO}),
         (200, INFER, BINARY + ONE, {JSON_LENGTH: len(BINARY)}),
         (200, INFER, ONE, {JSON_LENGTH: 0}),
         (400, INFER, ONE, {JSON_LENGTH: 5}),
@@ -68,7 +94,7 @@ def server(gate):
     ],
     ids=lambda value: value if isinstance(value, int) else "",
 )
-def test_the_lane_and_the_app_give_the_same(server, status, path, body, headers):
+def test_the_fast_path_and_the_app_give_the_same(server, status, path, body, headers):
     body = body.encode() if isinstance(body, str) else body
     headers = {**headers, "Content-Length": len(body), "X-Request-ID": "r1"}
 
@@ -82,28 +108,53 @@ def test_the_lane_and_the_app_give_the_same(server, status, path, body, headers)
         assert reply.headers["date"]
         return reply.status, {x for x in reply.getheaders() if x[0] != "date"}, content
 
-    direct = send(path)
+    direct = repeat_until_fast(server, lambda: send(path)) if status == 200 else send(path)
     assert direct[0] == status
-    assert send(path + "?") == direct  # The lane takes no query.
+    before = answered_fast(server)
+    assert send(path + "?") == direct  # The fast path takes no query.
+    assert answered_fast(server) == before
     assert metric(server, "held_bytes") == 0
 
 
-def outlast_the_lane(server):
-    """While the model is held. By this request's end, those before it have left the lane."""
+def test_the_fast_path_logs_and_records(server, gate):
+    ids = (f"fast-{number}" for number in itertools.count())
+
+    def send():
+        headers = {"X-Request-ID": next(ids)}
+        server.http.post(PREDICT, json={**ROWS, "note": headers["X-Request-ID"]}, headers=headers)
+        return headers["X-Request-ID"]
+
+    identity = repeat_until_fast(server, send)
+    entry = json.loads(server.wait_for_log(rf'.*"{identity}".*')[0])
+    assert (entry["path"], entry["status"], entry["client"]) == (PREDICT, 200, "127.0.0.1")
+    eventually(lambda: (gate.folder / "recorded").read_text().count(f'{identity}\\"') == 1)
+
+
+def test_a_deadline_holds_on_the_fast_path(server, gate):
+    with gate.held(server) as (held,):
+        reply = server.infer("m", inputs=[tensor("x", [8])], parameters={"timeout": 1000})
+        assert (reply.status_code, metric(server, "queue_depth", model="m")) == (504, 0)
+    held.reply()
+
+
+def outlast_the_fast_path(server):
+    """While the model is held. By this request's end, those before it have been handed over."""
     reply = server.infer("m", inputs=[tensor("x", [8])], parameters={"timeout": 400_000})
     assert reply.status_code == 504
 
 
 def test_a_request_that_is_handed_over_runs_once(server, gate):
     gate.forget()
+    before = answered_fast(server)
     with gate.held(server) as (held,):
         waiting = predict_later(server, "m", [7])
         wait_for_queue(server, "m", 1)
-        outlast_the_lane(server)
+        outlast_the_fast_path(server)
         assert metric(server, "held_bytes") > 0
     assert outputs(held.reply())["y"] == [-1]
     assert outputs(waiting.reply())["y"] == [7]
     assert gate.calls() == [[-1], [7]]
+    assert answered_fast(server) == before
     assert metric(server, "held_bytes") == 0
 
 
@@ -117,13 +168,13 @@ def test_a_hang_up_withdraws_a_request_whose_body_came_in_long_pieces(server, ga
             metric(server, "held_bytes")  # By this reply, the server has read the first piece.
             connection.sendall(body[100_000:])
             wait_for_queue(server, "m", 1)
-            outlast_the_lane(server)
+            outlast_the_fast_path(server)
         wait_for_queue(server, "m", 0)
     assert outputs(held.reply())["y"] == [-1]
     assert gate.calls() == [[-1]]
 
 
-def test_a_reply_too_long_for_the_lane_arrives_whole(server):
+def test_a_reply_too_long_for_the_fast_path_arrives_whole(server):
     reply = server.predict("count", inputs=[200_000])
     assert len(reply.content) > 1 << 20
     assert reply.json() == {"outputs": list(range(200_000))}
@@ -140,8 +191,14 @@ def test_a_body_that_comes_late_is_still_taken(server, gate):
         assert read_reply(connection) == (200, {"predictions": [1.0]})
 
 
-def test_keys_hold_in_the_lane(gate, serve):
+def test_keys_hold_on_the_fast_path(gate, serve):
     server = serve(gate.repository, env={"TENSORGATE_API_KEYS": "k"})
-    for key, status in (("k", 200), ("other", 401), ("k", 200)):
-        reply = server.http.post(PREDICT, json=ROWS, headers={"Authorization": f"Bearer {key}"})
-        assert reply.status_code == status
+
+    def counted():
+        return total(server.http, "tensorgate_fast_path_requests_total")
+
+    server.http.headers["Authorization"] = "Bearer k"
+    eventually(lambda: server.http.post(PREDICT, json=ROWS).is_success and counted())
+    before = counted()
+    refused = server.http.post(PREDICT, json=ROWS, headers={"Authorization": "Bearer other"})
+    assert (refused.status_code, counted()) == (401, before)
