@@ -16,6 +16,7 @@ from tensorgate.errors import Fault, InternalError
 from tensorgate.http import console
 from tensorgate.http.errors import error_response, fault_response
 from tensorgate.http.inference.handler import InferenceHandler
+from tensorgate.http.inference.table import local_path
 from tensorgate.http.middleware import (
     OPEN_PATHS,
     AccessLog,
@@ -26,7 +27,6 @@ from tensorgate.http.middleware import (
 from tensorgate.http.routes import docs, kserve, tfserving, triton
 from tensorgate.http.routes.openapi import Routes
 from tensorgate.http.routes.schemas import SCHEMAS, Schema
-from tensorgate.http.routes.table import local_path
 from tensorgate.telemetry import prometheus
 from tensorgate.util.text import quote
 

@@ -10,7 +10,7 @@ from tensorgate.api.caller import request_id
 from tensorgate.errors import Unauthorized
 from tensorgate.http.errors import fault_response
 from tensorgate.http.inference.handler import OBSERVED, InferenceHandler
-from tensorgate.http.routes.table import local_path, match_route, with_fixed_words_lowered
+from tensorgate.http.inference.table import local_path, match_route, with_fixed_words_lowered
 from tensorgate.telemetry import logs
 
 OPEN_PATHS = re.compile(

@@ -12,8 +12,8 @@ from tensorgate.api.models import ModelsApi
 from tensorgate.errors import NotFound
 from tensorgate.http.console.model import describe_model
 from tensorgate.http.console.state import describe_state
+from tensorgate.http.inference.table import address_of
 from tensorgate.http.routes.openapi import json_response
-from tensorgate.http.routes.table import address_of
 
 _STATIC = files(__name__) / "static"
 _MEDIA_TYPES = {".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}

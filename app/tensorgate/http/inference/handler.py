@@ -15,7 +15,7 @@ from tensorgate.contract import Address
 from tensorgate.errors import Fault, HungUp, InvalidInput
 from tensorgate.http.inference.body import BodyReader
 from tensorgate.http.inference.response import Responder, compressed, frame
-from tensorgate.http.routes.table import RouteMatch, local_path
+from tensorgate.http.inference.table import RouteMatch, local_path
 from tensorgate.protocols.base import Body, Reply
 from tensorgate.util.text import listing
 

@@ -14,9 +14,9 @@ from tensorgate.api.models import ModelsApi
 from tensorgate.config.settings import Settings
 from tensorgate.errors import Fault, Forbidden, HungUp, InvalidInput, TooLarge, UploadTimeout
 from tensorgate.http.inference.handler import InferenceHandler
+from tensorgate.http.inference.table import V2_INFER, V2_MODEL
 from tensorgate.http.routes.openapi import Routes, address_in, json_response
 from tensorgate.http.routes.schemas import ref
-from tensorgate.http.routes.table import V2_INFER, V2_MODEL
 from tensorgate.protocols.kserve import metadata
 from tensorgate.protocols.kserve.request import member
 from tensorgate.tensors.json.document import parse_object

@@ -12,8 +12,8 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tensorgate.contract import Address
 from tensorgate.http.inference.handler import InferenceHandler
+from tensorgate.http.inference.table import Route, RouteMatch, address_of
 from tensorgate.http.routes.schemas import Schema, ref
-from tensorgate.http.routes.table import Route, RouteMatch, address_of
 
 Handler = Callable[[Request], Awaitable[Response]]
 

@@ -8,8 +8,7 @@ from fastapi import APIRouter, Request, Response
 from tensorgate.api.models import ModelsApi
 from tensorgate.errors import InvalidInput
 from tensorgate.http.inference.handler import InferenceHandler
-from tensorgate.http.routes.openapi import Routes, address_in, json_response
-from tensorgate.http.routes.table import (
+from tensorgate.http.inference.table import (
     TF_CLASSIFY,
     TF_MODEL,
     TF_PREDICT,
@@ -18,6 +17,7 @@ from tensorgate.http.routes.table import (
     local_path,
     match_route,
 )
+from tensorgate.http.routes.openapi import Routes, address_in, json_response
 from tensorgate.protocols.tfserving import metadata
 
 _FLOWERS = [[5.1, 3.5, 1.4, 0.2], [6.7, 3.0, 5.2, 2.3]]

@@ -5,9 +5,9 @@ from fastapi import APIRouter, Request, Response
 from tensorgate.api.models import ModelsApi
 from tensorgate.errors import InvalidInput
 from tensorgate.http.inference.handler import InferenceHandler
+from tensorgate.http.inference.table import V2_GENERATE, V2_GENERATE_STREAM, V2_MODEL
 from tensorgate.http.routes.openapi import Routes, address_in, json_response
 from tensorgate.http.routes.schemas import ref
-from tensorgate.http.routes.table import V2_GENERATE, V2_GENERATE_STREAM, V2_MODEL
 from tensorgate.protocols.kserve import metadata
 
 _GENERATE_EXAMPLES = {"One flower": {"measurements": [5.1, 3.5, 1.4, 0.2]}}

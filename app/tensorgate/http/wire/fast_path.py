@@ -16,7 +16,7 @@ from tensorgate.errors import NotFound
 from tensorgate.http.inference.body import JSON_LENGTH_HEADER, BodyParts, read_json_length
 from tensorgate.http.inference.compression import reply_coding
 from tensorgate.http.inference.handler import BEGUN_CALL, HttpCall
-from tensorgate.http.routes.table import LONGEST_CACHED_PATH, Route, match_route
+from tensorgate.http.inference.table import LONGEST_CACHED_PATH, Route, match_route
 from tensorgate.http.wire.cycle import Cycle
 from tensorgate.protocols.base import Body
 from tensorgate.telemetry.metrics import FAST_REQUESTS
