@@ -91,6 +91,7 @@ class Engine:
             await asyncio.sleep(_HEALTH_CHECK_EVERY_S)
             for version in self._versions.values():
                 version.check_health()
+                version.statistics.fold()
             for counts in self._metrics.values():
                 counts.fold()
 
@@ -116,6 +117,7 @@ class Engine:
     async def unload(self, load_id: int) -> None:
         if version := self._versions.get(load_id):
             await version.stop()
+            version.statistics.fold()
             self._versions.pop(load_id, None)
 
     async def settle(self, ready: bool) -> None:
@@ -154,6 +156,8 @@ class Engine:
 
     def samples(self) -> metrics.MetricValues:
         """This worker's part of the totals."""
+        for version in self._versions.values():
+            version.statistics.fold()
         parts = [counts.samples(name) for name, counts in self._metrics.items()]
         parts += [
             {(metrics.QUEUE_DEPTH, (version.spec.name,)): [len(version.queue)]}

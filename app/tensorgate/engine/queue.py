@@ -16,6 +16,8 @@ Wake: TypeAlias = Callable[[], object]
 
 @dataclass(slots=True, eq=False)
 class Job:
+    """One request in a version's queue, and the future that gets its outcome."""
+
     request: Request
     future: "asyncio.Future[Outcome | None]"
     """Its result is None if the version closed before the job could run."""
@@ -28,7 +30,7 @@ class Job:
     """The one instance that may take it, for a job of a sequence."""
 
     services: object = None
-    """That of the copy of the model that took it."""
+    """The `ModelServices` of the instance that is running this job."""
 
     started_at: float = 0.0
     ended_at: float = 0.0
@@ -36,6 +38,8 @@ class Job:
 
 
 class JobQueue:
+    """The jobs that wait for one version. It also decides which of them share a call."""
+
     def __init__(self, max_rows: int = 0, delay_s: float = 0) -> None:
         self.closed = False
         self.max_rows = max_rows
@@ -92,7 +96,7 @@ class JobQueue:
         """Return the next call's jobs, or how long to wait for `wake`, or None to leave."""
         with self._lock:
             jobs, now = self._jobs, monotonic()
-            # Whoever waits for an expired job has a timer of their own.
+            # An expired job needs no outcome, as the API's sweep fails its call.
             while jobs and (jobs[0].deadline <= now or jobs[0].future.done()):
                 jobs.popleft()
             if jobs and jobs[0].instance is not None:

@@ -11,13 +11,15 @@ from tensorgate.util.text import quote, shorten, unknown
 
 
 class StillLoading(Unavailable):
+    """The model cannot answer yet, and soon may."""
+
     def __init__(self, message: str = "the server is still loading its models") -> None:
         super().__init__(message)
 
 
 @dataclass(frozen=True, slots=True)
 class RoutingTable:
-    """Immutable: a change makes a new table, so a request never sees half of one."""
+    """Which load serves each version and label. A change makes a new table, never half of one."""
 
     views: Mapping[str, ModelView] = field(default_factory=dict)
     is_complete: bool = False

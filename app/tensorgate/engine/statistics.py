@@ -1,14 +1,15 @@
 """Triton's statistics: counts for each load, which start again when a version is reloaded.
 
-They travel between workers among the metrics, as private series keyed by the load's serial.
+They travel between workers among the metrics, as private series keyed by the load's id.
 """
 
 import os
 import time
 from collections import defaultdict
 
-from tensorgate.contract import Description, Outcome
-from tensorgate.engine.queue import Job
+import numpy as np
+
+from tensorgate.contract import Description
 from tensorgate.engine.routing import RoutingTable
 from tensorgate.telemetry.metrics import MetricValues, ModelMetrics, Series, VersionStatistics
 
@@ -18,6 +19,11 @@ _LAST = Series("last", "private", ("load_id", "worker"), "")
 
 
 class Statistics:
+    """What one version has done in this worker. It also feeds the model's histograms.
+
+    A finished job is only noted. `fold` adds the notes up in bulk, which costs far less.
+    """
+
     def __init__(self, metrics: ModelMetrics) -> None:
         self._metrics = metrics
         self.rows = self.successes = self.failures = 0
@@ -25,37 +31,39 @@ class Statistics:
         self.batches: defaultdict[int, list[float]] = defaultdict(lambda: [0, 0.0])
         """Calls and their seconds, by batch size."""
 
+        self.notes: list[float] = []
+        """For each job: its index in its call, its rows, whether it succeeded, and when it was
+        queued, started and ended."""
+
     def describe(self, description: Description) -> None:
         self._counts_rows = description.is_batched
         self._largest_batch = description.batching.max_rows or 1
 
-    def count(
-        self, jobs: list[Job], outcomes: list[Outcome], started_at: float, ended_at: float
-    ) -> None:
-        """Count one call, here and in the model's metrics."""
-        metrics, model_s = self._metrics, ended_at - started_at
-        rows = answered = 0
-        for index, job in enumerate(jobs):
-            queue_s = started_at - job.queued_at
-            rows += job.rows or 1
-            metrics.queue_time.observe(queue_s)
-            metrics.model_time.observe(model_s)
-            if isinstance(outcomes[index], dict):
-                answered += job.rows or 1 if self._counts_rows else 1
-                self.successes += 1
-                self.queue_s += queue_s
-                self.model_s += model_s
-            else:
-                self.failures += 1
-                self.failure_s += queue_s + model_s
-        metrics.batch_rows.observe(rows)
-        self.last_at = ended_at
-        if answered:
-            self.rows += answered
-            # Capped, so that callers cannot make a row for each size that they care to send.
-            batch = self.batches[min(answered, self._largest_batch)]
-            batch[0] += 1
-            batch[1] += model_s
+    def fold(self) -> None:
+        if not self.notes:
+            return
+        index, rows, succeeded, queued_at, started_at, ended_at = np.reshape(self.notes, (-1, 6)).T
+        self.notes.clear()
+        queue_s, model_s, rows = started_at - queued_at, ended_at - started_at, np.maximum(rows, 1)
+        calls = np.flatnonzero(index == 0)
+        self._metrics.queue_time.add(queue_s)
+        self._metrics.model_time.add(model_s)
+        self._metrics.batch_rows.add(np.add.reduceat(rows, calls))
+
+        answered = succeeded * rows if self._counts_rows else succeeded
+        self.rows += int(answered.sum())
+        self.successes += int(succeeded.sum())
+        self.failures += len(succeeded) - int(succeeded.sum())
+        self.queue_s += float((succeeded * queue_s).sum())
+        self.model_s += float((succeeded * model_s).sum())
+        self.failure_s += float(((1 - succeeded) * (queue_s + model_s)).sum())
+        self.last_at = float(ended_at[-1])
+        # Capped, so that callers cannot make a row for each size that they care to send.
+        sizes = np.minimum(np.add.reduceat(answered, calls), self._largest_batch)
+        for size in set(sizes.tolist()) - {0}:
+            seconds = model_s[calls][sizes == size]
+            self.batches[int(size)][0] += len(seconds)
+            self.batches[int(size)][1] += float(seconds.sum())
 
     def samples(self, load_id: int) -> MetricValues:
         key = str(load_id)

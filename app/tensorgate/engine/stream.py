@@ -12,6 +12,8 @@ _MOST_UNREAD = 8
 
 
 class Stream:
+    """A queue of one request's responses, with one writer and one reader."""
+
     def __init__(
         self, job: Job, version: int, is_bounded: bool, on_end: Callable[[], None]
     ) -> None:

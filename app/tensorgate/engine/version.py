@@ -239,13 +239,15 @@ class Version:
 
     def _deliver(self) -> None:
         self._delivery_is_due = False
+        notes = self.statistics.notes
         while self._finished:
             jobs, outcomes, started_at, ended_at = self._finished.popleft()
             for index, job in enumerate(jobs):
-                job.started_at, job.ended_at = started_at, ended_at
-                _resolve(job, outcomes[index])
-            # Behind the replies, which are scheduled by now.
-            self._loop.call_soon(self.statistics.count, jobs, outcomes, started_at, ended_at)
+                job.started_at, job.ended_at, outcome = started_at, ended_at, outcomes[index]
+                if not job.future.done():
+                    job.future.set_result(outcome)
+                succeeded = isinstance(outcome, dict)
+                notes += index, job.rows, succeeded, job.queued_at, started_at, ended_at
 
     def open_services(self, child: socket.socket | None = None) -> ModelServices:
         services = ModelServices(self, self._engine)

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
 SECONDS = (
     *(0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05),
@@ -25,6 +26,8 @@ Change: TypeAlias = Literal["declare", "add", "set", "observe"]
 
 @dataclass(frozen=True, slots=True)
 class Series:
+    """One metric: its name, its kind and the names of its labels."""
+
     name: str
     kind: Kind
     """A private series is added up like the others, and is not shown at /metrics."""
@@ -64,7 +67,7 @@ MetricValues: TypeAlias = dict[tuple[Series, tuple[str, ...]], list[float]]
 
 
 class Histogram:
-    """A request only notes its value. They are sorted into buckets in bulk, which costs less."""
+    """Counts values by bucket. `observe` only notes one; sorting them in bulk costs less."""
 
     __slots__ = ("_bounds", "_noted", "_values", "observe")
 
@@ -74,17 +77,23 @@ class Histogram:
         self._noted: list[float] = []
         self.observe = self._noted.append
 
+    def add(self, values: NDArray[np.float64]) -> None:
+        counts = np.bincount(np.searchsorted(self._bounds, values), minlength=len(self._bounds) + 1)
+        self._values = list(
+            map(operator.add, self._values, [*counts.tolist(), float(values.sum())])
+        )
+
     def values(self) -> list[float]:
-        if noted := self._noted:
-            buckets = np.searchsorted(self._bounds, noted)
-            counts = np.bincount(buckets, minlength=len(self._bounds) + 1).tolist()
-            self._values = list(map(operator.add, self._values, [*counts, sum(noted)]))
-            noted.clear()
+        if self._noted:
+            self.add(np.array(self._noted))
+            self._noted.clear()
         return self._values.copy()
 
 
 @dataclass(slots=True)
 class ModelMetrics:
+    """The metrics that every request to one model adds to."""
+
     requests: Counter[tuple[str, int]] = field(default_factory=Counter)
     """By protocol and status."""
 
