@@ -149,7 +149,9 @@ def test_listening_beyond_loopback_without_keys_is_warned_of(serve, host, keys, 
     setup = f"""
         import socket
         real = socket.socket.getsockname
-        socket.socket.getsockname = lambda self: ({host!r}, real(self)[1])
+        socket.socket.getsockname = lambda self: (
+            ({host!r}, real(self)[1]) if self.family == socket.AF_INET else real(self)
+        )
     """
     server = serve("--demo", setup=setup, env={"TENSORGATE_API_KEYS": keys})
     assert server.log.count("no API keys are set") == warnings
