@@ -155,6 +155,14 @@ def test_http_1_0_keeps_a_connection_alive_if_asked_and_is_not_told_to_continue(
     assert statuses(until_closed(wire)) == [400]
 
 
+@pytest.mark.parametrize(("version", "more"), [("1.1", ["Connection: close"]), ("1.0", [])])
+def test_a_request_that_asks_for_the_close_is_the_last(wire, version, more):
+    wire.sendall(head(f"Content-Length: {len(BODY)}", *more, version=version) + BODY + REQUEST)
+    reply = until_closed(wire)
+    assert statuses(reply) == [200]
+    assert reply.endswith(b'connection: close\r\n\r\n{"predictions":[3.0]}')
+
+
 def test_a_target_with_a_host_and_no_path_is_the_root(wire, demo):
     wire.sendall(head("Connection: close", line="GET http://x"))
     assert statuses(until_closed(wire)) == [demo.http.get("/").status_code]

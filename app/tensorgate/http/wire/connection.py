@@ -123,7 +123,7 @@ class Connection(asyncio.Protocol):
         if self._unanswered:
             cycle = self._unanswered[0]
             cycle.keep_alive = False
-            if cycle.fast:  # The fast path can neither close a connection nor be interrupted.
+            if cycle.fast:  # The fast path cannot be interrupted.
                 cycle.fast.hand_over()
         elif self._arriving or not self._parser:  # A refused body may still be coming.
             self._parser = None
@@ -250,7 +250,8 @@ class Connection(asyncio.Protocol):
         keep_alive = parser.should_keep_alive() and self.shared.has_room
         cycle = Cycle(self, (method, url, version), self._headers, keep_alive)
         if not self._unanswered:
-            if self._fast_path and keep_alive and method == b"POST" and version == "1.1":
+            # Only the app's replies can say "connection: keep-alive", which HTTP/1.0 needs.
+            if self._fast_path and method == b"POST" and (version == "1.1" or not keep_alive):
                 cycle.fast = self._fast_path.admit(cycle, url)
             if not cycle.fast:
                 self.wake()
@@ -296,13 +297,16 @@ class Connection(asyncio.Protocol):
             refusal = _NOT_HTTP
         if not cycle.has_begun:
             self._end(cycle.unsent_part(self._render(refusal or self._refusal or _OUR_FAILURE)))
-        elif cycle.is_over and cycle.keep_alive and self._is_open:
+        elif cycle.is_over and self._is_open:
             self.finish_request()
         else:
             self._end(b"")
 
     def finish_request(self) -> None:
-        """The oldest request has its reply, and the connection may take another."""
+        """The oldest request has its whole reply."""
+        if not self._unanswered[0].keep_alive:
+            self._end(b"")
+            return
         self._unanswered.popleft()
         self._last_reply_at, self._stalled_s = monotonic(), 0
         if len(self._unanswered) <= 1:

@@ -124,6 +124,8 @@ class Cycle:
         fits = len(body) <= _MAX_SINGLE_WRITE and connection.can_write.is_set()
         if not fits or connection.transport.is_closing():
             return False
+        if not self.keep_alive:
+            headers += b"\r\nconnection: close"
         connection.transport.write(
             b"HTTP/1.1 200 OK\r\n%b%b\r\n\r\n%b" % (connection.shared.reply_headers, headers, body)
         )
