@@ -9,7 +9,10 @@ import numpy as np
 
 from tensorgate.errors import Fault, InvalidInput
 from tensorgate.tensors.conform import conform, to_tensor
-from tensorgate.tensors.datatypes import BY_DTYPE, DATATYPES, Array
+from tensorgate.tensors.datatypes import BY_DTYPE, DATATYPES, Array, Datatype, unknown_datatype
+from tensorgate.tensors.json import b64
+from tensorgate.tensors.json.document import first, is_list
+from tensorgate.tensors.json.reader import read_null_as_nan, read_tensor
 from tensorgate.tensors.spec import TensorSpec, fits, shape_mismatch
 from tensorgate.tensors.table import Table, copy_cells
 from tensorgate.util.text import listing, quote, unknown
@@ -112,9 +115,61 @@ class Signature:
             raise InvalidInput(unknown("output", name, self.outputs))
         return self.outputs[name]
 
-    def check_shape(self, spec: TensorSpec, shape: Sequence[int]) -> None:
+    def accept(self, name: str, datatype: str, shape: Sequence[int]) -> Datatype:
+        """Check one input's name, datatype and shape. Every kind of request comes through here.
+
+        A table takes tensors as they describe themselves, and judges them together in `complete`.
+        """
+        if self.table:
+            if datatype not in DATATYPES:
+                raise InvalidInput(f"input {quote(name)}: {unknown_datatype(datatype)}")
+            return DATATYPES[datatype]
+        spec = self.input(name)
+        if (
+            datatype != spec.datatype
+            and datatype != (spec := self.variant(spec, datatype)).datatype
+        ):
+            came = f"{datatype}; values are never cast"
+            if datatype not in DATATYPES:
+                came = f"the {unknown_datatype(datatype)}"
+            raise InvalidInput(
+                f"input {quote(name)}: expected datatype {spec.datatype}, got {came}"
+            )
         if self.checks_shapes and not fits(shape, spec.shape):
-            raise InvalidInput(f"input {quote(spec.name)}: {shape_mismatch(shape, spec.shape)}")
+            raise InvalidInput(f"input {quote(name)}: {shape_mismatch(shape, spec.shape)}")
+        return DATATYPES[datatype]
+
+    def complete(self, inputs: Tensors) -> Tensors:
+        """Check that no input is missing, once each was accepted, and arrange a table."""
+        if self.table:
+            return self.table.arrange(inputs)
+        self.check_complete(inputs)
+        return inputs
+
+    def spec_for(self, value: Any, name: str) -> TensorSpec:
+        """Where JSON names no datatype, a first element that is text picks the BYTES variant."""
+        spec = self.input(name)
+        if name in self.variants:
+            while is_list(value):
+                value = first(value)
+            if type(value) is str or b64.is_element(value):
+                return self.variant(spec, "BYTES")
+        return spec
+
+    def read(self, value: Any, name: str) -> Array:
+        """Read one input from JSON that names no datatype."""
+        if self.table:
+            return self.table.read(value, name)
+        return read_tensor(value, name, DATATYPES[self.spec_for(value, name).datatype])
+
+    def read_as(self, value: Any, name: str, datatype: Datatype, content_type: object) -> Array:
+        """Read one input from JSON that names its datatype, and perhaps MLServer's codec."""
+        if self.table:
+            return self.table.read_as(value, name, datatype, content_type)
+        # MLServer's codecs write NaN as null. From anyone else it may have been Infinity.
+        return read_tensor(
+            value, name, datatype, None if content_type is None else read_null_as_nan
+        )
 
     def missing(self, given: Collection[str]) -> list[str]:
         return [name for name, s in self.inputs.items() if not s.optional and name not in given]
@@ -132,16 +187,9 @@ class Signature:
 
     def arrange(self, inputs: Tensors) -> Tensors:
         """Check a request's tensors, and return them as the model takes them. Copies nothing."""
-        if self.table:
-            return self.table.arrange(inputs)
         for name, array in inputs.items():
-            came = BY_DTYPE[array.dtype].name
-            spec = self.variant(self.input(name), came)
-            if came != spec.datatype:
-                raise InvalidInput(f"input {quote(name)}: expected {spec.datatype}, got {came}")
-            self.check_shape(spec, array.shape)
-        self.check_complete(inputs)
-        return inputs
+            self.accept(name, BY_DTYPE[array.dtype].name, array.shape)
+        return self.complete(inputs)
 
     def bind(self, inputs: Mapping[str, Any]) -> Tensors:
         """Return checked copies of in-memory values: arrays, lists, scalars or pandas columns.
@@ -197,6 +245,13 @@ class SequenceRules:
     idle_s: float
 
 
+class _LocalCache(dict[object, Any]):
+    """A dict that arrives empty in another process."""
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return _LocalCache, ()
+
+
 @dataclass(frozen=True, slots=True)
 class Description:
     """What a loaded model says about itself."""
@@ -221,6 +276,11 @@ class Description:
     triton_config: Mapping[str, Any] | None = None
     signature_defs: Mapping[str, Any] | None = None
     """A SavedModel's own account of its signatures."""
+
+    envelopes: dict[object, Any] = field(
+        default_factory=_LocalCache, init=False, repr=False, compare=False
+    )
+    """What the v2 decoder remembers of small requests that this description accepted."""
 
     @classmethod
     def of(cls, platform: str, inputs: Iterable[TensorSpec], outputs: Iterable[TensorSpec]) -> Self:

@@ -3,14 +3,22 @@
 import json
 
 from tensorgate import InvalidInput, TensorSpec
-from tensorgate.contract import Description
+from tensorgate.contract import DEFAULT_SIGNATURE, Description, Signature
 from tensorgate.protocols.base import Body
+from tensorgate.tensors.table import Table
 
 
 def model(*inputs, outputs=(("y", "FP32", None),)):
     return Description.of(
         "test", [TensorSpec(*spec) for spec in inputs], [TensorSpec(*spec) for spec in outputs]
     )
+
+
+def table(*columns, untyped=()):
+    specs = {name: TensorSpec(name, datatype, [-1]) for name, datatype in columns}
+    outputs = {"y": TensorSpec("y", "FP32", None)}
+    signature = Signature(DEFAULT_SIGNATURE, specs, outputs, table=Table(specs, frozenset(untyped)))
+    return Description("test", {DEFAULT_SIGNATURE: signature})
 
 
 def body(document, binary=None):

@@ -1,6 +1,7 @@
 """A request whose envelope is remembered gets what the full decoder would have given it."""
 
 import json
+import pickle
 from unittest.mock import patch
 
 import numpy as np
@@ -102,4 +103,17 @@ def test_only_so_many_envelopes_are_remembered():
     for number in range(prepared._MOST_ENVELOPES + 1):
         text = filled(ENVELOPES[0], "FP32", "", "45", "67")
         infer.decode(Body(f'{text[:-1]},"n":{number}}}'.encode()), description)
-    assert 0 < len(prepared._meanings) <= prepared._MOST_ENVELOPES
+    assert 0 < len(description.envelopes) <= prepared._MOST_ENVELOPES
+    assert not pickle.loads(pickle.dumps(description)).envelopes
+
+
+def test_a_request_with_a_field_that_is_not_remembered_is_always_decoded_in_full():
+    def with_another_field(body, description):
+        call = infer._decode_fully(body, description)
+        call.request.deadline = 7
+        return call
+
+    description = model(("x", "FP32", None), ("z", "FP32", None))
+    sent = Body(filled(ENVELOPES[0], "FP32", "", "45", "67").encode())
+    for _ in range(2):
+        assert prepared.decode(sent, description, with_another_field).request.deadline == 7

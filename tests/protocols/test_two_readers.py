@@ -142,7 +142,7 @@ def test_usual_bodies_never_reach_the_general_reader(name, indent):
         (predict, {"inputs": {"x": array.tolist()}}),
     ]:
         sent = body(json.dumps(document, indent=indent).encode())
-        with patch.object(reader, "flatten", side_effect=AssertionError("the general way")):
+        with patch.object(reader, "_flatten", side_effect=AssertionError("the general way")):
             inputs, *_ = outcome(dialect, sent, model(("x", name, None)))
         assert inputs["x"] == (array.dtype, array.shape, array.tobytes())
 
@@ -165,7 +165,7 @@ def test_the_readers_agree_on_lists_of_strings(pieces, end):
 def test_plain_strings_never_reach_the_general_reader(separators):
     texts = [f"Köln [{index}], " for index in range(100)]
     text = json.dumps({"instances": texts}, separators=separators, ensure_ascii=False)
-    with patch.object(reader, "flatten", side_effect=AssertionError("the general way")):
+    with patch.object(reader, "_flatten", side_effect=AssertionError("the general way")):
         call = predict.decode(body(text.encode()), model(("x", "BYTES", None)))
     assert call.request.inputs["x"].tolist() == [text.encode() for text in texts]
 

@@ -3,6 +3,8 @@
 import base64
 import json
 import struct
+from io import BytesIO
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -12,11 +14,21 @@ from hypothesis.extra import numpy as hnp
 
 from tensorgate.tensors.binary import read_binary, write_binary
 from tensorgate.tensors.datatypes import BY_DTYPE, DATATYPES
+from tensorgate.tensors.json import writer
 from tensorgate.tensors.json.reader import read_tensor
-from tensorgate.tensors.json.writer import write_rows, write_tensor
 from tests.protocols.calls import exactly
 
 every_datatype = pytest.mark.parametrize("name", DATATYPES)
+
+
+def write_tensor(array, always_b64=False):
+    writer.write_tensor(out := BytesIO(), "y", array, always_b64)
+    return out.getvalue()
+
+
+def write_rows(array):
+    writer.write_rows(out := BytesIO(), [writer.Column(b"", "y", array)], b"")
+    return out.getvalue()
 
 
 def arrays(name):
@@ -61,8 +73,11 @@ def test_json(name, data):
     written = json.loads(write_tensor(array), parse_float=at_its_width)
     assert json.dumps(written) == json.dumps(plain(array.tolist()))
     assert exactly(through_json(array).reshape(array.shape)) == exactly(with_one_nan(array))
-    if array.ndim:
-        assert b"[%b]" % b",".join(write_rows(array)) == write_tensor(array)
+    whole = write_tensor(array)
+    assert not array.ndim or write_rows(array) == whole
+    with patch.multiple(writer, _SLICE_ELEMENTS=data.draw(st.integers(3, 9)), SLICE_BYTES=1):
+        assert write_tensor(array) == whole
+        assert not array.ndim or write_rows(array) == whole
 
 
 @pytest.mark.parametrize("name", ["FP16", "FP32", "FP64"])

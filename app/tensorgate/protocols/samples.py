@@ -3,6 +3,7 @@
 import json
 import math
 from dataclasses import dataclass
+from io import BytesIO
 from typing import Any
 from urllib.parse import quote
 
@@ -99,4 +100,5 @@ def _nested(array: Array) -> Any:
     """By way of the codec, which gives FP32 its short spelling and bytes their b64 form."""
     if array.dtype == object and None in array:  # A table's missing text.
         return [None if cell is None else _nested(np.array(cell, object)) for cell in array]
-    return json.loads(write_tensor(array))
+    write_tensor(out := BytesIO(), "", array)
+    return json.loads(out.getvalue())

@@ -8,9 +8,10 @@ import numpy as np
 
 from tensorgate.errors import InvalidInput
 from tensorgate.tensors.datatypes import Array, Datatype, object_array
-from tensorgate.tensors.limits import element_count
+from tensorgate.tensors.limits import check_string_count, element_count
 from tensorgate.util.text import counted, quote
 
+_STRINGS_AT_ONCE = 1 << 14
 _PREFIX = struct.Struct("<I")
 _PREFIX_RULE = "each BYTES element is a 4-byte little-endian length and then that many bytes"
 
@@ -45,6 +46,7 @@ def _split_elements(data: bytes, name: str, count: int) -> list[bytes]:
     size = len(data)
     if count * _PREFIX.size > size:
         raise wrong(f"{counted(size, 'byte')} cannot hold {counted(count, 'element')}")
+    check_string_count(name, count)
     elements = []
     end = 0
     for index in range(count):
@@ -64,6 +66,9 @@ def write_binary(array: Array) -> bytes | memoryview:
     flat = array.ravel()
     if array.dtype.kind != "O":
         return flat.view(np.uint8).data
+    if len(flat) > _STRINGS_AT_ONCE:  # A join takes 80 bytes of memory for each piece.
+        starts = range(0, len(flat), _STRINGS_AT_ONCE)
+        return b"".join(write_binary(flat[start : start + _STRINGS_AT_ONCE]) for start in starts)
     items = flat.tolist()
     prefixes = map(_PREFIX.pack, map(len, items))
     return b"".join(chain.from_iterable(zip(prefixes, items, strict=True)))

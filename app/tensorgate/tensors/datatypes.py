@@ -82,3 +82,10 @@ def object_array(items: list[Any]) -> Array:
 def blank(shape: Sequence[int], dtype: np.dtype[Any]) -> Array:
     """Zeros, or empty strings."""
     return np.full(shape, b"" if dtype.kind == "O" else 0, dtype)
+
+
+def best_first(scores: Array, count: int) -> Array:
+    """The indexes of the highest scores along the last axis. Of equal ones, the first wins."""
+    # Inverting an integer's bits reverses the order, and unlike negating cannot overflow.
+    falling = -scores if scores.dtype.kind == "f" else ~scores
+    return np.argsort(falling, axis=-1, kind="stable")[..., :count].copy()

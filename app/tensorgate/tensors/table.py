@@ -10,12 +10,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+import orjson
 
 from tensorgate.errors import InvalidInput
 from tensorgate.tensors.conform import conform, to_tensor
 from tensorgate.tensors.datatypes import BY_DTYPE, DATATYPES, Array, Datatype
-from tensorgate.tensors.json.fast import ListBlock, NeedsSlowPath
-from tensorgate.tensors.json.reader import flatten, read_items
+from tensorgate.tensors.json.document import describe
+from tensorgate.tensors.json.reader import read_items, read_slices, read_tensor
+from tensorgate.tensors.limits import check_string_count
 from tensorgate.tensors.spec import TensorSpec, fits, shape_mismatch
 from tensorgate.util.text import counted, listing, quote, unknown
 
@@ -34,14 +36,6 @@ def natural_datatype(items: list[Any]) -> Datatype:
     return _INT64 if types == {int} else _FP64
 
 
-def read_cells(value: Any, name: str, datatype: Datatype) -> Array:
-    """As `read_tensor`, but null is missing. Integers and booleans with a gap become FP64."""
-    if type(value) is ListBlock:
-        return value.read(datatype)
-    shape, items = flatten(value, name)
-    return _read_cells(items, shape, name, datatype)
-
-
 def copy_cells(value: Any, name: str) -> Array:
     """Copy an in-memory column or matrix, which may have missing cells. Raises ValueError."""
     if np.ma.isMaskedArray(value) or (hasattr(value, "dtype") and np.asarray(value).dtype != "O"):
@@ -53,10 +47,7 @@ def copy_cells(value: Any, name: str) -> Array:
     if not any(isinstance(item, str | bytes) for item in items):
         if strangers := set(map(type, items)) - {bool, int, float, type(None)}:
             raise ValueError(f"expected numbers or strings, got {strangers.pop().__name__}")
-        datatype = natural_datatype(items)
-        if datatype is _FP64:
-            items = [int(item) if type(item) is bool else item for item in items]
-        return _read_cells(items, list(cells.shape), name, datatype)
+        return _read_plain_cells(items, list(cells.shape), name, natural_datatype(items))
     gaps = [index for index, item in enumerate(items) if item is None or item != item]
     cells.flat[gaps] = ""
     array = conform(cells, _BYTES)
@@ -65,6 +56,7 @@ def copy_cells(value: Any, name: str) -> Array:
 
 
 def _read_cells(items: list[Any], shape: list[int], name: str, datatype: Datatype) -> Array:
+    """As `read_items`, but null is missing. Integers and booleans with a gap become FP64."""
     # Python's json writes a pandas gap as NaN, among strings too.
     gaps = [index for index, item in enumerate(items) if item is None or item != item]
     if not gaps:
@@ -115,13 +107,20 @@ class Table:
         spec = self.spec(name)
         if spec.name not in self.untyped and spec.datatype in ("FP64", "BYTES"):
             return read_plainly(value, name, DATATYPES[spec.datatype])
-        if type(value) is ListBlock:
-            raise NeedsSlowPath  # It cannot tell 1 from 1.0.
-        shape, items = flatten(value, name)
-        datatype = natural_datatype(items)
-        if datatype is _BYTES and spec.name not in self.untyped:
-            datatype = DATATYPES[spec.datatype]  # For the error.
-        return _read_cells(items, shape, name, datatype)
+
+        def convert(items: list[Any], shape: list[int], name: str, _: None) -> Array:
+            datatype = natural_datatype(items)
+            if datatype is _BYTES and spec.name not in self.untyped:
+                datatype = DATATYPES[spec.datatype]  # For the error.
+            return _read_cells(items, shape, name, datatype)
+
+        return read_tensor(value, name, None, convert)
+
+    def read_as(self, value: Any, name: str, datatype: Datatype, content_type: object) -> Array:
+        """Read one input from JSON that names its datatype."""
+        if content_type == "pd_json":
+            return read_slices(value, lambda texts: {name: _read_json_texts(texts, name)})[name]
+        return read_tensor(value, name, datatype, _read_cells)
 
     def arrange(self, given: Mapping[str, Array]) -> dict[str, Array]:
         """Return the tensors under the model's names, in its shapes and, if exact, its types."""
@@ -176,6 +175,7 @@ class Table:
         if came is wanted or spec.name in self.untyped:
             return array
         if _BYTES in (came, wanted):
+            check_string_count(spec.name, array.size)
             if _is_all_missing(array):  # pandas guesses the type of an empty column.
                 return np.full(array.shape, None if wanted is _BYTES else math.nan)
             expected = "strings (BYTES)" if wanted is _BYTES else f"numbers ({wanted.name})"
@@ -190,12 +190,28 @@ class Table:
 
 def read_plainly(value: Any, name: str, datatype: Datatype) -> Array:
     """Read FP64 or BYTES. To a tabular model, true and false are the numbers 1 and 0."""
-    if type(value) is ListBlock:
-        return value.read(datatype)
-    shape, items = flatten(value, name)
+    return read_tensor(value, name, datatype, _read_plain_cells)
+
+
+def _read_plain_cells(items: list[Any], shape: list[int], name: str, datatype: Datatype) -> Array:
     if datatype is _FP64 and bool in set(map(type, items)):
         items = [int(item) if type(item) is bool else item for item in items]
     return _read_cells(items, shape, name, datatype)
+
+
+def _read_json_texts(texts: Any, name: str) -> Array:
+    """MLServer's pandas codec writes each cell of a non-string object column as JSON."""
+    try:
+        # Only a string may be long: parsing a long list costs many times its size.
+        if type(texts) is list and all(len(x) < 1024 or x[:1] == '"' for x in texts):
+            cells = list(map(orjson.loads, texts))
+            return read_tensor(cells, name, natural_datatype(cells), _read_cells)
+    except (TypeError, KeyError, orjson.JSONDecodeError):
+        pass
+    raise InvalidInput(
+        f'input {quote(name)}: with the content_type pd_json, "data" must be a list of JSON '
+        f"texts, one for each cell; got {describe(texts)}"
+    )
 
 
 def _is_within(array: Array, limit: int) -> bool:

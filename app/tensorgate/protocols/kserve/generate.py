@@ -2,6 +2,8 @@
 
 import math
 from dataclasses import dataclass
+from io import BytesIO
+from typing import Any
 
 import orjson
 
@@ -9,10 +11,7 @@ from tensorgate.contract import Description, Request, Response
 from tensorgate.errors import InvalidInput
 from tensorgate.protocols.base import Body, Reply
 from tensorgate.protocols.kserve.request import member, start_request
-from tensorgate.protocols.tfserving.predict import variant_sent
-from tensorgate.tensors.datatypes import DATATYPES
-from tensorgate.tensors.json.document import parse_object
-from tensorgate.tensors.json.reader import read_tensor
+from tensorgate.tensors.json.document import read_document
 from tensorgate.tensors.json.writer import write_tensor
 from tensorgate.tensors.spec import TensorSpec
 from tensorgate.util.text import counted, quote
@@ -23,17 +22,24 @@ class GenerateCall:
     request: Request
 
     def reply(self, response: Response) -> Reply:
-        document: dict[str, object] = {"id": self.request.id} if self.request.id else {}
-        document |= {"model_name": response.model, "model_version": str(response.version)}
-        document |= response.parameters or {}
+        head: dict[str, object] = {"id": self.request.id} if self.request.id else {}
+        head |= {"model_name": response.model, "model_version": str(response.version)}
+        head |= response.parameters or {}
+        out = BytesIO()
+        # An output takes the place of a member with its name.
+        out.write(orjson.dumps({x: y for x, y in head.items() if x not in response.outputs})[:-1])
         for name, array in response.outputs.items():
-            flat = array.reshape(()) if array.size == 1 else array.ravel()
-            document[name] = orjson.Fragment(write_tensor(flat))
-        return Reply(orjson.dumps(document))
+            out.write((b",%b:" if out.tell() > 1 else b"%b:") % orjson.dumps(name))
+            write_tensor(out, name, array.reshape(()) if array.size == 1 else array.ravel())
+        out.write(b"}")
+        return Reply(out.getvalue())
 
 
 def decode(body: Body, description: Description) -> GenerateCall:
-    document = parse_object(body.json)
+    return read_document(body.json, lambda document: _interpret(document, description))
+
+
+def _interpret(document: dict[str, Any], description: Description) -> GenerateCall:
     members = {**(member(document, "parameters", dict) or {}), **document}
     members.pop("parameters", None)
     signature = description.signature(member(members, "signature_name", str) or "")
@@ -42,17 +48,11 @@ def decode(body: Body, description: Description) -> GenerateCall:
     request = start_request({"id": members.pop("id", None), "parameters": members})
     request.signature, request.outputs = signature.name, signature.default_outputs
     for name, value in given.items():
-        spec = variant_sent(value, signature.inputs[name], signature)
-        if signature.table:
-            array = signature.table.read(value, name)
-        else:
-            array = read_tensor(value, name, DATATYPES[spec.datatype])
+        spec, array = signature.spec_for(value, name), signature.read(value, name)
         if spec.shape is not None and array.ndim < max(2, len(spec.shape)):
             array = array.reshape(_shape(spec, array.size))
-        signature.check_shape(spec, array.shape)
         request.inputs[name] = array
-    if signature.table:
-        signature.check(request)
+    signature.check(request)
     return GenerateCall(request)
 
 

@@ -4,6 +4,9 @@ A client sends the same names, datatypes and shapes again and again, and checkin
 than reading a few values. So once an envelope has passed, what it meant is remembered, and the next
 request that has the same bytes around its values and its id needs only those read and checked.
 No value is ever kept. Anything wrong goes to the full decoder, which words the error.
+
+An envelope is remembered only if what is remembered gives a request equal to the full decoder's.
+So a request with a field that this module does not know is always decoded in full.
 """
 
 import re
@@ -22,16 +25,13 @@ from tensorgate.tensors.json.reader import read_items
 
 LONGEST_JSON = 1024
 
-_MOST_ENVELOPES = 1024
+_MOST_ENVELOPES = 64  # for each version of a model
 _LEADING_ID = re.compile(rb'\{"id": ?"([-\w]+)"')
 _FLAT_NUMBERS = re.compile(rb'"data": ?(\[[-+0-9.eE, ]*+\])')
 
 
 @dataclass(frozen=True, slots=True)
 class _Meaning:
-    description: Description
-    """Held here, so that no other can get its `id` while this is remembered."""
-
     inputs: list[tuple[str, Datatype, tuple[int, ...], int]]
     """Each one's name, datatype, shape and number of elements."""
 
@@ -41,8 +41,9 @@ class _Meaning:
     binary_outputs: tuple[str, ...]
     classes: dict[str, int] | None
 
-
-_meanings: dict[tuple[object, ...], _Meaning] = {}
+    def call(self, inputs: Tensors, request_id: str, description: Description) -> InferCall:
+        request = Request(inputs, self.outputs, self.signature, request_id, {}, self.timeout_s)
+        return InferCall(request, description, self.binary_outputs, self.classes)
 
 
 def decode(
@@ -52,11 +53,12 @@ def decode(
     if match := _LEADING_ID.match(text):
         text, request_id = text[match.end() :], match[1].decode()
     pieces = _FLAT_NUMBERS.split(text)
-    key = (id(description), not request_id, not body.binary, *pieces[::2])
-    if (known := _meanings.get(key)) is None:
+    key = (not request_id, not body.binary, *pieces[::2])
+    known: _Meaning | None = description.envelopes.get(key)
+    if known is None:
         call = decode_fully(body, description)
         if _is_told_by_its_envelope(call, text, len(pieces) // 2, body):
-            _remember(key, call)
+            _remember(key, call, request_id)
         return call
     try:
         inputs = (
@@ -64,8 +66,7 @@ def decode(
         )
     except (InvalidInput, ValueError):
         return decode_fully(body, description)
-    request = Request(inputs, known.outputs, known.signature, request_id, {}, known.timeout_s)
-    return InferCall(request, description, known.binary_outputs, known.classes)
+    return known.call(inputs, request_id, description)
 
 
 def _read_json(texts: list[bytes], known: _Meaning) -> Tensors:
@@ -89,8 +90,7 @@ def _read_binary(binary: bytearray, known: _Meaning) -> Tensors:
 def _is_told_by_its_envelope(call: InferCall, text: bytes, list_count: int, body: Body) -> bool:
     """Whether the inputs are all binary, or all the lists that were cut out, and in that order."""
     request = call.request
-    table = call.description.signature(request.signature).table
-    if table or request.parameters or request.sequence:
+    if call.description.signature(request.signature).table:  # Its tensors were rearranged.
         return False
     # With no escapes and one byte to a character, a key can be spelt in only one way.
     if (
@@ -108,12 +108,9 @@ def _is_told_by_its_envelope(call: InferCall, text: bytes, list_count: int, body
     return list_count == len(request.inputs) and b'"binary_data_size"' not in text
 
 
-def _remember(key: tuple[object, ...], call: InferCall) -> None:
-    if len(_meanings) >= _MOST_ENVELOPES:
-        _meanings.clear()
-    request = call.request
-    _meanings[key] = _Meaning(
-        call.description,
+def _remember(key: tuple[object, ...], call: InferCall, request_id: str) -> None:
+    request, envelopes = call.request, call.description.envelopes
+    meaning = _Meaning(
         [(name, BY_DTYPE[x.dtype], x.shape, x.size) for name, x in request.inputs.items()],
         request.outputs,
         request.signature,
@@ -121,3 +118,7 @@ def _remember(key: tuple[object, ...], call: InferCall) -> None:
         call.binary_outputs,
         call.classes,
     )
+    if meaning.call(request.inputs, request_id, call.description) == call:
+        if len(envelopes) >= _MOST_ENVELOPES:
+            envelopes.clear()
+        envelopes[key] = meaning

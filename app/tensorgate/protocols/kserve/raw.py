@@ -18,7 +18,7 @@ IMAGE_START = re.compile(rb"\xff\xd8\xff|\x89PNG|RIFF|GIF8|BM|II\*\0|MM\0\*|\0\0
 def decode_image(data: bytes, description: Description) -> InferCall:
     """A file sent as it is, with no header. Whoever does that wants JSON back."""
     signature = description.signature()
-    if len(signature.inputs) != 1 or not signature.variants or signature.table:
+    if len(signature.inputs) != 1 or not signature.variants:
         raise InvalidInput(
             "the body is a file, not JSON; that needs Inference-Header-Content-Length: 0, or a "
             "model whose only input is under [images] in model.toml"
@@ -40,14 +40,12 @@ def decode_raw(data: bytearray, description: Description) -> InferCall:
         declared[0] = 1
     if datatype.kind == "bytes":
         shape = [1] * len(declared)
-        signature.check_shape(spec, shape)
         array = object_array([bytes(data)]).reshape(shape)
     else:
         shape = _raw_shape(spec, declared, len(data))
         array = read_binary(memoryview(data), spec.name, datatype, shape)
-    request = Request({spec.name: array}, signature.default_outputs, signature.name)
-    if signature.table:
-        signature.check(request)
+    inputs = signature.arrange({spec.name: array})
+    request = Request(inputs, signature.default_outputs, signature.name)
     return InferCall(request, description, request.outputs)
 
 

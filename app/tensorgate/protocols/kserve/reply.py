@@ -1,20 +1,28 @@
 """A decoded v2 request, and the reply in the form that it asked for."""
 
+import math
 from dataclasses import dataclass
+from io import BytesIO
 from typing import Any
 
+import numpy as np
 import orjson
 
 from tensorgate.contract import Description, Request, Response
+from tensorgate.errors import InvalidInput
 from tensorgate.protocols.base import Reply
-from tensorgate.protocols.kserve.classification import top_classes
 from tensorgate.tensors.binary import write_binary
-from tensorgate.tensors.datatypes import BY_DTYPE
+from tensorgate.tensors.datatypes import BY_DTYPE, Array, best_first, object_array
 from tensorgate.tensors.json.writer import write_tensor
+from tensorgate.util.text import counted, quote
+
+_MOST_CLASSES = 2**20
 
 
 @dataclass(slots=True)
 class InferCall:
+    """A v2 request, and how its caller wants each output."""
+
     request: Request
     description: Description
     binary_outputs: tuple[str, ...]
@@ -22,8 +30,14 @@ class InferCall:
     """How many of its best classes are wanted in place of each of these outputs."""
 
     def reply(self, response: Response) -> Reply:
-        entries = []
-        parts = []
+        head: dict[str, Any] = {"id": self.request.id} if self.request.id else {}
+        head["model_name"] = response.model
+        head["model_version"] = str(response.version)
+        if response.parameters:
+            head["parameters"] = dict(response.parameters)
+        out = BytesIO()
+        out.write(orjson.dumps(head)[:-1] + b',"outputs":[')
+        parts, comma = [], b""
         for name, array in response.outputs.items():
             if self.classes and name in self.classes:
                 array = top_classes(name, array, self.classes[name], self.description)
@@ -33,17 +47,46 @@ class InferCall:
                 "shape": array.shape,
             }
             if name in self.binary_outputs:
-                part = write_binary(array)
-                entry["parameters"] = {"binary_data_size": len(part)}
-                if part:
+                if part := write_binary(array):
                     parts.append(part)
+                entry["parameters"] = {"binary_data_size": len(part)}
+                out.write(comma + orjson.dumps(entry))
             else:
-                entry["data"] = orjson.Fragment(write_tensor(array.ravel()))
-            entries.append(entry)
-        document: dict[str, Any] = {"id": self.request.id} if self.request.id else {}
-        document["model_name"] = response.model
-        document["model_version"] = str(response.version)
-        if response.parameters:
-            document["parameters"] = dict(response.parameters)
-        document["outputs"] = entries
-        return Reply(orjson.dumps(document), parts)
+                out.write(b'%b%b,"data":' % (comma, orjson.dumps(entry)[:-1]))
+                write_tensor(out, name, array.ravel())
+                out.write(b"}")
+            comma = b","
+        out.write(b"]}")
+        return Reply(out.getvalue(), parts)
+
+
+def check_classifiable(name: str, datatype: str, count: int) -> None:
+    if count < 0:
+        raise InvalidInput(f"output {quote(name)}: classification is a count, 0 or more")
+    if datatype in ("BYTES", "BOOL"):
+        raise InvalidInput(f"output {quote(name)}: classification needs numbers, not {datatype}")
+
+
+def top_classes(name: str, scores: Array, count: int, description: Description) -> Array:
+    """Triton's classification extension: the best scores, as `score:index:label` strings."""
+    check_classifiable(name, BY_DTYPE[scores.dtype].name, count)
+    labels = description.class_labels.get(name, ())
+    is_tabular = any(signature.table for signature in description.signatures.values())
+    has_rows = is_tabular or description.classes or description.is_batched
+    batch = scores.shape[:1] if has_rows else ()
+    rows = scores.reshape(math.prod(batch), math.prod(scores.shape[len(batch) :]))
+    count = min(count, rows.shape[1])
+    if len(rows) * count > _MOST_CLASSES:
+        raise InvalidInput(
+            f"output {quote(name)}: {count} classes for each of {counted(len(rows), 'row')} is "
+            f"past the limit of {_MOST_CLASSES} in all; ask for fewer, or for the scores"
+        )
+    if not rows.size:
+        return np.empty((*batch, count), object)
+    best = best_first(rows, count)
+    form = "%f:%d" if rows.dtype.kind == "f" else "%d:%d"
+    elements = []
+    for score, index in zip(np.take_along_axis(rows, best, 1).flat, best.flat, strict=True):
+        label = labels[index] if index < len(labels) else ""
+        elements.append((form % (score, index) + (label and f":{label}")).encode())
+    return object_array(elements).reshape(*batch, count)

@@ -1,19 +1,25 @@
-"""What a v2 request says beside its tensors: its id and parameters."""
+"""The rules of a v2 request, whatever carries it: JSON, protobuf fields or shared memory."""
 
-from typing import Any, TypeVar
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias, TypeVar
 
-from tensorgate.contract import Request, SequenceStep
+from tensorgate.contract import Description, Request, SequenceStep, Signature
 from tensorgate.errors import InvalidInput
-from tensorgate.tensors.json.document import describe
-from tensorgate.util.text import quote
+from tensorgate.protocols.kserve.reply import InferCall, check_classifiable
+from tensorgate.tensors.datatypes import Array, Datatype
+from tensorgate.tensors.json.document import describe, each, is_list
+from tensorgate.tensors.limits import element_count
+from tensorgate.util.text import counted, quote
 
 T = TypeVar("T")
+
+Read: TypeAlias = Callable[[Any, str, Datatype, Sequence[int], Signature], Array]
+"""Makes an input's array, flat or in its shape, from its `source`, name, datatype and shape."""
 
 _TYPE_NAMES: dict[type, str] = {
     bool: "true or false",
     dict: "an object",
     int: "a whole number",
-    list: "a list",
     str: "a string",
 }
 _SERVER_PARAMETERS = {
@@ -22,9 +28,102 @@ _SERVER_PARAMETERS = {
 }
 _LONGEST_TIMEOUT_US = 2**63
 _LONGEST_SEQUENCE_ID = 128
+_LONGEST_ID = 2**16
+_MOST_TENSORS = 2**16
+_MOST_PARAMETER_VALUES = 2**16
+_MOST_PARAMETER_CHARACTERS = 2**24
 
 
-def member(holder: dict[str, Any], key: str, kind: type[T], owner: str = "") -> T | None:
+class RequestBuilder:
+    """Checks the parts of a v2 request. Add the inputs, then the outputs, and call `finish`."""
+
+    __slots__ = (
+        "_all_binary",
+        "_classes",
+        "_description",
+        "_entries",
+        "_is_binary",
+        "_request",
+        "_signature",
+    )
+
+    def __init__(self, description: Description, head: Mapping[str, Any]) -> None:
+        """`head` has the request's "id" and "parameters", if it has any."""
+        self._description = description
+        self._request = start_request(head)
+        self._signature = description.signature(self._request.signature)
+        parameters = head.get("parameters")
+        self._all_binary = bool(parameters and member(parameters, "binary_data_output", bool))
+        self._is_binary: dict[str, bool] = {}
+        self._classes: dict[str, int] = {}
+        self._entries = 0
+
+    def add_input(
+        self,
+        name: str,
+        datatype: str,
+        shape: list[Any],
+        parameters: Mapping[str, Any] | None,
+        read: Read,
+        source: Any,
+    ) -> None:
+        """`read` is called only after the name, the datatype and the shape have passed."""
+        inputs = self._request.inputs
+        if name in inputs:
+            raise InvalidInput(f"input {quote(name)} is given twice")
+        _check_sizes(shape, name)
+        count = element_count(name, shape)
+        accepted = self._signature.accept(name, datatype, shape)
+        self._check_entry(name, parameters)
+        array = read(source, name, accepted, shape, self._signature)
+        if array.size != count:
+            raise InvalidInput(
+                f"input {quote(name)}: shape {shape} takes {counted(count, 'element')}, "
+                f"got {array.size}"
+            )
+        inputs[name] = array.reshape(shape)
+
+    def add_output(self, name: str, parameters: Mapping[str, Any]) -> None:
+        spec = self._signature.output(name)
+        self._check_entry(name, parameters)
+        binary = member(parameters, "binary_data", bool, name)
+        self._is_binary.setdefault(name, self._all_binary if binary is None else binary)
+        if count := member(parameters, "classification", int, name):
+            check_classifiable(name, spec.datatype, count)
+            self._classes.setdefault(name, count)
+
+    def finish(self) -> InferCall:
+        request, is_binary = self._request, self._is_binary
+        request.inputs = self._signature.complete(request.inputs)
+        if is_binary:
+            request.outputs = tuple(is_binary)
+            binary = tuple(filter(is_binary.get, is_binary))
+        else:
+            request.outputs = self._signature.default_outputs
+            binary = request.outputs if self._all_binary else ()
+        return InferCall(request, self._description, binary, self._classes)
+
+    def _check_entry(self, name: str, parameters: Mapping[str, Any] | None) -> None:
+        self._entries += 1
+        if self._entries > _MOST_TENSORS:
+            raise InvalidInput(
+                f"the request is past the limit of {_MOST_TENSORS} inputs and outputs"
+            )
+        if parameters and parameters.get("shared_memory_region"):
+            raise InvalidInput(f"tensor {quote(name)}: shared memory is not supported")
+
+
+def _check_sizes(shape: list[Any], name: str) -> None:
+    for size in shape:
+        if type(size) is not int or not 0 <= size < 2**64:
+            fix = "; give the real size, as -1 is only for metadata" if size == -1 else ""
+            raise InvalidInput(
+                f'input {quote(name)}: each size in "shape" must be a whole number, 0 or more, '
+                f"got {describe(size)}{fix}"
+            )
+
+
+def member(holder: Mapping[str, Any], key: str, kind: type[T], owner: str = "") -> T | None:
     """An optional member; null is the same as absent, as MLServer's clients send it."""
     value = holder.get(key)
     if value is None or type(value) is kind:
@@ -33,7 +132,7 @@ def member(holder: dict[str, Any], key: str, kind: type[T], owner: str = "") -> 
     raise InvalidInput(f'{where}"{key}" must be {_TYPE_NAMES[kind]}, got {describe(value)}')
 
 
-def start_request(document: dict[str, Any]) -> Request:
+def start_request(document: Mapping[str, Any]) -> Request:
     """A request with no tensors yet."""
     request = Request({}, ())
     if "parameters" in document and (parameters := member(document, "parameters", dict)):
@@ -75,14 +174,33 @@ def _model_parameters(parameters: dict[str, Any]) -> dict[str, Any]:
             raise InvalidInput(
                 f"parameter {quote(key)}: names that start with triton_ are reserved"
             )
-    return {
-        key: value
-        for key, value in parameters.items()
-        if value is not None and key not in _SERVER_PARAMETERS
-    }
+    own = {x: y for x, y in parameters.items() if y is not None and x not in _SERVER_PARAMETERS}
+    return _bounded_copy(own) if own else own
+
+
+def _bounded_copy(parameters: dict[str, Any]) -> dict[str, Any]:
+    """Parameters are copied for each call, on the model's time, so they have limits."""
+    values = characters = 0
+
+    def copy(value: Any) -> Any:
+        nonlocal values, characters
+        values += 1
+        characters += len(value) if type(value) is str else 0
+        if values > _MOST_PARAMETER_VALUES or characters > _MOST_PARAMETER_CHARACTERS:
+            raise InvalidInput(
+                f"the parameters are past the limit of {_MOST_PARAMETER_VALUES} keys and values, "
+                f"or of {_MOST_PARAMETER_CHARACTERS} characters; send large data as an input"
+            )
+        if type(value) is dict:
+            return {copy(key): copy(item) for key, item in value.items()}
+        return [copy(item) for item in each(value)] if is_list(value) else value
+
+    return {copy(key): copy(value) for key, value in parameters.items()}
 
 
 def _checked_id(request_id: str) -> str:
+    if len(request_id) > _LONGEST_ID:
+        raise InvalidInput(f'"id" is past the limit of {_LONGEST_ID} characters')
     try:
         request_id.encode()
     except UnicodeEncodeError:

@@ -1,10 +1,12 @@
 """TF-Serving's `:classify` and `:regress`, which feed a signature serialized `tf.Example`s."""
 
+import struct
+from collections.abc import Iterable
 from dataclasses import dataclass
+from io import BytesIO
 from typing import Any
 
 import numpy as np
-import orjson
 
 from tensorgate.contract import Description, Request, Response, Signature, Tensors
 from tensorgate.errors import InvalidInput
@@ -12,9 +14,10 @@ from tensorgate.protocols.base import Body, Reply
 from tensorgate.protocols.tfserving.predict import chosen_signature
 from tensorgate.tensors.datatypes import DATATYPES, Array, object_array
 from tensorgate.tensors.json import b64
-from tensorgate.tensors.json.document import describe, parse_object
+from tensorgate.tensors.json.document import describe, each, is_list, read_document
 from tensorgate.tensors.json.reader import BadElement, read_element
-from tensorgate.tensors.json.writer import write_rows, write_tensor
+from tensorgate.tensors.json.writer import Column, write_rows, write_tensor
+from tensorgate.tensors.limits import check_string_count
 from tensorgate.util.protobuf.wire import delimited, varint
 from tensorgate.util.text import listing, quote
 
@@ -22,6 +25,7 @@ _INPUT = "inputs"
 _REGRESS_OUTPUTS = {"outputs": "FP32"}
 _CLASSIFY_OUTPUTS = {"classes": "BYTES", "scores": "FP32"}
 _LARGEST_WITH_CONTEXT = 256 << 20
+_RECORD_OVERHEAD = 48  # bytes, of each Python object
 
 
 @dataclass(slots=True)
@@ -34,7 +38,11 @@ class RegressCall:
         values = _output(outputs, "outputs")
         if values.shape not in ((count,), (count, 1)):
             raise _wrong_shape("outputs", f"[{count}] or [{count}, 1]", values)
-        return Reply(b'{"results":%b}' % write_tensor(values.ravel()))
+        out = BytesIO()
+        out.write(b'{"results":')
+        write_tensor(out, "outputs", values.ravel())
+        out.write(b"}")
+        return Reply(out.getvalue())
 
 
 @dataclass(slots=True)
@@ -49,16 +57,16 @@ class ClassifyCall:
         for name, array in given.items():
             if array.ndim != 2 or len(array) != count or array.shape != shape:
                 raise _wrong_shape(name, f"[{count}, classes], for classes and scores alike", array)
-        labels = given.get("classes", np.full(shape, b"", object))
-        scores = given.get("scores", np.zeros(shape, np.float32))
-        results = [
-            [
-                (orjson.Fragment(label), orjson.Fragment(score))
-                for label, score in zip(write_rows(row[0]), write_rows(row[1]), strict=True)
-            ]
-            for row in zip(labels, scores, strict=True)
-        ]
-        return Reply(orjson.dumps({"results": results}))
+        labels = given.get("classes", np.broadcast_to(object_array([b""]), shape))
+        scores = given.get("scores", np.broadcast_to(np.float32(0), shape))
+        out = BytesIO()
+        out.write(b'{"results":[')
+        for index in range(count):
+            out.write(b"," if index else b"")
+            pair = Column(b"[", "classes", labels[index]), Column(b",", "scores", scores[index])
+            write_rows(out, pair, b"]")
+        out.write(b"]}")
+        return Reply(out.getvalue())
 
 
 def _output(outputs: Tensors, name: str) -> Array:
@@ -83,7 +91,27 @@ def decode_classify(body: Body, description: Description) -> ClassifyCall:
 
 
 def _request(body: Body, description: Description, verb: str, known: dict[str, str]) -> Request:
-    document = parse_object(body.json)
+    signature, context, records = read_document(
+        body.json, lambda document: _interpret(document, description, verb, known)
+    )
+    if context:
+        if (size := len(context) * len(records)) > _LARGEST_WITH_CONTEXT:
+            raise InvalidInput(
+                f'"context" is copied into each example, which would pass {_LARGEST_WITH_CONTEXT} '
+                "bytes; send fewer examples at a time"
+            )
+        body.reserve(size + _RECORD_OVERHEAD * len(records))
+        for index, record in enumerate(records):
+            records[index] = context + record  # Joined messages merge; the later features win.
+    inputs = signature.arrange({_INPUT: object_array(records)})
+    outputs = tuple(name for name in known if name in signature.outputs)
+    return Request(inputs, outputs, signature.name)
+
+
+def _interpret(
+    document: dict[str, Any], description: Description, verb: str, known: dict[str, str]
+) -> tuple[Signature, bytes, list[bytes]]:
+    """Return the signature, and the context and the examples, serialized."""
     signature = chosen_signature(document, description)
     if not _suits(signature, known):
         others = [name for name, other in description.signatures.items() if _suits(other, known)]
@@ -94,20 +122,15 @@ def _request(body: Body, description: Description, verb: str, known: dict[str, s
             + (f'set "signature_name" to one of {listing(others)}' if others else "use :predict")
         )
     examples = document.get("examples")
-    if type(examples) is not list or not examples:
+    if not is_list(examples) or not examples:
         came = describe(examples) if "examples" in document else f"only {listing(document)}"
         raise InvalidInput(f'"examples" must be a non-empty list of objects, got {came}')
     context = encode_example(document.get("context", {}), '"context"')
-    if len(context) * len(examples) > _LARGEST_WITH_CONTEXT:
-        raise InvalidInput(
-            f'"context" is copied into each example, which would pass {_LARGEST_WITH_CONTEXT} '
-            "bytes; send fewer examples at a time"
-        )
-    # Joined messages merge, and the later one's features win.
-    records = [context + encode_example(x, f"examples[{i}]") for i, x in enumerate(examples)]
-    signature.check_shape(signature.inputs[_INPUT], [len(records)])
-    outputs = tuple(name for name in known if name in signature.outputs)
-    return Request({_INPUT: object_array(records)}, outputs, signature.name)
+    records: list[bytes] = []
+    for index, example in enumerate(each(examples)):
+        check_string_count("examples", index + 1)
+        records.append(encode_example(example, f"examples[{index}]"))
+    return signature, context, records
 
 
 def _suits(signature: Signature, known: dict[str, str]) -> bool:
@@ -137,29 +160,32 @@ def encode_example(features: Any, where: str) -> bytes:
     for name, value in features.items():
         try:
             key = delimited(_KEY, read_element(name, DATATYPES["BYTES"]))
-            feature = _feature(value if type(value) is list else [value])
+            feature = _feature(each(value) if is_list(value) else [value])
         except BadElement as problem:
             raise InvalidInput(f"{where}, feature {quote(name)}: {problem}") from None
         entries.append(delimited(_FEATURE, key + delimited(_MAP_VALUE, feature)))
     return delimited(_FEATURES, b"".join(entries)) if entries else b""
 
 
-def _feature(values: list[Any]) -> bytes:
-    kinds = sorted(set(map(_kind, values)))
+def _feature(values: Iterable[Any]) -> bytes:
+    kinds: set[int] = set()
+    packed = bytearray()
+    for value in values:
+        kinds.add(kind := _kind(value))
+        if len(kinds) > 1:
+            fix = "" if _BYTES_LIST in kinds else "; write every float with a point, as in 2.0"
+            mixed = " and ".join(_KIND_NAMES[kind] for kind in sorted(kinds))
+            raise BadElement(f"expected values of one kind, got {mixed}{fix}")
+        if kind == _BYTES_LIST:
+            packed += delimited(_VALUES, read_element(value, DATATYPES["BYTES"]))
+        elif kind == _FLOAT_LIST:
+            packed += struct.pack("<f", read_element(value, DATATYPES["FP32"]))
+        else:
+            packed += varint(read_element(int(value), DATATYPES["INT64"]))
     if not kinds:
         return b""
-    if len(kinds) > 1:
-        fix = "" if _BYTES_LIST in kinds else "; write every float with a point, as in 2.0"
-        mixed = " and ".join(_KIND_NAMES[kind] for kind in kinds)
-        raise BadElement(f"expected values of one kind, got {mixed}{fix}")
-    if kinds == [_BYTES_LIST]:
-        items = [read_element(value, DATATYPES["BYTES"]) for value in values]
-        return delimited(_BYTES_LIST, b"".join(delimited(_VALUES, item) for item in items))
-    if kinds == [_FLOAT_LIST]:
-        packed = np.array([read_element(x, DATATYPES["FP32"]) for x in values], "<f4").tobytes()
-    else:
-        packed = b"".join(varint(read_element(int(x), DATATYPES["INT64"])) for x in values)
-    return delimited(kinds[0], delimited(_VALUES, packed))
+    content = bytes(packed)
+    return delimited(kind, content if kind == _BYTES_LIST else delimited(_VALUES, content))
 
 
 def _kind(value: object) -> int:

@@ -1,6 +1,7 @@
 """TF-Serving's `:predict`, in row (`instances`) and columnar (`inputs`) form."""
 
 from dataclasses import dataclass
+from io import BytesIO
 from typing import Any
 
 import orjson
@@ -9,11 +10,11 @@ from tensorgate.contract import Description, Request, Response, Signature, Tenso
 from tensorgate.errors import InvalidInput
 from tensorgate.protocols.base import Body, Reply
 from tensorgate.protocols.tfserving.tables import is_named, read_table
-from tensorgate.tensors.datatypes import BY_DTYPE, DATATYPES, Datatype
-from tensorgate.tensors.json import b64
-from tensorgate.tensors.json.document import describe, is_list, read_document
-from tensorgate.tensors.json.reader import read_rows, read_tensor
-from tensorgate.tensors.json.writer import write_rows, write_tensor
+from tensorgate.tensors.datatypes import DATATYPES
+from tensorgate.tensors.json.document import describe, each, first, is_list, read_document
+from tensorgate.tensors.json.reader import read_rows, read_slices
+from tensorgate.tensors.json.slices import ItemError
+from tensorgate.tensors.json.writer import Column, write_rows, write_tensor
 from tensorgate.tensors.spec import TensorSpec
 from tensorgate.tensors.table import Table
 from tensorgate.util.text import listing, quote, suggestion, unknown
@@ -31,14 +32,35 @@ class PredictCall:
         outputs = response.outputs
         if self.in_rows:
             _check_row_counts(outputs)
+        out = BytesIO()
+        out.write(b'{"predictions":' if self.in_rows else b'{"outputs":')
         # The form follows the signature, so that a missing optional output does not change it.
         if len(self.request.outputs) == len(outputs) == 1:
             ((name, array),) = outputs.items()
-            value = write_tensor(array, name.endswith(_BASE64_SUFFIX))
+            write_tensor(out, name, array, name.endswith(_BASE64_SUFFIX))
+        elif not outputs:
+            out.write(b"[]" if self.in_rows else b"{}")
+        elif self.in_rows:
+            write_rows(out, _members(outputs), b"}")
         else:
-            value = _write_objects(outputs) if self.in_rows else _write_columns(outputs)
-        key = b'{"predictions":' if self.in_rows else b'{"outputs":'
-        return Reply(b"".join((key, value, b"}")))
+            for prefix, name, array, always_b64 in _members(outputs):
+                out.write(prefix)
+                write_tensor(out, name, array, always_b64)
+            out.write(b"}")
+        out.write(b"}")
+        return Reply(out.getvalue())
+
+
+def _members(outputs: Tensors) -> list[Column]:
+    return [
+        Column(
+            (b",%b:" if index else b"{%b:") % orjson.dumps(name),
+            name,
+            array,
+            name.endswith(_BASE64_SUFFIX),
+        )
+        for index, (name, array) in enumerate(outputs.items())
+    ]
 
 
 def _check_row_counts(outputs: Tensors) -> None:
@@ -49,25 +71,6 @@ def _check_row_counts(outputs: Tensors) -> None:
             "the outputs cannot be written as rows, which needs one common first dimension: "
             f'{", ".join(shapes[:8])}; send "inputs" in place of "instances"'
         )
-
-
-def _write_objects(outputs: Tensors) -> bytes:
-    columns = [
-        map(orjson.Fragment, write_rows(array, name.endswith(_BASE64_SUFFIX)))
-        for name, array in outputs.items()
-    ]
-    return orjson.dumps(
-        [dict(zip(outputs, row, strict=True)) for row in zip(*columns, strict=True)]
-    )
-
-
-def _write_columns(outputs: Tensors) -> bytes:
-    return orjson.dumps(
-        {
-            name: orjson.Fragment(write_tensor(array, name.endswith(_BASE64_SUFFIX)))
-            for name, array in outputs.items()
-        }
-    )
 
 
 def decode(body: Body, description: Description) -> PredictCall:
@@ -95,12 +98,8 @@ def _interpret(document: dict[str, Any], description: Description) -> PredictCal
         inputs = _read_instances(document["instances"], signature)
     else:
         inputs = _read_columns(document["inputs"], signature)
-    for name, array in inputs.items():
-        spec = signature.inputs[name]
-        if signature.variants:
-            spec = signature.variant(spec, BY_DTYPE[array.dtype].name)
-        signature.check_shape(spec, array.shape)
-    return PredictCall(Request(inputs, signature.default_outputs, signature.name), in_rows)
+    request = Request(signature.arrange(inputs), signature.default_outputs, signature.name)
+    return PredictCall(request, in_rows)
 
 
 def _with_table(
@@ -110,26 +109,12 @@ def _with_table(
     value = document[key]
     if in_rows:
         _check_instances(value)
-    elif type(value) is list and value and is_named(value[0]):
-        if not any(table.find(name) for name in value[0].keys() - _V2_KEYS):
-            _refuse_objects(value[0])
+    elif is_named(head := first(value)):
+        if not any(table.find(name) for name in head if name not in _V2_KEYS):
+            _refuse_objects(head)
         in_rows = True  # Only KServe takes this form, and it answers with "predictions".
     inputs = read_table(value, key, table)
     return PredictCall(Request(inputs, signature.default_outputs, signature.name), in_rows)
-
-
-def variant_sent(value: Any, spec: TensorSpec, signature: Signature) -> TensorSpec:
-    """Where a body names no datatypes, a first element that is text picks the BYTES variant."""
-    if spec.name in signature.variants:
-        while type(value) is list and value:
-            value = value[0]
-        if type(value) is str or b64.is_element(value):
-            return signature.variant(spec, "BYTES")
-    return spec
-
-
-def _datatype(value: Any, spec: TensorSpec, signature: Signature) -> Datatype:
-    return DATATYPES[variant_sent(value, spec, signature).datatype]
 
 
 def _read_bare(value: Any, signature: Signature, holder: str) -> Tensors:
@@ -141,7 +126,7 @@ def _read_bare(value: Any, signature: Signature, holder: str) -> Tensors:
             f"the model's inputs are {listing(signature.inputs)}, so {holder} must be an object "
             "that names them"
         )
-    return {spec.name: read_tensor(value, spec.name, _datatype(value, spec, signature))}
+    return {spec.name: signature.read(value, spec.name)}
 
 
 def _only_input(signature: Signature) -> TensorSpec | None:
@@ -159,30 +144,30 @@ def _check_instances(instances: Any) -> None:
 
 def _read_instances(instances: Any, signature: Signature) -> Tensors:
     _check_instances(instances)
-    if type(instances) is list and is_named(instances[0]):
-        return _read_named_instances(instances, signature)
+    if is_named(head := first(instances)):
+        return _read_named_instances(instances, head, signature)
     return _read_bare(instances, signature, "each instance")
 
 
-def _read_named_instances(instances: list[Any], signature: Signature) -> Tensors:
-    names = instances[0].keys()
-    specs = [signature.input(name) for name in names]
+def _read_named_instances(instances: Any, head: dict[str, Any], signature: Signature) -> Tensors:
+    names = head.keys()
+    specs = [signature.spec_for(value, name) for name, value in head.items()]
     signature.check_complete(names)
-    for index, instance in enumerate(instances):
-        if type(instance) is not dict or instance.keys() != names:
-            raise InvalidInput(f"instances[{index}]: {_unlike_first(instance, specs, signature)}")
-    return {
-        spec.name: read_rows(
-            [instance[spec.name] for instance in instances],
-            spec.name,
-            _datatype(instances[0][spec.name], spec, signature),
-        )
-        for spec in specs
-    }
+
+    def read(rows: Any) -> Tensors:
+        for index, row in enumerate(each(rows)):
+            if type(row) is not dict or row.keys() != names:
+                raise ItemError("instances", (index,), f": {_unlike_first(row, specs, signature)}")
+        return {
+            spec.name: read_rows([x[spec.name] for x in rows], spec.name, DATATYPES[spec.datatype])
+            for spec in specs
+        }
+
+    return read_slices(instances, read)
 
 
-def _unlike_first(instance: Any, first: list[TensorSpec], signature: Signature) -> str:
-    names = [spec.name for spec in first]
+def _unlike_first(instance: Any, specs: list[TensorSpec], signature: Signature) -> str:
+    names = [spec.name for spec in specs]
     if not is_named(instance):
         return f"expected an object with {listing(names)}, like the first; got {describe(instance)}"
     if strangers := [name for name in instance if name not in signature.inputs]:
@@ -194,26 +179,21 @@ def _unlike_first(instance: Any, first: list[TensorSpec], signature: Signature) 
 
 def _read_columns(columns: Any, signature: Signature) -> Tensors:
     if not is_named(columns):
-        if type(columns) is list and columns:
-            _refuse_objects(columns[0])
+        _refuse_objects(first(columns))
         return _read_bare(columns, signature, '"inputs"')
     if missing := signature.missing(columns):
         strangers = [name for name in columns if name not in signature.inputs][:20]
         typo = next((name for name in strangers if suggestion(name, missing)), None)
         fix = f"; {quote(typo)} is not an input{suggestion(typo, missing)}" if typo else ""
         raise InvalidInput(f"missing input {listing(missing)}; got {listing(columns)}{fix}")
-    return {
-        name: read_tensor(columns[name], name, _datatype(columns[name], spec, signature))
-        for name, spec in signature.inputs.items()
-        if name in columns
-    }
+    return {x: signature.read(columns[x], x) for x in signature.inputs if x in columns}
 
 
-def _refuse_objects(first: Any) -> None:
-    if not is_named(first) or "b64" in first:
+def _refuse_objects(head: Any) -> None:
+    if not is_named(head) or "b64" in head:
         return
-    if "name" in first and first.keys() & {"datatype", "shape", "data"}:
+    if "name" in head and head.keys() & {"datatype", "shape", "data"}:
         raise InvalidInput("this looks like a KServe v2 body, which goes to /v2/models/NAME/infer")
     raise InvalidInput(
-        f'"inputs" holds a list that starts with {describe(first)}; send rows under "instances"'
+        f'"inputs" holds a list that starts with {describe(head)}; send rows under "instances"'
     )

@@ -6,9 +6,10 @@ import numpy as np
 
 from tensorgate.config.model_toml import ClassOptions
 from tensorgate.contract import Description, Outcome, Request, Signature
-from tensorgate.errors import ConfigError, LoadFailure, ModelFailure
+from tensorgate.errors import ConfigError, InvalidInput, LoadFailure, ModelFailure
 from tensorgate.runtimes.base import ModelSource
-from tensorgate.tensors.datatypes import DATATYPES, Array, object_array
+from tensorgate.tensors.datatypes import DATATYPES, Array, best_first, object_array
+from tensorgate.tensors.limits import check_string_count
 from tensorgate.tensors.spec import TensorSpec
 from tensorgate.util.text import counted, quote, read_utf8, unknown
 
@@ -16,6 +17,8 @@ _LABELS, _SCORES = _ADDED = ("labels", "scores")
 
 
 class Classes:
+    """The `[classes]` tables of one model, applied to its description and its outputs."""
+
     def __init__(self, source: ModelSource, description: Description) -> None:
         self.description = description
         self._model_name = source.name
@@ -83,9 +86,11 @@ class Classes:
                 f"model {quote(self._model_name)} failed: output {quote(self._ranked)} has shape "
                 f"{list(scores.shape)}, but there are {len(self._labels)} labels"
             )
-        # Inverting an integer's bits reverses the order, and unlike negating cannot overflow.
-        falling = -scores if scores.dtype.kind == "f" else ~scores
-        best = np.argsort(falling, axis=-1, kind="stable")[..., : self._top]
+        try:
+            check_string_count(_LABELS, scores.size // len(self._labels) * self._top, "output")
+        except InvalidInput as fault:
+            return fault
+        best = best_first(scores, self._top)
         outputs = {
             **outcome,
             _LABELS: self._labels.take(best),
@@ -96,8 +101,10 @@ class Classes:
 
 def _softmax(logits: Array) -> Array:
     with np.errstate(all="ignore"):  # A logit that is NaN or infinite shows in the scores.
-        powers = np.exp(logits.astype(np.float64) - logits.max(axis=-1, keepdims=True))
-        shares: Array = powers / powers.sum(axis=-1, keepdims=True)
+        shares = logits.astype(np.float64)
+        shares -= logits.max(axis=-1, keepdims=True)
+        np.exp(shares, out=shares)
+        shares /= shares.sum(axis=-1, keepdims=True)
     return shares.astype(np.float32)
 
 

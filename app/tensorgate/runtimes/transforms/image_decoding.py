@@ -37,6 +37,7 @@ _OTHER_FORMATS = {
     rb"https?://": "a URL; send the image itself",
     rb"--\S+\r\n": "a form; send the file alone, as curl --data-binary @FILE does",
 }
+_LONGEST_SIDE = 65_535  # JPEG's own. Pillow's memory grows with each side, not only the area.
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -98,13 +99,21 @@ def _within_limits(encoded: Array, recipe: Recipe, deadline: float) -> list[byte
             files.append(data := _as_file(element))
             size = Size(*_open(data).size)
             resized = recipe.resized(size)
-            for which, candidate in (("is", size), ("would be resized to", resized)):
+            stages = (("is", size), ("would be resized to", resized))
+            for which, candidate in stages:
                 if candidate.pixels > options.max_pixels:
                     raise InvalidInput(
                         f"the image {which} {candidate}, which is past {options.max_pixels} "
                         "pixels (max_pixels)"
                     )
-        pixels += max(size.pixels, resized.pixels)
+            for which, candidate in stages:
+                if max(candidate) > _LONGEST_SIDE:
+                    raise InvalidInput(
+                        f"the image {which} {candidate}, which is past the limit of "
+                        f"{_LONGEST_SIDE} pixels on a side"
+                    )
+        # Pillow changes the width first, and then the height.
+        pixels += max(size.pixels, resized.pixels, resized.width * size.height)
         tensor_bytes += (recipe.size or resized).pixels * pixel_bytes
         for total, limit, unit in (
             (pixels, options.max_request_pixels, "pixels (max_request_pixels)"),

@@ -12,6 +12,8 @@ from tensorgate.util.text import how_to_install, quote, unknown
 
 
 class ImageInputs:
+    """The `[images]` tables of one model, applied to its description and its requests."""
+
     def __init__(self, source: ModelSource, description: Description) -> None:
         if find_spec("PIL") is None:
             raise LoadFailure(

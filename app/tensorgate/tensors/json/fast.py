@@ -1,19 +1,22 @@
 """The tuned reader: long arrays go from JSON text to NumPy with no Python-level step for an item.
 
-`lift` cuts such arrays out of a body, so that the general parser sees only the small envelope
+`read` cuts such arrays out of a body, so that the general parser sees only the small envelope
 around them. This reader only ever accepts. Anything doubtful raises `NeedsSlowPath`, and the
 general reader starts again on the whole body; a property test holds the two equal.
 """
 
+import json
 import math
 import re
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 
+from tensorgate.errors import InvalidInput
 from tensorgate.tensors.datatypes import Array, Datatype, object_array
-from tensorgate.tensors.limits import MAX_RANK
+from tensorgate.tensors.limits import MAX_RANK, SLICE_BYTES, check_nesting
 
 try:
     import simdjson
@@ -22,11 +25,13 @@ except ImportError:  # It has no wheels for the newest Pythons.
 else:
     AVAILABLE = True
 
+T = TypeVar("T")
+
 SHORTEST_BLOCK = 400  # bytes; below this the general reader is as fast
+LONGEST_BODY = 4 << 20  # A longer one comes here in slices.
 PLACEHOLDER = b"NaN"  # the one kind of token for which the general parser calls back
 
-_LONGEST_REUSED = 4 << 20  # A parser keeps its buffers, so larger texts get one of their own.
-_PATIENCE = 64  # short arrays for each long one, past which the search costs more than it saves
+_MOST_SHORT_LISTS = 64  # for each long one, past which the search costs more than it saves
 _MEMBER = re.compile(rb':\s*+(\[)(?:(")|[\s\[]*+[-0-9])')
 _ALL_BUT_STRUCTURE = bytes(set(range(256)) - set(b"[],"))
 
@@ -60,7 +65,7 @@ class ListBlock:
 
     def _parse(self, datatype: Datatype) -> tuple[Array, Sequence[int]]:
         text = memoryview(self._body)[self._start : self._end]
-        level: object = parser_for(len(text)).parse(text)
+        level: object = parser().parse(text)
         assert isinstance(level, simdjson.Array)
         if datatype.kind == "float":
             values: Array = np.frombuffer(level.as_buffer(of_type="d"), np.float64)
@@ -85,13 +90,11 @@ class ListBlock:
         return values, shape
 
 
-def parser_for(size: int) -> "simdjson.Parser":
-    if size > _LONGEST_REUSED:
-        return simdjson.Parser()
+def parser() -> "simdjson.Parser":
     if not hasattr(_per_thread, "parser"):
         _per_thread.parser = simdjson.Parser()
-    parser: simdjson.Parser = _per_thread.parser
-    return parser
+    own: simdjson.Parser = _per_thread.parser
+    return own
 
 
 def _structure_of(shape: Sequence[int]) -> bytes:
@@ -112,7 +115,30 @@ def _narrow(values: Array, datatype: Datatype) -> Array:
         return values.astype(datatype.dtype)
 
 
-def lift(body: bytes) -> tuple[bytes, list[ListBlock]]:
+def read(body: bytes, interpret: Callable[[dict[str, Any]], T]) -> T:
+    """Return what `interpret` makes of the document, in which long arrays are `ListBlock`s."""
+    if not AVAILABLE or len(body) > LONGEST_BODY:
+        raise NeedsSlowPath
+    envelope, blocks = _lift(body)
+    unplaced = blocks[::-1]
+
+    def constant(token: str) -> object:
+        return unplaced.pop() if token == "NaN" and unplaced else json.loads(token)
+
+    try:
+        check_nesting(text := envelope.decode("utf-8-sig"))
+        document = json.JSONDecoder(parse_constant=constant).decode(text)
+        if unplaced or type(document) is not dict:
+            raise NeedsSlowPath
+        result = interpret(document)
+    except (InvalidInput, ValueError):
+        raise NeedsSlowPath from None
+    if not all(block.was_read for block in blocks):
+        raise NeedsSlowPath  # An unread block may be malformed, or be meant for the model.
+    return result
+
+
+def _lift(body: bytes) -> tuple[bytes, list[ListBlock]]:
     """Return the body with a placeholder for each long array, and those arrays.
 
     A match may lie inside a string. The caller finds that out when the parser meets fewer
@@ -139,10 +165,10 @@ def lift(body: bytes) -> tuple[bytes, list[ListBlock]]:
             pieces.append(body[copied:start])
             blocks.append(ListBlock(body, start, end, strings))
             copied = end
-        elif (too_short := too_short + 1) > _PATIENCE * (len(blocks) + 1):
+        elif (too_short := too_short + 1) > _MOST_SHORT_LISTS * (len(blocks) + 1):
             raise NeedsSlowPath
-    pieces.append(body[copied:])
-    if not blocks or any(PLACEHOLDER in piece for piece in pieces):
+    pieces.append(body[copied : copied + SLICE_BYTES + 1])
+    if not blocks or sum(map(len, pieces)) > SLICE_BYTES or any(PLACEHOLDER in x for x in pieces):
         raise NeedsSlowPath
     return PLACEHOLDER.join(pieces), blocks
 

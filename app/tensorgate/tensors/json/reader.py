@@ -6,20 +6,25 @@ are checked before it sees them: all at once, and one by one only to find the cu
 
 import json
 import math
+from collections import Counter
+from collections.abc import Callable
 from itertools import chain
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from tensorgate.errors import InvalidInput
 from tensorgate.tensors.datatypes import Array, Datatype
 from tensorgate.tensors.json import b64
-from tensorgate.tensors.json.document import describe
+from tensorgate.tensors.json.document import describe, is_list
 from tensorgate.tensors.json.fast import ListBlock, NeedsSlowPath
-from tensorgate.tensors.limits import MAX_RANK, check_rank
-from tensorgate.tensors.spec import subscripts
+from tensorgate.tensors.json.slices import ItemError, LongList
+from tensorgate.tensors.limits import check_rank, check_string_count
 from tensorgate.util.text import counted, quote
 
+Convert: TypeAlias = Callable[[list[Any], list[int], str, Any], Array]
+
+_PAD = "; pad the rows or send them in separate requests"
 _PYTHON_TYPES: dict[str, set[type]] = {"bool": {bool}, "integer": {int}, "float": {int, float}}
 _EXPECTED = {
     "bool": "true or false",
@@ -35,46 +40,107 @@ class BadElement(Exception):
     """What is wrong with one value; whoever catches it knows where the value stands."""
 
 
-def read_tensor(value: Any, name: str, datatype: Datatype, null_is_nan: bool = False) -> Array:
-    """Make an array whose shape is the nesting of `value`."""
-    if type(value) is ListBlock:
-        return value.read(datatype)
-    shape, items = flatten(value, name)
-    return read_items(items, shape, name, datatype, null_is_nan)
-
-
-def read_items(
-    items: list[Any], shape: list[int], name: str, datatype: Datatype, null_is_nan: bool = False
+def read_tensor(
+    value: Any, name: str, datatype: Datatype | None, convert: Convert | None = None
 ) -> Array:
-    """Make an array from what `flatten` returned."""
+    """Make an array whose shape is the nesting of `value`.
+
+    `convert` takes the place of `read_items`. With no datatype, it must choose one.
+    """
+    if type(value) is ListBlock:
+        if datatype is None:
+            raise NeedsSlowPath  # A block cannot tell 1 from 1.0.
+        return value.read(datatype)
+    if type(value) is LongList:
+        return read_slices(value, lambda x: {name: read_tensor(x, name, datatype, convert)})[name]
+    if type(value) is list and len(value) == 1 and type(value[0]) is LongList:
+        try:
+            row = read_tensor(value[0], name, datatype, convert)
+        except ItemError as error:
+            raise error.nested() from None
+        check_rank(name, row.ndim + 1)
+        return row[np.newaxis]
+    shape, items = _flatten(value, name)
+    if convert:
+        return convert(items, shape, name, datatype)
+    assert datatype is not None
+    return read_items(items, shape, name, datatype)
+
+
+def read_slices(rows: Any, read: Callable[[Any], dict[str, Array]]) -> dict[str, Array]:
+    """Return `read(rows)`. A long list is passed to it in slices, and the arrays are joined."""
+    if type(rows) is not LongList:
+        return read(rows)
+    parts: dict[str, list[Array]] = {}
+    strings: Counter[str] = Counter()
+
+    def read_alike(items: Any) -> dict[str, Array]:
+        arrays = read(items)
+        for name, array in arrays.items():
+            if name in parts and array.shape[1:] != (shape := parts[name][0].shape[1:]):
+                raise ItemError(
+                    f"input {quote(name)} has rows of unequal length: ",
+                    (0,),
+                    f" has shape {list(array.shape[1:])}, but those before it {list(shape)}{_PAD}",
+                )
+        return arrays
+
+    for arrays in rows.map(read_alike):
+        for name, array in arrays.items():
+            parts.setdefault(name, []).append(array)
+            if array.dtype.kind == "O":
+                strings[name] += array.size
+                check_string_count(name, strings[name])
+    return {name: _join(parts.pop(name), name) for name in list(parts)}
+
+
+def _join(parts: list[Array], name: str) -> Array:
+    if len(parts) == 1:
+        return parts[0]
+    if any(part.dtype.kind == "O" for part in parts):
+        check_string_count(name, sum(part.size for part in parts))
+        # In a table's column of strings, a slice of only missing cells was read as numbers.
+        for index, part in enumerate(parts):
+            if part.dtype.kind != "O":
+                if not np.isnan(part).all():
+                    raise InvalidInput(f"input {quote(name)} has both strings and numbers")
+                parts[index] = np.full(part.shape, None)
+    return np.concatenate(parts)
+
+
+def read_items(items: list[Any], shape: list[int], name: str, datatype: Datatype) -> Array:
+    """Make an array of this shape from a flat list."""
     array = _convert_at_once(items, datatype)
     if array is None:
         converted = []
         try:
             for item in items:
-                converted.append(read_element(item, datatype, null_is_nan))
+                converted.append(read_element(item, datatype))
         except BadElement as problem:
-            where = subscripts(len(converted), shape)
-            raise InvalidInput(f"input {quote(name)}{where and ' at '}{where}: {problem}") from None
+            where = (" at ", np.unravel_index(len(converted), shape)) if shape else ()
+            raise ItemError(f"input {quote(name)}", *where, f": {problem}") from None
         with np.errstate(under="ignore"):
             array = np.array(converted, datatype.dtype)
     return array if len(shape) == 1 else array.reshape(shape)
+
+
+def read_null_as_nan(items: list[Any], shape: list[int], name: str, datatype: Datatype) -> Array:
+    if datatype.kind == "float" and None in items:
+        items = [math.nan if item is None else item for item in items]
+    return read_items(items, shape, name, datatype)
 
 
 def read_rows(rows: list[Any], name: str, datatype: Datatype) -> Array:
     """Stack values gathered from separate objects along a new first axis."""
     if ListBlock not in set(map(type, rows)):
         return read_tensor(rows, name, datatype)
-    try:
-        stacked = np.stack([read_tensor(row, name, datatype) for row in rows])
-    except (InvalidInput, ValueError):
-        raise NeedsSlowPath from None
-    if stacked.ndim > MAX_RANK:
-        raise NeedsSlowPath
+    # `fast.read` takes any error here, NumPy's too, as a reason to start again.
+    stacked = np.stack([read_tensor(row, name, datatype) for row in rows])
+    check_rank(name, stacked.ndim)
     return stacked
 
 
-def flatten(value: Any, name: str) -> tuple[list[int], list[Any]]:
+def _flatten(value: Any, name: str) -> tuple[list[int], list[Any]]:
     if type(value) is not list:
         return [], [value]
     shape, items = [len(value)], value
@@ -82,10 +148,12 @@ def flatten(value: Any, name: str) -> tuple[list[int], list[Any]]:
         size = len(items[0])
         if set(map(type, items)) != {list} or set(map(len, items)) != {size}:
             index = next(i for i, x in enumerate(items) if type(x) is not list or len(x) != size)
-            raise InvalidInput(
-                f"input {quote(name)} has rows of unequal length: {subscripts(0, shape)} has "
-                f"{counted(size, 'item')}, but {subscripts(index, shape)} is "
-                f"{describe(items[index])}; pad the rows or send them in separate requests"
+            raise ItemError(
+                f"input {quote(name)} has rows of unequal length: ",
+                (0,) * len(shape),
+                f" has {counted(size, 'item')}, but ",
+                np.unravel_index(index, shape),
+                f" is {describe(items[index])}{_PAD}",
             )
         shape.append(size)
         items = list(chain.from_iterable(items))
@@ -110,7 +178,7 @@ def _convert_at_once(items: list[Any], datatype: Datatype) -> Array | None:
     return np.array(items, datatype.dtype)
 
 
-def read_element(item: Any, datatype: Datatype, null_is_nan: bool = False) -> Any:
+def read_element(item: Any, datatype: Datatype) -> Any:
     if datatype.kind == "bytes":
         if type(item) is str:
             return _utf8(item)
@@ -123,8 +191,6 @@ def read_element(item: Any, datatype: Datatype, null_is_nan: bool = False) -> An
                 f"{datatype.name} holds {datatype.lowest} to {datatype.highest}, got {came}"
             )
         return item
-    elif item is None and null_is_nan and datatype.kind == "float":
-        return math.nan
     raise BadElement(
         f"expected {_EXPECTED[datatype.kind]} ({datatype.name}), got {describe(item)}"
         + _likely_fix(item, datatype)
@@ -166,7 +232,7 @@ def _base64(text: object) -> bytes:
 
 
 def _likely_fix(item: object, datatype: Datatype) -> str:
-    if type(item) is list:
+    if is_list(item):
         return "; every row must be nested equally deep"
     if item is None and datatype.kind == "float":
         return "; write NaN or Infinity as a bare token, or send v2 binary data"
