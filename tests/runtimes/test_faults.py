@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import triton_python_backend_utils as pb_utils
+from tensorgate.engine.instances.child_main import pack_outcome, unpack_outcome
 from tensorgate.errors import Code, InvalidInput, Origin, Reason
 from tensorgate.runtimes.faults import as_call_fault, as_load_failure
 from tensorgate.runtimes.triton.pb_utils.messages import to_outcome, to_response
@@ -78,3 +79,11 @@ def test_a_triton_error_keeps_its_code_on_the_way_to_a_calling_model(name, code)
     fault = pickle.loads(pickle.dumps(fault))
     assert fault.code is code
     assert to_response(fault).error().code() == error.code()
+
+
+def test_a_triton_response_s_parameters_reach_a_calling_model():
+    outcome = to_outcome(pb_utils.InferenceResponse(parameters={"tokens": 3}), ())
+    outcome = unpack_outcome(pickle.loads(pickle.dumps(pack_outcome(outcome))))
+    assert to_response(outcome).parameters() == {"tokens": 3}
+    fault = to_outcome(pb_utils.InferenceResponse(parameters={"tokens": object()}), ())
+    assert fault.reason is Reason.BROKE_CONTRACT

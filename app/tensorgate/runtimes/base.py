@@ -4,11 +4,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from tensorgate.config.model_toml import ModelConfig
 from tensorgate.contract import Description, Outcome, Request, Tensors
 from tensorgate.runtimes.server_client import ServerClient
 from tensorgate.runtimes.triton.config import TritonModel
+from tensorgate.tensors.datatypes import Array
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,6 +31,14 @@ class ModelSource:
     """How many native threads this instance should use."""
 
     refuses_pickles: bool
+
+
+class Outputs(dict[str, Array]):
+    """Tensors that come with a response's parameters, which must be plain JSON values."""
+
+    def __init__(self, tensors: Tensors, parameters: dict[str, Any]) -> None:
+        super().__init__(tensors)
+        self.parameters = parameters
 
 
 class Runtime(ABC):

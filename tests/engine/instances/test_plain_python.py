@@ -163,6 +163,14 @@ def test_a_process_that_has_lost_its_device_is_replaced(server):
     assert run(server, "process", "os.getpid()") != before
 
 
+def test_a_thread_that_has_lost_its_device_fails_liveness(serve, repository):
+    (write_model(repository, "m", MODEL) / "helper.py").write_text(HELPER)
+    server = serve(repository)
+    code = "fail(RuntimeError('CUDA error: device-side assert triggered'))"
+    assert server.predict("m", inputs=code).status_code == 500
+    eventually(lambda: server.http.get("/v2/health/live").status_code != 200)
+
+
 def test_a_child_starts_where_the_server_did_after_a_model_changes_the_folder(server):
     first = run(server, "thread", "os.getcwd()")
     run(server, "thread", "os.chdir('/')")

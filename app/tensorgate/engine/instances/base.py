@@ -21,6 +21,8 @@ from tensorgate.util.host import release_memory
 
 log = logging.getLogger("tensorgate")
 
+_LONG_WAIT_S = 30.0
+
 
 class Owner(Protocol):
     """The version, as its instances see it. All of this may be used from any thread."""
@@ -74,6 +76,9 @@ class Instance(ABC):
     async def start(self) -> Description:
         """Load and warm up, or raise LoadFailure. Then serve until the queue closes."""
         owner, turn = self._owner, self.services.load_turn
+        notice = asyncio.get_running_loop().call_later(
+            _LONG_WAIT_S, log.info, "model %r waits for other models to load", owner.spec.name
+        )
         try:
             await turn.take()
             if owner.queue.closed:  # The version is being unloaded.
@@ -83,6 +88,8 @@ class Instance(ABC):
             turn.end()
             self._stopped.set_result(None)
             raise
+        finally:
+            notice.cancel()
         # Not in a `finally`: a load whose waiter has left still runs, and so keeps its turn.
         self._started.add_done_callback(lambda _: turn.end())
         started = asyncio.wrap_future(self._started)

@@ -24,7 +24,7 @@ import numpy as np
 from tensorgate.contract import Outcome, Request, Tensors
 from tensorgate.engine.instances.base import has_lost_device
 from tensorgate.engine.instances.runner import Driver, InstanceSetup, ModelRunner
-from tensorgate.errors import Fault, LoadFailure
+from tensorgate.errors import LoadFailure
 from tensorgate.ipc.forks import isolate_forks
 from tensorgate.ipc.pipe import TensorPipe
 from tensorgate.ipc.rpc import BlockingRpcClient
@@ -116,11 +116,12 @@ def unpack_request(packed: tuple[Packed, tuple[Any, ...]]) -> Request:
     return Request(_unpack(packed[0]), *packed[1])
 
 
-def pack_outcome(outcome: Outcome) -> Packed | Fault:
-    return _pack(outcome) if isinstance(outcome, dict) else outcome
+def pack_outcome(outcome: Outcome) -> Packed | Outcome:
+    """Faults, and outputs that have parameters, are rare enough to be pickled as they are."""
+    return _pack(outcome) if type(outcome) is dict else outcome
 
 
-def unpack_outcome(packed: Packed | Fault) -> Outcome:
+def unpack_outcome(packed: Packed | Outcome) -> Outcome:
     return _unpack(packed) if isinstance(packed, list) else packed
 
 

@@ -13,7 +13,7 @@ from typing import Any
 
 from tensorgate.contract import Outcome, Request, Tensors
 from tensorgate.errors import DeadlineExceeded, Fault, LoadFailure
-from tensorgate.runtimes.base import ModelSource, Runtime
+from tensorgate.runtimes.base import ModelSource, Outputs, Runtime
 from tensorgate.runtimes.event_loops import run_until_done
 from tensorgate.runtimes.faults import as_call_fault, broken_contract
 from tensorgate.runtimes.python.imports import ModelPackage
@@ -53,7 +53,10 @@ class _Sender(ResponseSender):
 
     def _outcome(self, response: object) -> Outcome:
         outcome = to_outcome(response, self._wanted)
-        return outcome if isinstance(outcome, Fault) else self._interface.client_outputs(outcome)
+        if isinstance(outcome, Fault):
+            return outcome
+        outputs = self._interface.client_outputs(outcome)
+        return Outputs(outputs, outcome.parameters) if isinstance(outcome, Outputs) else outputs
 
     def _deliver(self, response: InferenceResponse | None, is_last: bool) -> None:
         if self._forwards:

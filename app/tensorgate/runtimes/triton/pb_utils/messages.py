@@ -1,5 +1,6 @@
 """The Python backend's tensors, errors and responses. None of them needs a server."""
 
+import json
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 from tensorgate import errors
 from tensorgate.contract import Outcome, Tensors
 from tensorgate.errors import Code, Fault
+from tensorgate.runtimes.base import Outputs
 from tensorgate.runtimes.faults import broken_contract
 from tensorgate.runtimes.server_client import plain_text
 from tensorgate.runtimes.triton.schema import DATA_TYPES
@@ -163,11 +165,19 @@ def to_outcome(response: object, wanted: Iterable[str]) -> Outcome:
     if error := response.error():
         kind, code = _FAULTS.get(error.code(), _FAULTS[TritonError.UNKNOWN])
         return kind(error.message(), code=code)
-    return to_arrays(tensor for tensor in response.output_tensors() if tensor.name() in wanted)
+    outputs = to_arrays(tensor for tensor in response.output_tensors() if tensor.name() in wanted)
+    if not response.parameters():
+        return outputs
+    try:
+        return Outputs(outputs, json.loads(json.dumps(response.parameters(), allow_nan=False)))
+    except (TypeError, ValueError) as error:
+        return broken_contract(f"a response's parameters must be JSON values: {error}")
 
 
 def to_response(outcome: Outcome) -> InferenceResponse:
     if not isinstance(outcome, Fault):
-        return InferenceResponse([Tensor(name, array) for name, array in outcome.items()])
+        tensors = [Tensor(name, array) for name, array in outcome.items()]
+        parameters = outcome.parameters if isinstance(outcome, Outputs) else None
+        return InferenceResponse(tensors, parameters=parameters)
     code = _TRITON_CODES.get(outcome.code, TritonError.INTERNAL)
     return InferenceResponse(error=TritonError(str(outcome), code))
