@@ -103,6 +103,7 @@ def client(tmp_path_factory):
         "pkgutil.get_data('unused', 'data.txt')",
         "(importlib.resources.files('parts') / 'data.txt').read_text()",
         "importlib.metadata.version('parts')",
+        "'lazy' in [x.name for x in pkgutil.iter_modules()] and utils.OWNER",
         "on_a_thread(lambda: importlib.import_module('lazy').OWNER)",
         "on_a_thread(lambda: pickle.loads(b'cutils\\nOWNER\\n.'))",
     ],
@@ -110,6 +111,15 @@ def client(tmp_path_factory):
 def test_each_model_gets_its_own(client, code):
     for name in EXECUTIONS:
         assert predict(client, name, code).json() == {"outputs": name}
+
+
+def test_a_model_cannot_import_another_s_submodule_by_name(client, repository):
+    predict(client, "first", "importlib.import_module('parts').__name__")
+    write_model(
+        repository, "lacking", "import importlib\nimportlib.import_module('parts.relative')"
+    )
+    with pytest.raises(ValueError, match="No module named 'parts"), serving(repository):
+        pass
 
 
 def test_an_error_in_a_sibling_gives_that_file_and_line(client):

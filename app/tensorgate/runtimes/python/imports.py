@@ -232,13 +232,17 @@ class _StandIn(ModuleType):
             setattr(target, attribute, value)
 
     def __dir__(self) -> Iterable[str]:
-        return list(vars(self))
+        if (target := _target_of(self)) is None:
+            raise ImportError(f"module {self.__name__!r} belongs to a model that is not running")
+        return dir(target)
 
 
 def _target_of(stand_in: _StandIn) -> ModuleType | None:
     own = ModuleType.__getattribute__(stand_in, "__dict__")
-    package = _owner_of(own["__name__"]) if "_is_forwarding" in own else None
-    if package is None:
+    if "_is_forwarding" not in own:
+        return None
+    package = running_package() or _only_user_of(own["__name__"])
+    if not (package and package.owns(own["__name__"])):
         return None
     try:
         return package.module(own["__name__"])
@@ -246,6 +250,12 @@ def _target_of(stand_in: _StandIn) -> ModuleType | None:
         if not f"{package.name}.{own['__name__']}.".startswith(f"{error.name}."):
             raise
         return None  # Another model's package of this name has that submodule.
+
+
+def _only_user_of(name: str) -> ModelPackage | None:
+    """For a pool's thread, which may have none of the model's code on its stack."""
+    users = [x for x in list(_packages.values()) if x._owned.get(name.partition(".")[0])]
+    return users[0] if len(users) == 1 else None
 
 
 class _OneLookup(ModuleType):
@@ -272,6 +282,7 @@ class _StandInLoader(machinery.SourceFileLoader):
         return _StandIn(spec.name)
 
     def exec_module(self, module: ModuleType) -> None:
+        vars(module).pop("__path__", None)  # Another model must not find this one's submodules.
         vars(module)["_is_forwarding"] = True
         if package := _owner_of(self.name):
             package.module(self.name)  # An import runs the module, and raises its errors.
@@ -290,6 +301,12 @@ class _StandInFinder:
         if real.submodule_search_locations is not None:
             spec.submodule_search_locations = list(real.submodule_search_locations)
         return spec
+
+    def iter_modules(self, prefix: str) -> Iterable[tuple[str, bool]]:
+        """For `pkgutil.iter_modules()` with no path."""
+        package = running_package()
+        found = pkgutil.iter_modules(package.folders, prefix) if package else ()
+        return [(module.name, module.ispkg) for module in found]
 
     def find_distributions(self, context: Any) -> Iterable[importlib.metadata.Distribution]:
         """For packages that `pip install --target` put beside the model."""
