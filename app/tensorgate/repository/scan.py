@@ -152,12 +152,12 @@ def _read_model(name: str, path: Path, overrides: Mapping[str, Any], as_triton: 
     own = read_model_config(config_file) if config_file else ModelConfig()
     stated = {key: getattr(own, key) for key in own.model_fields_set} | dict(overrides)
     config, specs = own.model_copy(update=stated), []
-    has_triton_config = bool(file_named(triton_config.CONFIG_FILE, folder))
+    pbtxt = _config_file(triton_config.CONFIG_FILE, folder)
     for version, location in sorted(version_locations(path).items()):
         file = model_file(location) if is_folder(location) else location
-        triton = _triton_model(name, folder, location, file, as_triton)
+        triton = _triton_model(name, folder, location, file, pbtxt, as_triton)
         # A config.pbtxt or a Triton model's class says by itself how the files are served.
-        follows_triton = triton and (has_triton_config or triton.backend == "python")
+        follows_triton = triton and (pbtxt or triton.backend == "python")
         refusal = ""
         if file and is_file(file) and not follows_triton:
             refusal = manifests.refusal(file, is_chosen=file == path)
@@ -179,9 +179,13 @@ def _config_file(name: str, folder: Path) -> Path | None:
 
 
 def _triton_model(
-    name: str, folder: Path, location: Path, file: Path | None, as_triton: bool
+    name: str,
+    folder: Path,
+    location: Path,
+    file: Path | None,
+    config_file: Path | None,
+    as_triton: bool,
 ) -> triton_config.TritonModel | None:
-    config_file = _config_file(triton_config.CONFIG_FILE, folder)
     if file is None and is_folder(location / "model.onnx"):
         file = location / "model.onnx"
     is_onnx = file is not None and file.suffix.lower() == ".onnx"

@@ -89,6 +89,7 @@ def test_mlflow(repository, files, text, asked):
         ("model.joblib", CUSTOM, "the class 'runtime.Mine'"),
         ("1/model.joblib", CUSTOM, "the class 'runtime.Mine'"),
         ("weights/model.joblib", CUSTOM, "the class 'runtime.Mine'"),
+        ("w/model.joblib", settings("a.B", uri="/not/mounted/w/model.joblib"), "the class 'a.B'"),
         ("model.joblib", settings("mine.SKLearnModel"), "the class 'mine.SKLearnModel'"),
         ("model.joblib b.joblib", settings(uri="b.joblib"), "the model in 'b.joblib'"),
         ("model.joblib b/model.joblib", settings(uri="b/"), "the model in 'b/'"),

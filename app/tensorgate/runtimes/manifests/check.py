@@ -3,7 +3,6 @@
 import contextlib
 import os
 import re
-from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
 from tensorgate.runtimes.manifests import mlflow, mlserver
@@ -12,10 +11,10 @@ from tensorgate.util.text import quote, shorten
 
 _Manifest = mlflow.MLmodel | mlserver.ModelSettings
 _KINDS: dict[str, type[_Manifest]] = {
-    mlflow.FILE_NAME: mlflow.MLmodel,
+    mlflow.FILE_NAME.lower(): mlflow.MLmodel,
     mlserver.FILE_NAME: mlserver.ModelSettings,
 }
-FILE_NAMES = [name.lower() for name in _KINDS]
+FILE_NAMES = list(_KINDS)
 
 _LEVELS_ABOVE = 3
 _MAX_SIZE = 16 << 20
@@ -32,22 +31,23 @@ def refusal(file: Path, is_chosen: bool) -> str:
     file = Path(os.path.normpath(file))
     if file.name.lower() in FILE_NAMES:  # A plug-in serves the manifest itself.
         return ""
-    for name, kind in _KINDS.items():
-        for manifest in _nearest(name, file):
-            if _is_our_code(file):
-                return ""
-            try:
-                asked = _difference(kind(_read(manifest), manifest.parent), file, is_chosen)
-            except (PermissionError, *_MALFORMED) as error:
-                return (
-                    f"{manifest} cannot be read ({shorten(str(error), 200)}), so it may ask for "
-                    f"more than {file.name}; repair it, or remove it to serve the file as it is"
-                )
-            if asked:
-                return (
-                    f"{manifest} asks for {asked}, not for the bare {file.name}; serve a folder "
-                    "with a model.py that does that, or remove the manifest to serve the bare file"
-                )
+    manifests = _find(file)
+    if manifests and _is_our_code(file):
+        return ""
+    for manifest in manifests:
+        kind = _KINDS[manifest.name.lower()]
+        try:
+            asked = _difference(kind(_read(manifest), manifest.parent), file, is_chosen)
+        except (PermissionError, *_MALFORMED) as error:
+            return (
+                f"{manifest} cannot be read ({shorten(str(error), 200)}), so it may ask for "
+                f"more than {file.name}; repair it, or remove it to serve the file as it is"
+            )
+        if asked:
+            return (
+                f"{manifest} asks for {asked}, not for the bare {file.name}; serve a folder "
+                "with a model.py that does that, or remove the manifest to serve the bare file"
+            )
     return ""
 
 
@@ -73,30 +73,33 @@ def _is_inner(name: str) -> bool:
     return name.isdigit() or name.lower() in mlflow.SUBFOLDERS
 
 
-def _nearest(name: str, file: Path) -> Iterator[Path]:
-    """The manifests with this name in the first folder, going up, that has any for `file`."""
-    for level, folder in enumerate(file.parents[: _LEVELS_ABOVE + 1]):
-        below = file.relative_to(folder).parts[0]
-        is_own = level == 0 or (level == 1 and below.isdigit())
-        if is_own or (name == mlflow.FILE_NAME and _is_inner(below)):
-            found = _named(name, folder)
-        elif name == mlserver.FILE_NAME:
-            # Only the exact name, as listing a repository for each of its models would be slow.
-            manifests = _named(name, folder) if _is_inner(below) else [folder / name]
-            found = [manifest for manifest in manifests if _reaches(manifest, file)]
-        else:
-            continue
-        if found:
-            yield from found
-            return
+def _find(file: Path) -> list[Path]:
+    """The manifests that apply to `file`. Of each kind, only the nearest folder's do."""
+    found: list[Path] = []
+    below = file
+    for level in range(_LEVELS_ABOVE + 1):
+        folder = below.parent
+        is_own = level == 0 or (level == 1 and below.name.isdigit())
+        # Higher up only the exact name is tried: listing a repository for each model is slow.
+        is_listed = is_own or _is_inner(below.name)
+        taken = {manifest.name.lower() for manifest in found}
+        for name in _names_in(folder) if is_listed else [mlserver.FILE_NAME]:
+            if name.lower() in taken:
+                continue
+            manifest = folder / name
+            if is_own or name.lower() != mlserver.FILE_NAME or _reaches(manifest, file):
+                found.append(manifest)
+        below = folder
+    return found
 
 
-def _named(name: str, folder: Path) -> list[Path]:
+def _names_in(folder: Path) -> list[str]:
     try:
-        names = sorted(x.name for x in folder.iterdir() if x.name.lower() == name.lower())
+        with os.scandir(folder) as listing:
+            entries = [entry for entry in listing if entry.name.lower() in FILE_NAMES]
+        return sorted(x.name for x in entries if not x.is_dir(follow_symlinks=False))
     except PermissionError:  # A folder above may be closed to listing.
-        names = [name] if os.path.lexists(folder / name) else []
-    return [folder / x for x in names if not os.path.isdir(folder / x)]  # noqa: PTH112
+        return [x for x in (mlflow.FILE_NAME, mlserver.FILE_NAME) if os.path.lexists(folder / x)]
 
 
 def _reaches(manifest: Path, file: Path) -> bool:

@@ -38,7 +38,7 @@ class ModelSettings:
 
     def reaches(self, file: Path) -> bool:
         """Whether this manifest, in a folder above a model's own, is about that model."""
-        if (target := self._target(file)) != self._folder:
+        if (target := self._target(file)) != self._folder and target.exists():
             return file.is_relative_to(target)
         # A class of the user's own may read any subfolder.
         return file.parent.parent == self._folder and bool(self.other_code())
