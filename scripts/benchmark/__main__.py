@@ -8,13 +8,13 @@ from pathlib import Path
 
 from scripts.benchmark import chart, report
 from scripts.benchmark.errors import InvalidRun
-from scripts.benchmark.sections import Plan, forms, memory, minilm, rivals, start_up
+from scripts.benchmark.sections import Plan, comparisons, forms, memory, minilm, start_up
 from scripts.benchmark.servers import BASELINES, SERVERS
 from scripts.benchmark.workloads import WORKLOADS
 
 _ROOT = Path(__file__).parents[2]
 _OTHER_SECTIONS = {"forms": forms, "minilm": minilm, "memory": memory, "start-up": start_up}
-_COMPARISONS = rivals.COMPARISONS | rivals.AGAINST_BASELINE
+_COMPARISONS = comparisons.COMPARISONS | comparisons.AGAINST_BASELINE
 _CHOICES = {
     "sections": [*_COMPARISONS, *_OTHER_SECTIONS],
     "workloads": list(WORKLOADS | forms.SUBJECTS),
@@ -64,10 +64,10 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
     for option in (*_CHOICES, "baseline"):
         if options.write_docs and getattr(options, option):
             parser.error(f"the docs hold one whole run, so --write-docs cannot go with --{option}")
-    usual = ["baseline"] if options.baseline else [*rivals.COMPARISONS, *_OTHER_SECTIONS]
+    usual = ["baseline"] if options.baseline else [*comparisons.COMPARISONS, *_OTHER_SECTIONS]
     for option, names in (_CHOICES | {"sections": usual}).items():
         setattr(options, option, getattr(options, option) or names)
-    if not options.baseline and rivals.AGAINST_BASELINE.keys() & options.sections:
+    if not options.baseline and comparisons.AGAINST_BASELINE.keys() & options.sections:
         parser.error("the baseline sections need --baseline")
     return options
 
@@ -76,8 +76,8 @@ def prepare(plan: Plan, sections: Collection[str], may_install: bool) -> str:
     """Install the peers that will run, and give the conditions of the run."""
     if not shutil.which("wrk"):
         raise InvalidRun("wrk is not on PATH; on Debian or Ubuntu, run: apt-get install wrk")
-    comparisons = [comparison for name, comparison in _COMPARISONS.items() if name in sections]
-    used = SERVERS if "start-up" in sections else [x for m in comparisons for x in m.servers]
+    chosen = [comparison for name, comparison in _COMPARISONS.items() if name in sections]
+    used = SERVERS if "start-up" in sections else [x for m in chosen for x in m.servers]
     names = ["tensorgate", *(name for name in used if name in plan.servers)]
     servers = {
         SERVERS[name].program: SERVERS[name](plan.peers) for name in names if name in SERVERS
@@ -91,7 +91,7 @@ def prepare(plan: Plan, sections: Collection[str], may_install: bool) -> str:
     return report.conditions(versions, plan.rounds, plan.seconds)
 
 
-def run(plan: Plan, sections: Collection[str]) -> tuple[list[str], rivals.Results]:
+def run(plan: Plan, sections: Collection[str]) -> tuple[list[str], comparisons.Results]:
     """Tables are printed as they come, so that a late failure does not lose them."""
     tables = []
 
@@ -99,18 +99,18 @@ def run(plan: Plan, sections: Collection[str]) -> tuple[list[str], rivals.Result
         print(table, end="\n\n", flush=True)
         tables.append(table)
 
-    comparisons = [comparison for name, comparison in _COMPARISONS.items() if name in sections]
-    if results := rivals.measure(plan, comparisons):
-        for comparison in comparisons:
-            show(rivals.ratios(comparison, results))
-        show(rivals.details(results))
+    chosen = [comparison for name, comparison in _COMPARISONS.items() if name in sections]
+    if results := comparisons.measure(plan, chosen):
+        for comparison in chosen:
+            show(comparisons.ratios(comparison, results))
+        show(comparisons.details(results))
     for name, section in _OTHER_SECTIONS.items():
         if name in sections:
             show(section.run(plan))
     return tables, results
 
 
-def publish(page: Path, tables: Sequence[str], results: rivals.Results) -> None:
+def publish(page: Path, tables: Sequence[str], results: comparisons.Results) -> None:
     picture = page.with_suffix(".svg")
     picture.write_text(chart.draw(results), "utf-8")
     image = f"![Requests a second for each server and workload]({picture.name})"

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from scripts.benchmark.rounds import Turns, typical
-from scripts.benchmark.sections.rivals import Results
+from scripts.benchmark.sections.comparisons import Results
 
 # An image cannot know the page's theme, so these are mid-tones that stand out on white and black.
 _OURS, _THEIRS, _TEXT = "#2f7ded", "#9098a1", "#737c87"

@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 
-PATIENCE_S = 60
+TIMEOUT_S = 60
 
 
 class SoakFailure(Exception):
@@ -23,10 +23,10 @@ class SoakFailure(Exception):
 
 
 def wait_for(condition: Callable[[], T | None], what: str) -> T:
-    deadline = time.monotonic() + PATIENCE_S
+    deadline = time.monotonic() + TIMEOUT_S
     while not (result := condition()):
         if time.monotonic() > deadline:
-            raise SoakFailure(f"waited {PATIENCE_S} s for {what}")
+            raise SoakFailure(f"waited {TIMEOUT_S} s for {what}")
         time.sleep(0.02)
     return result
 
@@ -64,7 +64,7 @@ class Server:
         self.port = int(wait_for(port, "the server to start")[1])
 
     def connect(self) -> http.client.HTTPConnection:
-        return http.client.HTTPConnection("127.0.0.1", self.port, timeout=PATIENCE_S)
+        return http.client.HTTPConnection("127.0.0.1", self.port, timeout=TIMEOUT_S)
 
     def _read(self, method: str, path: str) -> str:
         with contextlib.closing(self.connect()) as connection:
@@ -101,6 +101,6 @@ class Server:
     def stop(self) -> int:
         self._process.terminate()
         with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.wait(PATIENCE_S)
+            self._process.wait(TIMEOUT_S)
         self._process.kill()
         return self._process.wait()

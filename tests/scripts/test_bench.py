@@ -12,7 +12,7 @@ from scripts.benchmark import __main__ as command_line
 from scripts.benchmark import report, rounds, wrk
 from scripts.benchmark.errors import InvalidRun
 from scripts.benchmark.rounds import Turn, UnderLoad
-from scripts.benchmark.sections import Plan, forms, memory, minilm, rivals
+from scripts.benchmark.sections import Plan, comparisons, forms, memory, minilm
 from scripts.benchmark.servers.floor import Floor
 from scripts.benchmark.servers.tensorgate import AllModels, AsTriton
 from scripts.benchmark.usage import ProcessTree
@@ -167,7 +167,9 @@ def test_a_ratio_pairs_the_rounds_and_takes_the_hardest_peer():
         "mlserver": turns_at(10, 10, 5000, p99_ms=2),
         "floor": turns_at(9000, 9000, 9000, p99_ms=1),
     }
-    table = rivals.ratios(rivals.COMPARISONS["one-worker"], {"small-1": turns, "small": turns})
+    table = comparisons.ratios(
+        comparisons.COMPARISONS["one-worker"], {"small-1": turns, "small": turns}
+    )
     assert table.splitlines()[-2:] == [
         "| small-1 | 570 | 200 (triton) | 1.90x | 1.50x |",
         "| small | 570 | 200 (triton) | 1.90x | 1.50x |",

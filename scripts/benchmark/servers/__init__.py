@@ -5,7 +5,7 @@ from scripts.benchmark.servers.mlserver import MLServer
 from scripts.benchmark.servers.tensorgate import AsTriton, Logged, Tensorgate, TwoWorkers
 from scripts.benchmark.servers.triton import Triton, Tuned, TwoInstances, TwoTuned
 
-# In the order of their turns, which puts close rivals side by side.
+# In the order of their turns, which puts the closest competitors side by side.
 _KINDS = (
     *(Floor, KServe, MLServer, Logged, Tensorgate, Tuned, Triton, AsTriton),
     *(TwoInstances, TwoWorkers, TwoTuned),
