@@ -223,10 +223,10 @@ def test_unloading_frees_the_model_and_its_modules(server, gate, tmp_path, execu
     assert predict_later(server, gate.name, [0]).reply().status_code == 500
     write(2, loads=False)
     wait_for_reason(server, gate, 2, "AssertionError")
-    assert (tmp_path / "freed-2").exists()
+    eventually((tmp_path / "freed-2").exists)
     write(3)
     eventually(lambda: statuses(server, gate.name)[1] == ("UNAVAILABLE", "unloaded"))
-    assert (tmp_path / "freed-1").exists()
+    eventually((tmp_path / "freed-1").exists)
     assert outputs(predict_later(server, gate.name, [1]).reply())["y"] == [1]
 
 
