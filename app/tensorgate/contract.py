@@ -32,7 +32,7 @@ class Address(NamedTuple):
 
 
 class SequenceStep(NamedTuple):
-    """A request's place in a sequence of them that share state in the model."""
+    """A request's position in a sequence of them that share state in the model."""
 
     id: int | str
     starts: bool
@@ -43,6 +43,8 @@ class SequenceStep(NamedTuple):
 
 @dataclass(slots=True)
 class Request:
+    """One call to a model, whatever protocol carried it."""
+
     inputs: Tensors
     outputs: tuple[str, ...]
     signature: str = DEFAULT_SIGNATURE
@@ -224,6 +226,8 @@ class Signature:
 
 @dataclass(frozen=True, slots=True)
 class Batching:
+    """How a model's waiting requests may be run together."""
+
     max_rows: int = 0
     delay_s: float = 0
     mode: Literal["merged", "listed", "none"] = "none"
@@ -239,6 +243,8 @@ class Batching:
 
 @dataclass(frozen=True, slots=True)
 class SequenceRules:
+    """The limits of a model that keeps state between requests."""
+
     slots: int
     """How many sequences one instance holds at once."""
 
@@ -285,6 +291,12 @@ class Description:
     @classmethod
     def of(cls, platform: str, inputs: Iterable[TensorSpec], outputs: Iterable[TensorSpec]) -> Self:
         return cls(platform, {DEFAULT_SIGNATURE: Signature.of(inputs, outputs)})
+
+    @property
+    def details(self) -> dict[str, Any]:
+        """What both protocols add to their standard metadata."""
+        details = {"classes": self.classes, "device": self.device}
+        return {key: value for key, value in details.items() if value}
 
     @property
     def is_batched(self) -> bool:

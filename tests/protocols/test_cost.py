@@ -119,7 +119,7 @@ def test_objects_of_many_members(scaled_down, value):
 def test_nesting_does_not_multiply_the_scans(scaled_down):
     item = b"[" * 60 + b"1," * (SLICE // 2) + b"1" + b"]" * 60
     text = filled(b'{"inputs":1,"k":[%b]}', item)
-    assert "limit of 2048 lists and objects" in outcome(predict, body(text), NUMBERS)
+    assert "lists and objects that are longer than" in outcome(predict, body(text), NUMBERS)
 
 
 def v2(shape, datatype="FP32", **members):

@@ -171,7 +171,7 @@ def test_a_row_alone_gets_the_answer_that_it_gets_among_others(client, shelf, na
 def test_the_inputs_and_classes(client):
     for name, income in [("xgboost-json", "net income"), ("lightgbm-multiclass", "net_income")]:
         metadata = client.get(f"/v2/models/{name}").json()
-        assert metadata["parameters"] == {"classes": [0, 1, 2]}
+        assert metadata["parameters"]["classes"] == [0, 1, 2]
         assert {x["name"]: x["datatype"] for x in metadata["inputs"]} == {
             "age": "FP64",
             income: "FP64",

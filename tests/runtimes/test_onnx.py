@@ -147,7 +147,7 @@ def test_a_classifier_from_skl2onnx_gives_a_matrix_of_probabilities(repository, 
         entry = {"name": "X", "datatype": "FP32", "shape": [12, 2], "data": rows.tolist()}
         best = {"name": "output_probability", "parameters": {"classification": 1}}
         reply = client.post("/v2/models/tagger/infer", json={"inputs": [entry], "outputs": [best]})
-    assert metadata["parameters"] == {"classes": classes}
+    assert metadata["parameters"] == {"classes": classes, "device": "cpu"}
     assert metadata["outputs"][1]["shape"] == [-1, len(classes)]
     assert outputs["output_label"] == estimator.predict(rows).tolist()
     assert outputs["output_probability"] == pytest.approx(estimator.predict_proba(rows), abs=1e-6)

@@ -181,7 +181,7 @@ def test_the_metadata(client):
         ("predict_proba", "FP64", [-1, 3]),
         ("decision_function", "FP64", [-1, 3]),
     ]
-    assert metadata["parameters"] == {"classes": ["höch", "low", "mid"]}
+    assert metadata["parameters"]["classes"] == ["höch", "low", "mid"]
     metadata = client.get("/v1/models/matrix/metadata").json()["metadata"]
     assert metadata["classes"] == [-5, 5, 15]
     signatures = metadata["signature_def"]["signature_def"]

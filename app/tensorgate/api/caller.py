@@ -5,14 +5,14 @@ import re
 import secrets
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Generic, Protocol, TypeAlias, TypeVar
+from typing import Generic, TypeAlias, TypeVar
 
-from tensorgate.contract import Description, Request, Response
+from tensorgate.contract import Description
 from tensorgate.errors import Fault
+from tensorgate.protocols.base import Decoded
 
 In = TypeVar("In")
 Out = TypeVar("Out")
-_Out_co = TypeVar("_Out_co", covariant=True)
 
 Headers: TypeAlias = Mapping[bytes, bytes]
 """A request's headers or metadata, by their names in lower case."""
@@ -22,14 +22,6 @@ REQUEST_ID_HEADER = b"x-request-id"
 _ACCEPTABLE_ID = re.compile(rb"[\x21-\x7e]{1,128}")
 _ID_PREFIX = secrets.token_hex(4).encode()
 _id_numbers = itertools.count(1)
-
-
-class Decoded(Protocol[_Out_co]):
-    """A decoded request, which remembers the form in which its caller wants the reply."""
-
-    request: Request
-
-    def reply(self, response: Response) -> _Out_co: ...
 
 
 @dataclass(frozen=True, slots=True)

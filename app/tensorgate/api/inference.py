@@ -19,7 +19,7 @@ from types import TracebackType
 from typing import Generic, Self
 
 from tensorgate.api.auth import Keys
-from tensorgate.api.caller import Caller, Decoded, Endpoint, In, Out
+from tensorgate.api.caller import Caller, Endpoint, In, Out
 from tensorgate.api.capture import RequestCapture, Sample
 from tensorgate.api.codec_scheduler import SMALL_WORK, CodecScheduler
 from tensorgate.api.faults import FaultReporter
@@ -40,6 +40,7 @@ from tensorgate.errors import (
     Unsupported,
     UploadTimeout,
 )
+from tensorgate.protocols.base import Decoded
 from tensorgate.telemetry.metrics import HELD_BYTES
 from tensorgate.util.text import quote
 

@@ -52,11 +52,15 @@ class Warmup(_Table):
 
 
 class Latest(_Table):
+    """The version policy that serves the highest versions."""
+
     latest: int = Field(ge=1)
     """How many of the highest versions to serve."""
 
 
 class SavedModelOptions(_Table):
+    """Options for a TensorFlow SavedModel."""
+
     tags: list[str] = ["serve"]
     """The tags of the graph to load."""
 
@@ -74,6 +78,8 @@ class SavedModelOptions(_Table):
 
 
 class DeclaredTensor(_Table):
+    """An input or output that the model's file does not describe."""
+
     name: str
     datatype: str
     """FP32, INT64 and so on."""
@@ -91,6 +97,8 @@ class DeclaredTensor(_Table):
 
 
 class TorchScriptOptions(_Table):
+    """Options for a TorchScript model."""
+
     inputs: list[DeclaredTensor] = []
     """Any of forward's tensors, by its name."""
 
@@ -233,7 +241,7 @@ class ModelConfig(_Table):
         return value.strip().lower() if isinstance(value, str) else value
 
 
-# By the first key of a table's place in the file, and how many keys lead to it.
+# By the first key of a table's location in the file, and how many keys lead to it.
 _TABLES: dict[tuple[object, int], type[_Table]] = {
     ("warmup", 2): Warmup,
     ("saved_model", 1): SavedModelOptions,
@@ -266,25 +274,25 @@ def read_model_config(file: Path) -> ModelConfig:
 
 
 def _explain(error: ErrorDetails) -> str:
-    place = error["loc"]
-    key, name = ".".join(map(str, place)), str(place[-1])
-    union = place[:3] if place[0] == "images" and len(place) > 2 else place[:1]
-    if union[-1] in _UNIONS and (place[0] == "versions" or len(place) > 3):
+    location = error["loc"]
+    key, name = ".".join(map(str, location)), str(location[-1])
+    union = location[:3] if location[0] == "images" and len(location) > 2 else location[:1]
+    if union[-1] in _UNIONS and (location[0] == "versions" or len(location) > 3):
         return f"{'.'.join(map(str, union))}: expected {_UNIONS[str(union[-1])]}"
-    if place[0] in _BY_TENSOR and len(place) == 2 and error["type"] == "model_type":
-        table = f"[{place[0]}.{_BY_TENSOR[str(place[0])]}]"
-        return f"{quote(name)} is directly under [{place[0]}]; name the tensor, as in {table}"
+    if location[0] in _BY_TENSOR and len(location) == 2 and error["type"] == "model_type":
+        table = f"[{location[0]}.{_BY_TENSOR[str(location[0])]}]"
+        return f"{quote(name)} is directly under [{location[0]}]; name the tensor, as in {table}"
     if error["type"] == "value_error":
         return f"{key}: {error['ctx']['error']}"
     if error["type"] == "missing":
         return f"{key} is missing"
     if error["type"] != "extra_forbidden":
         return f"{key}: {error['msg']}, got {shorten(repr(error['input']))}"
-    if len(place) == 1:
+    if len(location) == 1:
         fix = suggestion(name, ModelConfig.model_fields) or " (free values go under [parameters])"
     elif name in ModelConfig.model_fields:
         fix = " (move it above the first table)"
     else:
-        known = _TABLES[place[0], len(place) - 1].model_fields
+        known = _TABLES[location[0], len(location) - 1].model_fields
         fix = suggestion(name, known) or f" (the keys there are {', '.join(known)})"
     return f"unknown key {quote(key)}{fix}"

@@ -2,9 +2,11 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol, TypeAlias
+from typing import Protocol, TypeAlias, TypeVar
 
 from tensorgate.contract import Description, Request, Response
+
+_Out_co = TypeVar("_Out_co", covariant=True)
 
 
 @dataclass(slots=True)
@@ -19,16 +21,18 @@ class Body:
 
 @dataclass(slots=True)
 class Reply:
+    """An encoded response: its JSON, and the binary tensors that follow it."""
+
     json: bytes
     binary: Sequence[bytes | memoryview] = ()
 
 
-class Decoded(Protocol):
+class Decoded(Protocol[_Out_co]):
     """A decoded request that remembers the form in which its caller wants the reply."""
 
     request: Request
 
-    def reply(self, response: Response) -> Reply: ...
+    def reply(self, response: Response) -> _Out_co: ...
 
 
-Decoder: TypeAlias = Callable[[Body, Description], Decoded]
+Decoder: TypeAlias = Callable[[Body, Description], Decoded[Reply]]

@@ -19,6 +19,8 @@ _ONE_STEP_SEQUENCE = {"sequence_id": 1, "sequence_start": True, "sequence_end": 
 
 @dataclass(frozen=True, slots=True)
 class Example:
+    """A sample request for a model: its route and its body."""
+
     prefix: str
     suffix: str
     body: dict[str, Any]

@@ -15,6 +15,8 @@ Kind: TypeAlias = Literal["bool", "integer", "float", "bytes"]
 
 @dataclass(frozen=True, slots=True)
 class Datatype:
+    """The type of a tensor's elements, with its NumPy dtype and its range."""
+
     name: str
     dtype: np.dtype[Any]
     kind: Kind

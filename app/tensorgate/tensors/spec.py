@@ -76,4 +76,4 @@ def shape_mismatch(shape: Sequence[int], declared: Sequence[int] | None) -> str:
 
 def subscripts(position: int, shape: Sequence[int]) -> str:
     """Where an element of the flattened tensor stands, as in [2][0]."""
-    return "".join(f"[{place}]" for place in np.unravel_index(position, shape))
+    return "".join(f"[{index}]" for index in np.unravel_index(position, shape))

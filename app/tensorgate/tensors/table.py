@@ -73,6 +73,8 @@ def _read_cells(items: list[Any], shape: list[int], name: str, datatype: Datatyp
 
 @dataclass(frozen=True, slots=True)
 class Table:
+    """The columns that a tabular model takes, and how to read and arrange them."""
+
     specs: Mapping[str, TensorSpec]
     """Columns, each of shape [-1], in the model's order; or one matrix."""
 

@@ -180,6 +180,11 @@ def test_the_limits_hold_before_anything_is_decoded(client):
     assert "first 3 images would be past 2000 bytes" in refusal(client, "few", *[PNG] * 9)
 
 
+def test_a_side_has_a_limit_of_its_own(client):
+    assert "limit of 65535 pixels on a side" in refusal(client, "as_is", claiming(1, 65_536))
+    assert "limit of 65535 pixels on a side" in refusal(client, "shorter", claiming(6000, 1))
+
+
 def test_a_request_must_fit_the_input(client):
     assert "at [1]: the image comes to 6 wide" in refusal(client, "as_is", PNG, encode(noise(9, 6)))
     for model in ("no_rows", "one_row"):

@@ -24,6 +24,8 @@ _PROBE = re.compile(r".*/v2/(health/(live|ready)|models/[^/]+(/versions/[^/]+)?/
 
 @dataclass(frozen=True, slots=True)
 class Tensor:
+    """An output, as it was read from a reply."""
+
     shape: tuple[int, ...]
     items: list[Any]
     datatype: str = ""
@@ -38,7 +40,7 @@ class Failure:
 
 
 class Unreadable(Exception):
-    pass
+    """A reply's body cannot be read as an answer."""
 
 
 def flatten(value: list[Any]) -> Tensor:

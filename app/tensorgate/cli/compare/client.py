@@ -25,6 +25,8 @@ _MODEL_ROUTE = re.compile(r"/v[12]/models/.+(:(predict|classify|regress)|/infer)
 
 @dataclass(frozen=True, slots=True)
 class Reply:
+    """One server's HTTP response."""
+
     status: int
     body: bytes
     seconds: float = 0
@@ -33,14 +35,16 @@ class Reply:
 
 
 class NoReply(Exception):
-    pass
+    """The server gave no response to a request."""
 
 
 class Unreachable(NoReply):
-    pass
+    """No connection to the server could be made."""
 
 
 class Client:
+    """An HTTP client for one of the two servers."""
+
     def __init__(self, side: str, url: str, timeout_s: float) -> None:
         """`side` is "old" or "new". Each has its own key, so neither is shown the other's."""
         self.side = side

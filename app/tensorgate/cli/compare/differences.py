@@ -17,6 +17,8 @@ _NUMBERS = {int, float}
 
 @dataclass(frozen=True, slots=True)
 class Difference:
+    """One way in which two answers differ."""
+
     kind: Kind
     where: str
     old: str
@@ -38,6 +40,8 @@ class Distance:
 
 @dataclass(slots=True)
 class Comparison:
+    """Collects the differences between two answers."""
+
     tolerance: Tolerance
     differences: list[Difference] = field(default_factory=list)
     """The first few."""

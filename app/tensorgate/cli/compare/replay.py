@@ -19,6 +19,8 @@ _NOT_ABOUT_THE_REQUEST = (401, 403, 408, 429)
 
 @dataclass(frozen=True, slots=True)
 class Result:
+    """How the two servers' answers to one request compare."""
+
     request: SavedRequest
     verdict: Verdict
     differences: list[Difference]
@@ -31,6 +33,8 @@ class Result:
 
 @dataclass(slots=True)
 class Run:
+    """One replay of saved requests against both servers."""
+
     clients: tuple[Client, Client]
     total: int
     tolerance: Tolerance

@@ -20,6 +20,8 @@ _SET_WHEN_SENDING = ("content-length", "transfer-encoding", "host")
 
 @dataclass(frozen=True, slots=True)
 class SavedRequest:
+    """One request from a file of them."""
+
     line: int
     method: str
     path: str

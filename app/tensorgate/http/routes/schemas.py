@@ -77,7 +77,7 @@ SCHEMAS: dict[str, Schema] = {
             "inputs": _list(ref("TensorMetadata")),
             "outputs": _list(ref("TensorMetadata")),
         },
-        {"parameters": _object({}, {"classes": _list(ref("Values"))})},
+        {"parameters": _object({}, {"classes": _list(ref("Values")), "device": _TEXT})},
     ),
     "Tensor": _object(
         {"name": _TEXT, "datatype": _DATATYPE, "shape": _SHAPE},
@@ -218,7 +218,7 @@ SCHEMAS: dict[str, Schema] = {
                         }
                     )
                 },
-                {"classes": _list(ref("Values"))},
+                {"classes": _list(ref("Values")), "device": _TEXT},
             ),
         }
     ),

@@ -19,6 +19,8 @@ from tensorgate.util.text import counted, quote
 
 @dataclass(slots=True)
 class GenerateCall:
+    """A `generate` request. Each of its replies is one flat object."""
+
     request: Request
 
     def reply(self, response: Response) -> Reply:

@@ -35,8 +35,8 @@ def model_metadata(name: str, versions: Iterable[int], description: Description)
         "inputs": list(map(_tensor, signature.inputs.values())),
         "outputs": list(map(_tensor, signature.outputs.values())),
     }
-    if description.classes:
-        document["parameters"] = {"classes": description.classes}
+    if description.details:
+        document["parameters"] = description.details
     return document
 
 

@@ -30,6 +30,8 @@ _RECORD_OVERHEAD = 48  # bytes, of each Python object
 
 @dataclass(slots=True)
 class RegressCall:
+    """A `:regress` request. Its reply has one number for each example."""
+
     request: Request
 
     def reply(self, response: Response) -> Reply:
@@ -47,6 +49,8 @@ class RegressCall:
 
 @dataclass(slots=True)
 class ClassifyCall:
+    """A `:classify` request. Its reply has pairs of a label and a score for each example."""
+
     request: Request
 
     def reply(self, response: Response) -> Reply:

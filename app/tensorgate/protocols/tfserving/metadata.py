@@ -38,10 +38,9 @@ def model_metadata(name: str, version: int, description: Description) -> dict[st
     signatures = description.signature_defs or {
         key: _signature(value) for key, value in description.signatures.items()
     }
-    classes = {"classes": description.classes} if description.classes else {}
     return {
         "model_spec": {"name": name, "signature_name": "", "version": str(version)},
-        "metadata": {"signature_def": {"signature_def": signatures}, **classes},
+        "metadata": {"signature_def": {"signature_def": signatures}, **description.details},
     }
 
 

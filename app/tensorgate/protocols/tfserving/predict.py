@@ -25,6 +25,8 @@ _V2_KEYS = {"name", "datatype", "shape", "data", "parameters"}
 
 @dataclass(slots=True)
 class PredictCall:
+    """A `:predict` request, and whether its caller wants rows or columns."""
+
     request: Request
     in_rows: bool
 

@@ -31,6 +31,8 @@ class Size(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Recipe:
+    """All the steps from one input's encoded images to its tensor."""
+
     options: ImageOptions
     encoded: TensorSpec
     layout: str

@@ -6,7 +6,6 @@ parsed later, in slices, and each slice becomes an array before the next one is 
 """
 
 import json
-import math
 import re
 from collections.abc import Callable, Iterator
 from itertools import pairwise
@@ -16,7 +15,7 @@ import numpy as np
 
 from tensorgate.errors import InvalidInput
 from tensorgate.tensors.json import fast
-from tensorgate.tensors.limits import SLICE_BYTES, check_depth
+from tensorgate.tensors.limits import MAX_NESTING, SLICE_BYTES, check_depth
 
 T = TypeVar("T")
 
@@ -24,7 +23,7 @@ T = TypeVar("T")
 MAX_MEMBERS = 2**20
 MAX_KEPT_CONTAINERS = 2**17
 # Each long list or object costs a few scans of a slice, so nesting must not multiply them.
-_LONG_CONTAINERS_IN_64_MIB = 2**11
+_LONG_CONTAINERS_FOR_A_SLICE = 8
 
 _STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"')
 _KEY = re.compile(rb"[ \t\n\r]*+(%b)[ \t\n\r]*+:" % _STRING.pattern)
@@ -117,7 +116,8 @@ class Scanner:
         self._body = body
         self._lists: list[LongList] = []
         self._kept_containers = self._long_containers = 0
-        self._most_long_containers = _LONG_CONTAINERS_IN_64_MIB * math.ceil(len(body) / 2**26)
+        slices = len(body) // SLICE_BYTES
+        self._most_long_containers = MAX_NESTING + _LONG_CONTAINERS_FOR_A_SLICE * slices
 
     def document(self) -> Any:
         value, end = self._value(0, 0)

@@ -33,6 +33,8 @@ _BOOLEANS = {
 
 @dataclass(frozen=True, slots=True)
 class MapOf:
+    """The type of a map field in a schema."""
+
     value: Any
     key: type = str
 

@@ -23,6 +23,8 @@ _LETTER_ESCAPES = dict(zip(b"abfnrtv\\'\"?", b"\a\b\f\n\r\t\v\\'\"?", strict=Tru
 
 @dataclass(frozen=True, slots=True)
 class Place:
+    """A position in a file, for error messages."""
+
     file: str
     line: int = 1
     column: int = 1
@@ -36,6 +38,8 @@ class Place:
 
 @dataclass(frozen=True, slots=True)
 class Token:
+    """One word, string or punctuation mark."""
+
     kind: Literal["string", "word", "mark", "end"]
     text: str
     place: Place
@@ -46,12 +50,16 @@ class Token:
 
 @dataclass(frozen=True, slots=True)
 class Block:
+    """The entries between a pair of braces, or of the whole file."""
+
     entries: list["Entry"]
     place: Place
 
 
 @dataclass(frozen=True, slots=True)
 class Entry:
+    """A field's name and its values."""
+
     name: Token
     values: list[Token | Block]
     is_list: bool
