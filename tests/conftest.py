@@ -1,5 +1,3 @@
-import gc
-
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -13,19 +11,6 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
-
-
-@pytest.fixture(autouse=True)
-def quick_collections():
-    """Each unload collects garbage, and would search every framework that a test has imported."""
-    gc.freeze()
-
-
-@pytest.fixture(autouse=True, scope="module")
-def frozen_for_one_module():
-    gc.freeze()
-    yield
-    gc.unfreeze()
 
 
 @pytest.fixture
