@@ -41,6 +41,7 @@ from tensorgate.errors import (
     UploadTimeout,
 )
 from tensorgate.protocols.base import Decoded
+from tensorgate.runtimes.base import Outputs
 from tensorgate.telemetry.metrics import HELD_BYTES
 from tensorgate.util.text import quote
 
@@ -191,7 +192,7 @@ class Call(Interruptible, Generic[In, Out]):
         if size > SMALL_WORK and not codec.may_run_now(size):
             return None
         started_at = monotonic()
-        self._reply = self._decoded.reply(Response(outputs, self.model, self._version.spec.version))
+        self._reply = self._decoded.reply(self._response(outputs))
         self._replied_at = monotonic()
         if size > SMALL_WORK:
             codec.count(started_at)
@@ -291,11 +292,14 @@ class Call(Interruptible, Generic[In, Out]):
 
     async def _encode(self, outputs: Tensors) -> Out:
         assert self._decoded
-        response = Response(outputs, self.model, self._version.spec.version)
         size = _encoded_size(outputs) if self.caller else 0
         if size > SMALL_WORK:
             self._api.in_flight.hold_reply(self, _size_in_memory(outputs))
-        return await self._api.codec.run(size, self._decoded.reply, response)
+        return await self._api.codec.run(size, self._decoded.reply, self._response(outputs))
+
+    def _response(self, outputs: Tensors) -> Response:
+        parameters = outputs.parameters if type(outputs) is Outputs else None
+        return Response(outputs, self.model, self._version.spec.version, parameters)
 
     # It ends.
 

@@ -19,6 +19,7 @@ from tensorgate.errors import Fault, Unavailable
 from tensorgate.protocols.kserve.request import start_request
 from tensorgate.repository.scan import Repository
 from tensorgate.repository.wanted import VersionSpec, Wanted
+from tensorgate.runtimes.event_loops import run_until_done
 from tensorgate.server.server import Server
 
 T = TypeVar("T")
@@ -61,6 +62,7 @@ class LoadedModels:
         self._running = contextlib.AsyncExitStack()
         self._streams: set[Stream] = set()
         self._loop = asyncio.new_event_loop()
+        self._closed: asyncio.Future[None] = self._loop.create_future()
         self._thread = threading.Thread(target=self._run_loop, daemon=True)
         self._thread.start()
         try:
@@ -106,7 +108,7 @@ class LoadedModels:
     def close(self) -> None:
         if not self._loop.is_closed():
             self._run(self._close())
-            self._loop.call_soon_threadsafe(self._loop.stop)
+            self._loop.call_soon_threadsafe(self._closed.set_result, None)
             self._thread.join()
 
     def __enter__(self) -> Self:
@@ -117,7 +119,7 @@ class LoadedModels:
 
     def _run_loop(self) -> None:
         with asyncio.Runner(loop_factory=lambda: self._loop):  # It cancels what is left.
-            self._loop.run_forever()
+            run_until_done(self._closed)
 
     async def _open(self, source: Repository) -> None:
         controller = await self._running.enter_async_context(self._server.run(source))

@@ -7,14 +7,18 @@ the waiting line has a lock. A `LoadTurn` belongs to its server's loop, but any 
 
 import asyncio
 import contextlib
+import logging
 import threading
 from collections.abc import AsyncIterator, Callable
 from contextvars import ContextVar
 from functools import partial
 from time import monotonic
 
+log = logging.getLogger("tensorgate")
+
 _CHECK_EVERY_S = 1.0
 _GRACE_S = 1.0  # A load that has run out of time is normally ended by its own instance.
+_LONGEST_TURN_S = 600.0  # Triton's command and `tensorgate.load` give a load a whole day.
 
 _lock = threading.RLock()
 _process_line: list["LoadTurn"] = []
@@ -93,9 +97,14 @@ class LoadTurn:
             first = self._line[0]
             if first is self:
                 self.start_clock()
-            elif first.left_s < -_GRACE_S:  # It hangs, and its thread cannot be killed.
+            elif first._is_hung():  # Its thread cannot be killed, so the others go on beside it.
+                log.warning("a load has not ended, so other models now load beside it")
                 first.end()
             return first is self
+
+    def _is_hung(self) -> bool:
+        held_s = monotonic() - self._held_since if self._held_since else 0
+        return self.left_s < -_GRACE_S or held_s > _LONGEST_TURN_S
 
     def _leave(self) -> None:
         with _lock:
