@@ -40,6 +40,9 @@ class Endpoint(Generic[In, Out]):
     """How to call a model that streams, with {name} for its name. If this is empty, such a
     model may answer with exactly one response."""
 
+    weight: int = 1
+    """How many times as long as JSON tensors its messages take to decode and encode."""
+
 
 class Caller:
     """Who makes a call from outside the process, as far as is known before its body."""

@@ -43,10 +43,13 @@ from tensorgate.errors import (
 from tensorgate.protocols.base import Decoded
 from tensorgate.runtimes.base import Outputs
 from tensorgate.telemetry.metrics import HELD_BYTES
+from tensorgate.tensors.datatypes import Array
+from tensorgate.tensors.limits import empty_rows
 from tensorgate.util.text import quote
 
 _BYTES_OBJECT = 48  # What each element of a BYTES tensor takes beside its content.
 _ENCODED_ELEMENT = 16  # About what an element takes in JSON.
+_MEASURED_ELEMENTS = 16
 
 
 class InferenceApi:
@@ -167,9 +170,10 @@ class Call(Interruptible, Generic[In, Out]):
         version, codec = self._version, self._api.codec
         if version.is_closed or version.sequences or version.description.streams:
             return False
-        if self.held <= SMALL_WORK:
+        size = self.held * self._endpoint.weight
+        if size <= SMALL_WORK:
             decoded = self._endpoint.decode(self._message, version.description)
-        elif codec.may_run_now(self.held):
+        elif codec.may_run_now(size):
             try:
                 decoded = self._endpoint.decode(self._message, version.description)
             finally:
@@ -188,7 +192,7 @@ class Call(Interruptible, Generic[In, Out]):
         outputs, codec = self._job.future.result(), self._api.codec
         if not isinstance(outputs, dict):
             return None
-        size = _encoded_size(outputs)
+        size = self._work_to_encode(outputs)
         if size > SMALL_WORK and not codec.may_run_now(size):
             return None
         started_at = monotonic()
@@ -261,7 +265,8 @@ class Call(Interruptible, Generic[In, Out]):
 
     async def _decode(self) -> Decoded[Out]:
         arguments = self._message, self._version.description
-        decoded = await self._api.codec.run(self.held, self._endpoint.decode, *arguments)
+        size = self.held * self._endpoint.weight
+        decoded = await self._api.codec.run(size, self._endpoint.decode, *arguments)
         self._set_decoded(decoded)
         return decoded
 
@@ -292,10 +297,18 @@ class Call(Interruptible, Generic[In, Out]):
 
     async def _encode(self, outputs: Tensors) -> Out:
         assert self._decoded
-        size = _encoded_size(outputs) if self.caller else 0
+        size = self._work_to_encode(outputs) if self.caller else 0
         if size > SMALL_WORK:
             self._api.in_flight.hold_reply(self, _size_in_memory(outputs))
         return await self._api.codec.run(size, self._decoded.reply, self._response(outputs))
+
+    def _work_to_encode(self, outputs: Tensors) -> int:
+        size = 0
+        for array in outputs.values():
+            size += _ENCODED_ELEMENT * (array.size or empty_rows(array.shape))
+            if array.dtype.hasobject:  # The sample may miss a long text that came in the request.
+                size += max(_text_size(array), self.held)
+        return size * self._endpoint.weight
 
     def _response(self, outputs: Tensors) -> Response:
         parameters = outputs.parameters if type(outputs) is Outputs else None
@@ -366,12 +379,13 @@ class Call(Interruptible, Generic[In, Out]):
 def _size_in_memory(tensors: Tensors) -> int:
     size = 0
     for array in tensors.values():
-        size += array.nbytes + (_BYTES_OBJECT * array.size if array.dtype.hasobject else 0)
+        size += array.nbytes
+        if array.dtype.hasobject:
+            size += _BYTES_OBJECT * array.size + _text_size(array)
     return size
 
 
-def _encoded_size(tensors: Tensors) -> int:
-    count = 0
-    for array in tensors.values():
-        count += array.size
-    return count * _ENCODED_ELEMENT
+def _text_size(array: Array) -> int:
+    """About the length of all of a BYTES tensor's elements. Measuring each would cost too much."""
+    step = array.size // _MEASURED_ELEMENTS or 1
+    return step * sum(map(len, filter(None, array.ravel()[::step].tolist())))

@@ -79,15 +79,16 @@ def test_a_load_that_hangs_uses_up_only_its_own_time(repository, tmp_path):
         hold.unlink()
 
 
-def test_a_turn_that_nobody_ends_is_taken_once_its_time_is_up(monkeypatch):
+@pytest.mark.parametrize(("timeout_s", "hung_s"), [(10, 100), (86_400, 700)])
+def test_a_turn_that_nobody_ends_is_taken_once_its_time_is_up(monkeypatch, timeout_s, hung_s):
     now = [1.0]
     monkeypatch.setattr(load_turn, "monotonic", lambda: now[0])
 
     async def scenario():
-        first, second = LoadTurn(10, True), LoadTurn(5, True)
+        first, second = LoadTurn(timeout_s, True), LoadTurn(5, True)
         await first.take()
         waiting = asyncio.create_task(second.take())
-        now[0] += 100
+        now[0] += hung_s
         await waiting
         assert (first.has_ended, second.left_s) == (True, 5)
         second.end()

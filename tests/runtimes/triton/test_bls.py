@@ -1,7 +1,9 @@
 """Business logic scripting: a TritonPythonModel calls other models."""
 
 import pytest
+from fastapi.testclient import TestClient
 
+from tensorgate import create_app
 from tests.gates import HOLD, RAISE, REFUSE, Gate, Pending, metric
 from tests.runtimes.triton.composed import (
     DOUBLE,
@@ -172,3 +174,19 @@ def test_a_load_that_cannot_work_raises(server, name, text):
 
 def test_an_async_execute_cannot_be_inline(server):
     assert "would block the server" in generate(server, "inline", 0).text
+
+
+ANNOTATED = """
+class TritonPythonModel:
+    def execute(self, requests):
+        tensors = [pb.Tensor("y", x_of(requests[0]))]
+        return [pb.InferenceResponse(tensors, parameters={"tokens": 3, "cut": True})]
+"""
+
+
+def test_a_responses_parameters_reach_the_client(repository):
+    write_python(repository, "annotated", ANNOTATED)
+    body = {"inputs": [{"name": "x", "datatype": "INT64", "shape": [1], "data": [1]}]}
+    with TestClient(create_app(repository)) as client:
+        reply = client.post("/v2/models/annotated/infer", json=body).json()
+    assert reply["parameters"] == {"tokens": 3, "cut": True}

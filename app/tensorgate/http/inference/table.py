@@ -44,8 +44,8 @@ def _v2(verb: str, decode: Decoder, advice: str = "", **options: bool) -> Route:
     return Route([f"{path}/{verb}" for path in V2_MODEL], endpoint, **options)
 
 
-def _tf(verb: str, decode: Decoder, models: Sequence[str] = TF_MODEL) -> Route:
-    endpoint = Endpoint(decode, "tfserving", verb, status_of, _STREAM_ADVICE)
+def _tf(verb: str, decode: Decoder, models: Sequence[str] = TF_MODEL, weight: int = 1) -> Route:
+    endpoint = Endpoint(decode, "tfserving", verb, status_of, _STREAM_ADVICE, weight)
     return Route([f"{path}:{verb}" for path in models], endpoint)
 
 
@@ -55,8 +55,8 @@ ROUTES = (
     V2_GENERATE_STREAM := _v2("generate_stream", generate.decode, streams=True),
     TF_PREDICT := _tf("predict", predict.decode),
     TF_PREDICT_ONLY_MODEL := _tf("predict", predict.decode, ["/v1/models"]),
-    TF_CLASSIFY := _tf("classify", example.decode_classify),
-    TF_REGRESS := _tf("regress", example.decode_regress),
+    TF_CLASSIFY := _tf("classify", example.decode_classify, weight=16),
+    TF_REGRESS := _tf("regress", example.decode_regress, weight=16),
 )
 _PATTERNS = [
     (re.compile(re.sub(r"{(\w+)}", r"(?P<\1>[^/]+)", path)), route, path)
