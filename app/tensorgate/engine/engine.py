@@ -8,7 +8,7 @@ from typing import TypeAlias
 
 from tensorgate.config.settings import Settings
 from tensorgate.contract import Address, Description
-from tensorgate.engine.model_calls import ModelCalls
+from tensorgate.engine.instances.services import ModelCalls
 from tensorgate.engine.routing import RoutingTable, StillLoading
 from tensorgate.engine.version import Version
 from tensorgate.errors import Fault

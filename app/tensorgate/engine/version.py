@@ -13,15 +13,15 @@ from collections.abc import Coroutine
 from concurrent.futures import Future
 from dataclasses import replace
 from time import monotonic
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 from tensorgate.contract import Description, Outcome, Request
 from tensorgate.engine.batching import check_rows, merge_key, row_count
 from tensorgate.engine.instances.base import Instance
 from tensorgate.engine.instances.inline import InlineInstance
 from tensorgate.engine.instances.process import ProcessInstance
+from tensorgate.engine.instances.services import Host, ModelServices
 from tensorgate.engine.instances.thread import ThreadInstance
-from tensorgate.engine.model_services import ModelServices
 from tensorgate.engine.queue import Job, JobQueue
 from tensorgate.engine.sequences import Sequences, Slot
 from tensorgate.engine.statistics import Statistics
@@ -30,9 +30,6 @@ from tensorgate.errors import InvalidInput, LoadFailure, Unavailable
 from tensorgate.repository.wanted import VersionSpec
 from tensorgate.util.aio import Tasks
 from tensorgate.util.text import quote
-
-if TYPE_CHECKING:
-    from tensorgate.engine.engine import Engine
 
 T = TypeVar("T")
 
@@ -47,7 +44,7 @@ class Version:
 
     description: Description
 
-    def __init__(self, spec: VersionSpec, engine: "Engine") -> None:
+    def __init__(self, spec: VersionSpec, engine: Host) -> None:
         config, settings = spec.config, engine.settings
         self.spec = spec
         self.queue = JobQueue()

@@ -13,7 +13,7 @@ from tensorgate.api.caller import REQUEST_ID_HEADER
 from tensorgate.config.settings import read_settings
 from tensorgate.contract import Description
 from tensorgate.engine.engine import Engine, Totals
-from tensorgate.engine.model_calls import ModelCalls
+from tensorgate.engine.instances.services import ModelCalls
 from tensorgate.errors import LoadFailure, Unsupported
 from tensorgate.http.routes.openapi import AsgiResponse
 from tensorgate.lifecycle.controller import Control

@@ -7,7 +7,7 @@ from pathlib import Path
 from tensorgate import errors
 from tensorgate.contract import Tensors
 from tensorgate.errors import Fault, InvalidInput, LoadFailure, ModelFailure, Reason
-from tensorgate.runtimes.frameworks.gpus import is_fatal_cuda_error
+from tensorgate.runtimes.gpus import is_fatal_cuda_error
 from tensorgate.util.text import quote, shorten
 
 _LONGEST_CAUSE = 1000

@@ -1,6 +1,6 @@
 import pytest
 
-from tensorgate.runtimes.frameworks import gpus
+from tensorgate.runtimes import gpus
 
 
 @pytest.fixture

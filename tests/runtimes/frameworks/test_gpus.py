@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from tensorgate.repository.scan import read_model
-from tensorgate.runtimes.frameworks.gpus import gpu_count, is_fatal_cuda_error
+from tensorgate.runtimes.gpus import gpu_count, is_fatal_cuda_error
 from tests.runtimes.triton.folders import write_python
 
 

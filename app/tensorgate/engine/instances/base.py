@@ -12,7 +12,7 @@ from typing import Protocol
 
 from tensorgate.contract import Description, Outcome
 from tensorgate.engine.instances.runner import InstanceSetup
-from tensorgate.engine.model_services import ModelServices
+from tensorgate.engine.instances.services import ModelServices
 from tensorgate.engine.queue import Job, JobQueue
 from tensorgate.errors import Fault, LoadFailure, Reason
 from tensorgate.repository.wanted import VersionSpec

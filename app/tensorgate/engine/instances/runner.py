@@ -29,10 +29,8 @@ from tensorgate.runtimes.registry import runtime_for
 from tensorgate.runtimes.server_client import ServerClient
 from tensorgate.runtimes.transforms.classes import Classes
 from tensorgate.runtimes.transforms.images import ImageInputs
+from tensorgate.runtimes.warmup import warmup_request as warmup_request
 from tensorgate.telemetry.logs import fields
-from tensorgate.tensors.datatypes import DATATYPES, blank
-from tensorgate.tensors.json.reader import read_tensor
-from tensorgate.tensors.limits import element_count
 from tensorgate.util.host import release_memory
 
 T = TypeVar("T")
@@ -241,18 +239,3 @@ def _batching(description: Description, config: ModelConfig) -> Batching:
         "none" if description.streams else "merged",
         refuses_larger=config.larger_requests == "refuse",
     )
-
-
-def warmup_request(warmup: Warmup, description: Description) -> Request:
-    signature = description.signature(warmup.signature)
-    inputs = {
-        name: signature.table.read(value, name)
-        if signature.table
-        else read_tensor(value, name, DATATYPES[signature.input(name).datatype])
-        for name, value in warmup.inputs.items()
-    }
-    for name, shape in warmup.zeros.items():
-        datatype = DATATYPES[signature.input(name).datatype]
-        element_count(name, shape)
-        inputs[name] = blank(shape, datatype.dtype)
-    return Request(inputs, signature.default_outputs, signature.name, "", warmup.parameters)

@@ -9,8 +9,8 @@ import pybase64
 
 from tensorgate.config.model_toml import ModelConfig
 from tensorgate.contract import DEFAULT_SIGNATURE, Address, Description, Signature
-from tensorgate.engine.instances.runner import warmup_request
 from tensorgate.protocols.samples import Example, examples, sample_inputs
+from tensorgate.runtimes.warmup import warmup_request
 from tensorgate.tensors.datatypes import object_array
 from tensorgate.tensors.spec import TensorSpec
 

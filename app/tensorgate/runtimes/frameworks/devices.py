@@ -6,7 +6,7 @@ from pathlib import Path
 
 from tensorgate.errors import LoadFailure
 from tensorgate.runtimes.base import ModelSource
-from tensorgate.runtimes.frameworks.gpus import gpu_count
+from tensorgate.runtimes.gpus import gpu_count
 from tensorgate.util.text import how_to_install
 
 log = logging.getLogger("tensorgate")

@@ -16,7 +16,7 @@ from tensorgate.runtimes.base import ModelSource, Runtime
 from tensorgate.runtimes.faults import shapes_sent
 from tensorgate.runtimes.frameworks.devices import CPU, WantedGpu, wanted_gpu
 from tensorgate.runtimes.frameworks.errors import device_lost, framework_fault
-from tensorgate.runtimes.frameworks.gpus import mentions_fatal_cuda_error
+from tensorgate.runtimes.gpus import mentions_fatal_cuda_error
 from tensorgate.runtimes.onnx.columns import as_graph_input, table_of
 from tensorgate.runtimes.onnx.graph import Graph
 from tensorgate.runtimes.onnx.session import open_session

@@ -11,7 +11,7 @@ from tensorgate.contract import Tensors
 from tensorgate.errors import Fault, InvalidInput, LoadFailure, ModelFailure, ResourceExhausted
 from tensorgate.runtimes.faults import shapes_sent
 from tensorgate.runtimes.frameworks.errors import device_lost, framework_fault
-from tensorgate.runtimes.frameworks.gpus import is_fatal_cuda_error
+from tensorgate.runtimes.gpus import is_fatal_cuda_error
 from tensorgate.tensors.datatypes import DATATYPES
 from tensorgate.util.text import quote, shorten
 

@@ -16,7 +16,7 @@ from tensorgate.contract import DEFAULT_SIGNATURE, Description, Request, Signatu
 from tensorgate.errors import Code, Fault, LoadFailure, ModelFailure
 from tensorgate.runtimes.base import ModelSource, Runtime
 from tensorgate.runtimes.frameworks.errors import device_lost, framework_fault
-from tensorgate.runtimes.frameworks.gpus import mentions_fatal_cuda_error
+from tensorgate.runtimes.gpus import mentions_fatal_cuda_error
 from tensorgate.runtimes.tensorflow.warmup import WARMUP_FILE, read_warmup_records
 from tensorgate.tensors.datatypes import BY_DTYPE
 from tensorgate.tensors.spec import TensorSpec, fits, shape_mismatch

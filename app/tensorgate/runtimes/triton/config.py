@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 from tensorgate.config.model_toml import Latest
-from tensorgate.runtimes.frameworks.gpus import gpu_count
+from tensorgate.runtimes.gpus import gpu_count
 from tensorgate.runtimes.triton import checks, schema
 from tensorgate.util.protobuf.text import Message, Schema, read_file, read_text
 from tensorgate.util.text import quote

@@ -10,13 +10,14 @@ import math
 import socket
 from collections.abc import Coroutine, Iterator
 from concurrent.futures import Future
+from contextlib import AbstractAsyncContextManager
 from functools import partial
 from time import monotonic
 from typing import Any, Protocol, TypeVar
 
+from tensorgate.config.settings import Settings
 from tensorgate.contract import Address, Description, Outcome, Request, Tensors
 from tensorgate.engine.instances.load_turn import LoadTurn, loads_are_under_way
-from tensorgate.engine.model_calls import ModelCalls
 from tensorgate.engine.queue import Job
 from tensorgate.engine.stream import Stream
 from tensorgate.errors import DeadlineExceeded, Fault, InternalError, ModelFailure, Reason
@@ -45,7 +46,26 @@ class _Version(Protocol):
     def on_the_loop(self, work: Coroutine[Any, Any, T]) -> Future[T]: ...
 
 
-class _Engine(Protocol):
+class ModelCalls(Protocol):
+    """A model's calls to others, which `api.nested_calls` runs. `caller` is that model's name."""
+
+    async def infer(self, caller: str, address: Address, request: Request) -> Tensors: ...
+
+    async def open_stream(
+        self, caller: str, address: Address, request: Request, is_bounded: bool
+    ) -> Stream: ...
+
+    async def describe(self, caller: str, address: Address, deadline: float) -> Description: ...
+
+    def waiting(
+        self, caller: str, address: Address, deadline: float
+    ) -> AbstractAsyncContextManager[object]: ...
+
+
+class Host(Protocol):
+    """The engine, as a version and its instances use it."""
+
+    settings: Settings
     control: Control
     custom_metrics: metrics.MetricValues
 
@@ -54,11 +74,13 @@ class _Engine(Protocol):
 
     def is_model_ready(self, address: Address, /) -> bool: ...
 
+    def metrics_for(self, name: str, /) -> metrics.ModelMetrics: ...
+
 
 class ModelServices(Services):
     """The server's side of `Services`, for one instance or for one of its child processes."""
 
-    def __init__(self, version: _Version, engine: _Engine) -> None:
+    def __init__(self, version: _Version, engine: Host) -> None:
         shares_process = version.spec.config.execution != "process"
         self.load_turn = LoadTurn(version.load_timeout_s, is_exclusive=shares_process)
         self.running: list[Job] = []
@@ -81,7 +103,7 @@ class ModelServices(Services):
 
     @contextlib.contextmanager
     def _pause_watchdog(self, deadline: float = math.inf) -> Iterator[None]:
-        """Not past `deadline`, or a model that retries a call for ever would never be stopped."""
+        """Pause the stuck-call timer while the model waits on us. No effect after `deadline`."""
         is_in_time = monotonic() < deadline
         self._pauses += is_in_time
         try:
