@@ -1,15 +1,17 @@
 """`tensorgate check`, on repositories with one model for each thing that can go right or wrong."""
 
 import json
+import signal
 import subprocess
 import sys
 
 import pytest
 
 from tests.cli.checking import Checked, run_curl, tensorgate
+from tests.gates import Gate, is_running
 from tests.runtimes.triton import composed
 from tests.runtimes.triton.folders import X_TO_Y, write_python
-from tests.support import Server, write_model
+from tests.support import PATIENCE_S, Server, eventually, write_model
 
 BATCHED = "max_batch_size = 8"
 DYNAMIC = "max_batch_size: 4 dynamic_batching {}" + X_TO_Y
@@ -32,6 +34,27 @@ def calling(name):
     return model(f'return context.infer("{name}", inputs)').replace("inputs):", "inputs, context):")
 
 
+def with_load(load, body='return {"y": x * 2}'):
+    return f"{model(body)}\n    def load(self):\n        {load}\n"
+
+
+# It raises the call's error again as its own, so only the text is left of it.
+RERAISES = """
+class TritonPythonModel:
+    def execute(self, requests):
+        response = call("absent", x_of(requests[0])).exec()
+        if response.has_error():
+            raise RuntimeError(response.error().message())
+        return [answer(y_of(response))]
+"""
+
+
+THREAD = 'execution = "thread"'
+PROCESS = 'execution = "process"'
+INLINE = 'execution = "inline"'
+WARMUP = "[[warmup]]\nzeros = { x = [1, 3] }"
+ABORT = "import resource; resource.setrlimit(resource.RLIMIT_CORE, (0, 0)); os.abort()"
+WARN = 'import logging; logging.getLogger("tensorgate").warning("it runs on the CPU")'
 DOUBLE = model('return {"y": x * 2}')
 PICKY = model(
     'return {"y": [{b"tea": 1.0, b"gin": 2.0}[item] for item in x]}', "[-1]", datatype="BYTES"
@@ -44,6 +67,9 @@ class Uneven(Model):
     def predict(self, inputs):
         return {"boxes": [0.5, 0.7], "count": [2]}
 """
+ROUTER = model("return context.infer(x[0].decode(), inputs)", "[-1]", "BYTES").replace(
+    "inputs):", "inputs, context):"
+)
 LISTED = """
 class TritonPythonModel:
     def execute(self, requests):
@@ -79,6 +105,13 @@ def sound(tmp_path_factory):
     composed.write_python(folder, "bls", caller)
     composed.write_python(folder, "sequence", composed.DOUBLE, "sequence_batching {}")
     write_model(folder, "stream", model('yield from [{"y": x}] * 100'))
+    write_model(folder, "a_first", calling("m_middle"), config=WARMUP)
+    write_model(folder, "m_middle", calling("z_last"), config=f"{PROCESS}\n{WARMUP}")
+    write_model(folder, "z_last", with_load("import sys; assert not sys.argv[1:]"))
+    write_model(folder, "twins", model('x *= 2; return {"y": x}'), config="instances = 2")
+    write_model(folder, "dice", model('return {"y": x + np.random.rand()}'), config="instances = 2")
+    write_model(folder, "warns", with_load(WARN), config="instances = 2")
+    write_model(folder, "router", ROUTER)
     (folder / "notes").mkdir()
     (folder / "notes/todo.txt").touch()
     return folder, Checked(folder)
@@ -111,6 +144,10 @@ def test_a_sound_repository_passes_and_its_models_prints_stay_out_of_the_json(so
         ("ensemble", ["ok request", "ok batching"], "batching is off"),
         ("bls", ["ok request", "ok batching"], "batching is off"),
         ("sequence", ["ok request"], "a made-up request in v2"),
+        ("a_first", ["ok warmup", "ok request", "ok batching"], "batching is off"),
+        ("twins", ["ok request", "ok request", "ok batching"], "batching is off"),
+        ("dice", ["ok request", "note request", "note batching"], "changes from one call"),
+        ("router", ["warning request"], "unknown model 'hello'"),
         ("stream", ["ok request"], "a made-up request in v2"),
     ],
 )
@@ -120,9 +157,16 @@ def test_what_is_said_of_models_with_no_fault(sound, name, levels, words):
     assert words in checked.findings(name)[-1]
 
 
+def test_a_warning_in_a_load_is_reported_once_and_for_that_model(sound):
+    _, checked = sound
+    names = {model["name"] for model in checked.report["models"]}
+    found = [(x, y) for x in names for y in checked.findings(x) if y.startswith("warning load")]
+    assert found == [("warns", "warning load: it runs on the CPU")]
+
+
 def test_every_printed_command_works_against_the_server(sound):
     folder, checked = sound
-    names = {model["name"] for model in checked.report["models"]} - {"picky"}
+    names = {model["name"] for model in checked.report["models"]} - {"picky", "router"}
     with Server(folder.parent, folder) as server:
         replies = {x: [run_curl(line, server) for line in checked.commands(x)] for x in names}
     assert all(replies.values())
@@ -136,9 +180,10 @@ def test_every_printed_command_works_against_the_server(sound):
 @pytest.fixture(scope="module")
 def faulty(tmp_path_factory):
     folder = tmp_path_factory.mktemp("faulty")
-    write_model(folder, "crashes", model("os.abort()"))
+    write_model(folder, "crashes", model(ABORT))
+    write_model(folder, "crashes_alone", model(ABORT), config=PROCESS)
     write_model(folder, "crashes_loading", "os._exit(3)")
-    write_model(folder, "hangs", model("time.sleep(600)"), config="timeout_s = 0.5")
+    write_model(folder, "hangs", model("time.sleep(600)"), config="timeout_s = 0.1")
     write_model(folder, "misspelt", model('return {"y": numpy.exp(x)}'))
     write_model(folder, "misdeclared", model('return {"y": x}', output='"FP32", [-1]'))
     write_model(folder, "misconfigured", DOUBLE, config="max_batch = 4")
@@ -149,6 +194,16 @@ def faulty(tmp_path_factory):
     write_python(folder, "swapped", LISTED.replace("in requests]", "in requests[::-1]]"), DYNAMIC)
     write_python(folder, "first_only", LISTED.replace("in requests]", "in requests[:1]]"), DYNAMIC)
     write_model(folder, "caller", calling("absent"))
+    composed.write_python(folder, "bls_caller", RERAISES, toml=THREAD)
+    write_model(folder, "main_thread", with_load("import signal; signal.signal(10, print)"))
+    write_model(folder, "a_victim", model('return {"y": np.sinc(x)}'))
+    write_model(folder, "patches", with_load("np.sinc = lambda x: undefined"))
+    counts = with_load("self.n = np.n = getattr(np, 'n', 0) + 1", 'return {"y": x * self.n}')
+    write_model(folder, "shares", counts, config="instances = 2")
+    write_model(folder, "sound", DOUBLE)
+    write_model(folder, "calls_crashes", calling("crashes"))
+    write_model(folder, "freezes", model("time.sleep(600)"), config=f"{INLINE}\ntimeout_s = 0.1")
+    write_model(folder, "crashes_loading", DOUBLE, version=0)
     write_model(folder, "rollout", DOUBLE)
     write_model(folder, "rollout", "1 / 0", version=2)
     return Checked(folder)
@@ -158,8 +213,16 @@ def faulty(tmp_path_factory):
     ("name", "check", "words"),
     [
         ("crashes", "request", "killed by signal 6"),
+        ("crashes", "request", 'would stop every model; set execution = "process"'),
+        ("crashes_alone", "request", "the process of model 'crashes_alone' was killed by signal 6"),
+        ("bls_caller", "request", "unknown model 'absent'"),
+        ("calls_crashes", "request", "It had called 'crashes', which may be the cause"),
+        ("freezes", "request", "did not answer within 0.1 s"),
+        ("main_thread", "load", "signal only works in main thread"),
+        ("a_victim", "request", "NameError"),
+        ("shares", "request", "y[0][0] is 1.0 from instance 0, 2.0 from instance 1"),
         ("crashes_loading", "load", "exited with status 3"),
-        ("hangs", "request", "did not answer within 0.5 s"),
+        ("hangs", "request", "did not answer within 0.1 s"),
         ("misspelt", "request", "NameError"),
         ("misdeclared", "request", "declared with shape [-1], got [1, 3]"),
         ("misconfigured", "load", "did you mean 'max_batch_size'"),
@@ -179,15 +242,29 @@ def test_each_fault_is_found_whatever_the_other_models_do(faulty, name, check, w
     assert not faulty.report["passed"]
 
 
-def test_the_version_that_would_serve_in_place_of_a_broken_one_is_checked(faulty):
-    assert [model["version"] for model in faulty.versions("rollout")] == [2, 1]
-    assert faulty.levels("rollout") == ["fault load", "ok request", "ok batching"]
+@pytest.mark.parametrize(("name", "versions"), [("rollout", [2, 1]), ("crashes_loading", [1, 0])])
+def test_the_version_that_would_serve_in_place_of_a_broken_one_is_checked(faulty, name, versions):
+    assert [model["version"] for model in faulty.versions(name)] == versions
+    assert faulty.levels(name) == ["fault load", "ok request", "ok batching"]
 
 
-def test_the_load_of_a_model_that_is_called_does_not_count_against_the_caller(repository):
-    write_model(repository, "slow_to_load", "time.sleep(2.5)" + DOUBLE)
-    write_model(repository, "caller", calling("slow_to_load"), config="timeout_s = 2")
-    assert Checked(repository).levels("caller") == ["ok request", "ok batching"]
+def test_a_sound_model_is_reported_once_and_passes_among_faulty_ones(faulty):
+    assert faulty.levels("sound") == ["ok request", "ok batching"]
+
+
+def test_ctrl_c_ends_the_command_and_its_child_during_a_load(repository):
+    gate = Gate(repository)
+    gate.write()
+    command = [sys.executable, "-m", "tensorgate", "check", str(repository)]
+    with gate.marker("hold-load"), subprocess.Popen(command, stderr=subprocess.PIPE) as process:
+        try:
+            eventually(lambda: gate.events("loading"), "the load to begin")
+            process.send_signal(signal.SIGINT)
+            assert process.communicate(timeout=PATIENCE_S)[1].strip() == b"Aborted!"
+        finally:
+            process.kill()
+    assert process.returncode == 1
+    assert not is_running(gate.events("loading")[0]["pid"])
 
 
 def test_layout_mistakes_are_explained(repository):

@@ -5,39 +5,41 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tensorgate.cli.check.bench import Bench
-from tensorgate.cli.check.blame import is_the_models, trace_in
+from tensorgate.cli.check.answers import differences
+from tensorgate.cli.check.blame import is_the_models
+from tensorgate.cli.check.host import Host
 from tensorgate.cli.check.report import Finding, Level
-from tensorgate.cli.tolerance import Tolerance, element_name
-from tensorgate.contract import Address, Batching, Description, Request, Signature, Tensors
+from tensorgate.cli.tolerance import Tolerance
+from tensorgate.contract import Batching, Request, Signature, Tensors
 from tensorgate.engine.batching import merge_key, row_count
+from tensorgate.engine.version import Version
 from tensorgate.errors import Fault
-from tensorgate.tensors.datatypes import Array
-from tensorgate.util.text import listing, quote, shorten
+from tensorgate.util.text import listing, quote
 
 _MOST_ROWS = 4
 _REPEATS = 5
-_FP16_SLACK = 10
 
 
 class _Unsplittable(Exception):
-    """Rows that are answered alone get no answer of their own from one call."""
+    """A merged call fails, or its outputs cannot be split into one answer for each row."""
 
 
 @dataclass(slots=True)
 class BatchTest:
-    bench: Bench
-    address: Address
-    description: Description
+    """Sends rows alone and in a batch, and compares the answers."""
+
+    host: Host
+    version: Version
     request: Request
     """One that the model has answered."""
 
     tolerance: Tolerance
 
     async def run(self, signature: Signature, candidates: Iterable[Tensors]) -> Finding | None:
-        batching = self.description.batching
+        description = self.version.description
+        batching = description.batching
         is_on = batching.max_rows > 1 and batching.mode != "none"
-        if self.description.streams or self.description.sequences or batching.max_rows == 1:
+        if description.streams or description.sequences or batching.max_rows == 1:
             return None
         as_if_on = batching if is_on else Batching(mode="merged")
         if not row_count(self.request) or merge_key(self.request, signature, as_if_on) is None:
@@ -50,7 +52,7 @@ class BatchTest:
             return await self._judge(candidates, is_on)
         except Fault as fault:
             level: Level = "fault" if is_the_models(fault) else "warning"
-            return _finding(level, f"in the batching test: {fault}", trace_in(fault))
+            return _finding(level, f"in the batching test: {fault}", fault.trace)
         except _Unsplittable as error:
             if batching.mode == "listed":
                 return _finding("fault", f"requests that pass alone fail in a batch: {error}")
@@ -63,26 +65,26 @@ class BatchTest:
         rows, alone = await self._answered(candidates)
         if not rows:
             return _finding("warning" if is_on else "note", "batching is untested: no row passed")
-        is_telling = any(self._differences(alone[0], answer) for answer in alone[1:])
+        answers_differ = any(self._differences(alone[0], answer) for answer in alone[1:])
         if len(rows) == 1:
             rows, alone = rows * 2, alone * 2
-        differences: dict[str, str] = {}
+        found: dict[str, str] = {}
         for order in (1, -1):  # Both, or a model that sorts its rows could pass.
             for one, other in zip(alone[::order], await self._together(rows[::order]), strict=True):
-                differences = self._differences(one, other) | differences
-        unsteady = await self._unsteady(rows, alone) if differences else set()
-        if mixed := [text for name, text in differences.items() if name not in unsteady]:
+                found = self._differences(one, other) | found
+        varying = await self._varying_outputs(rows, alone) if found else set()
+        if mixed := [text for name, text in found.items() if name not in varying]:
             if is_on:
                 message = "an answer depends on the other requests in its batch; turn batching off"
                 return _finding("fault", f"{message}, or keep the rows apart: {mixed[0]}")
             return _finding("note", f"rows affect each other, so keep batching off: {mixed[0]}")
-        if unsteady:
+        if varying:
             message = (
-                f"batching cannot be judged, as output {listing(sorted(unsteady))} changes from "
+                f"batching cannot be judged, as output {listing(sorted(varying))} changes from "
                 "one call to the next"
             )
             return _finding("warning" if is_on else "note", message)
-        if not is_telling:
+        if not answers_differ:
             message = (
                 "batched answers equal unbatched ones, which proves little, as no two rows got "
                 "different answers; add a [[warmup]] request with rows that do"
@@ -93,34 +95,34 @@ class BatchTest:
 
     async def _answered(self, candidates: Iterable[Tensors]) -> tuple[list[Tensors], list[Tensors]]:
         """Different rows that the model takes, and what it says to each alone."""
-        wanted = min(self.description.batching.max_rows or _MOST_ROWS, _MOST_ROWS)
+        wanted = min(self.version.description.batching.max_rows or _MOST_ROWS, _MOST_ROWS)
         seen: list[Tensors] = []
-        telling: list[tuple[Tensors, Tensors]] = []
+        distinct: list[tuple[Tensors, Tensors]] = []
         others: list[tuple[Tensors, Tensors]] = []
         for row in candidates:
             if any(all(np.array_equal(row[name], x[name]) for name in row) for x in seen):
                 continue
             seen.append(row)
-            answer = await self.bench.call(self.address, replace(self.request, inputs=row))
+            answer = await self.host.call(self.version, replace(self.request, inputs=row))
             if isinstance(answer, Fault):
                 if is_the_models(answer):
                     raise answer
                 continue
-            is_new = all(self._differences(known, answer) for _, known in telling)
-            (telling if is_new else others).append((row, answer))
-            if len(telling) == wanted:
+            is_new = all(self._differences(known, answer) for _, known in distinct)
+            (distinct if is_new else others).append((row, answer))
+            if len(distinct) == wanted:
                 break
-        chosen = (telling + others)[:wanted]
+        chosen = (distinct + others)[:wanted]
         return [row for row, _ in chosen], [answer for _, answer in chosen]
 
     async def _together(self, rows: list[Tensors]) -> list[Tensors]:
         """A merged call is made here, since the server would hide its failure by halving it."""
-        if self.description.batching.mode == "listed":
+        if self.version.description.batching.mode == "listed":
             requests = [replace(self.request, inputs=row) for row in rows]
-            outcomes = await self.bench.call_together(self.address, requests)
+            outcomes = await self.host.call_together(self.version, requests)
             return list(map(_outputs, outcomes))
         merged = {name: np.concatenate([row[name] for row in rows]) for name in rows[0]}
-        whole = _outputs(await self.bench.call(self.address, replace(self.request, inputs=merged)))
+        whole = _outputs(await self.host.call(self.version, replace(self.request, inputs=merged)))
         for name, array in whole.items():
             if array.shape[:1] != (len(rows),):
                 raise _Unsplittable(
@@ -128,38 +130,18 @@ class BatchTest:
                 )
         return [{name: x[i : i + 1] for name, x in whole.items()} for i in range(len(rows))]
 
-    async def _unsteady(self, rows: list[Tensors], alone: list[Tensors]) -> set[str]:
-        """The outputs that are random or keep state, which is not batching's doing."""
+    async def _varying_outputs(self, rows: list[Tensors], alone: list[Tensors]) -> set[str]:
+        """The outputs that are random or keep state, so that batching is not the cause."""
         names: set[str] = set()
         for row, first in list(zip(rows, alone, strict=True)) * _REPEATS:
-            again = await self.bench.call(self.address, replace(self.request, inputs=row))
+            again = await self.host.call(self.version, replace(self.request, inputs=row))
             if isinstance(again, Fault):
                 raise again
             names.update(self._differences(first, again))
         return names
 
     def _differences(self, alone: Tensors, batched: Tensors) -> dict[str, str]:
-        found = {x: f"output {quote(x)} is in one answer only" for x in alone.keys() ^ batched}
-        for name in filter(batched.__contains__, alone):
-            if text := self._difference(name, alone[name], batched[name]):
-                found[name] = text
-        return found
-
-    def _difference(self, name: str, alone: Array, batched: Array) -> str:
-        if alone.shape != batched.shape:
-            return f"{name} has shape {list(alone.shape)} alone, {list(batched.shape)} in a batch"
-        ones, others = alone.ravel(), batched.ravel()
-        if alone.dtype.kind == "f":
-            slack = _FP16_SLACK if alone.dtype == np.float16 else 1
-            tolerance = Tolerance(self.tolerance.relative * slack, self.tolerance.absolute * slack)
-            gap = tolerance.gap(ones, others)
-            position = gap.position if gap and gap.beyond else None
-        else:
-            position = next(map(int, np.flatnonzero(ones != others)), None)
-        if position is None:
-            return ""
-        one, other = (shorten(str(values[position])) for values in (ones, others))
-        return f"{element_name(name, alone.shape, position)} is {one} alone, {other} in a batch"
+        return differences(alone, batched, self.tolerance, ("alone", "in a batch"))
 
 
 def _outputs(outcome: Tensors | Fault) -> Tensors:

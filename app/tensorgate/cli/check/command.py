@@ -18,6 +18,15 @@ _SETTINGS = {
     *("demo", "model_name", "timeout_s", "load_timeout_s", "refuse_pickles"),
     *("threads", "host", "http_port", "trust_hub_code", "cache_dir", "cache_size"),
 }
+_FIXED_SETTINGS: dict[str, Any] = {
+    "model_control_mode": "explicit",
+    "load_model": ["*"],
+    "load_retries": 0,
+    "exit_on_error": False,
+    "hide_model_errors": False,
+    "log_level": "warning",
+    "shutdown_timeout_s": 3,  # A slow unload must not delay the command for long.
+}
 
 
 @click.command(
@@ -39,9 +48,9 @@ def command(as_json: bool, strict: bool, rtol: float, atol: float, **values: Any
     explains layout mistakes. It exits with 1 on a fault. It opens no port; --host and --http-port
     are for the curl lines.
     """
-    chosen = with_one_source(given(values))
-    settings = read_settings(**chosen, model_control_mode="explicit", load_model=[])
+    settings = read_settings(**with_one_source(given(values)), **_FIXED_SETTINGS)
     size_native_pools(settings.threads_per_worker)
+    os.environ.setdefault("PYTHONUNBUFFERED", "1")  # A child that is killed loses no prints.
 
     from tensorgate.cli.check import report
     from tensorgate.cli.check.run import check

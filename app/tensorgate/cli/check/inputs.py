@@ -10,23 +10,25 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensorgate.contract import Description, Request, Signature, Tensors
-from tensorgate.engine.instances.runner import warmup_request
 from tensorgate.protocols.samples import sample_inputs
 from tensorgate.repository.layout import model_folder
 from tensorgate.repository.wanted import VersionSpec
 from tensorgate.runtimes.triton.interface import Interface
+from tensorgate.runtimes.warmup import warmup_request
 from tensorgate.tensors.datatypes import Array, blank, object_array
 
 MOST_ELEMENTS = 1 << 22
 
 _MOST_WARMUPS = 16
-_FITS_A_COMMAND = 256
-_ROOMY_SIZE = 32  # An image or a signal of size 1 is smaller than most models' windows.
+_MOST_ELEMENTS_IN_A_COMMAND = 256
+_LARGER_SIZE = 32  # An image or a signal of size 1 is smaller than most models' windows.
 _TRIES = 6
 _TEXTS = (b"good morning", b"a", b"this one is terrible, and rather long", b"I love it", b"red")
 
 
 class Sample(NamedTuple):
+    """A request to try: one of the model's warm-up requests, or a made-up one."""
+
     inputs: Tensors
     parameters: dict[str, Any]
     is_made_up: bool
@@ -46,9 +48,9 @@ def warmups(spec: VersionSpec, description: Description) -> list[Request]:
 def samples(signature: Signature, own: list[Request]) -> Iterator[Sample]:
     """Best first: a short real request makes the best example, and a long one the worst."""
     real = [Sample(x.inputs, _as_json(x.parameters), False) for x in own]
-    yield from (x for x in real if _size(x.inputs) <= _FITS_A_COMMAND)
+    yield from (x for x in real if _size(x.inputs) <= _MOST_ELEMENTS_IN_A_COMMAND)
     yield from (Sample(inputs, {}, True) for inputs in _made_up(signature))
-    yield from (x for x in real if _size(x.inputs) > _FITS_A_COMMAND)
+    yield from (x for x in real if _size(x.inputs) > _MOST_ELEMENTS_IN_A_COMMAND)
 
 
 def photo() -> bytes:
@@ -74,17 +76,17 @@ def _made_up(signature: Signature) -> Iterator[Tensors]:
     yield ones
     if ones:
         yield {name: blank(x.shape, x.dtype) for name, x in ones.items()}
-    roomy = {
-        name: [*array.shape[:1], *(_ROOMY_SIZE if size == -1 else size for size in declared[1:])]
+    larger = {
+        name: [*array.shape[:1], *(_LARGER_SIZE if size == -1 else size for size in declared[1:])]
         for name, array in ones.items()
         for declared in [signature.inputs[name].shape or ()]
     }
-    if _size(ones) < sum(map(math.prod, roomy.values())) <= MOST_ELEMENTS:
-        yield {name: np.broadcast_to(ones[name], shape).copy() for name, shape in roomy.items()}
+    if _size(ones) < sum(map(math.prod, larger.values())) <= MOST_ELEMENTS:
+        yield {name: np.broadcast_to(ones[name], shape).copy() for name, shape in larger.items()}
 
 
 def rows(accepted: Tensors, own: list[Request]) -> Iterator[Tensors]:
-    """Inputs of one row that could share a batch, from the most telling to the most cautious."""
+    """Inputs of one row that could share a batch, from the most varied to the least."""
     first = {name: array[:1] for name, array in accepted.items()}
     yield first
     for request in own:

@@ -23,14 +23,16 @@ _MOST_FOLDERS = 1000
 
 
 class _Warnings(logging.Handler):
+    """Turns the scan's warnings into findings."""
+
     def __init__(self) -> None:
         super().__init__(logging.WARNING)
         self.findings: list[Finding] = []
 
     def emit(self, record: logging.LogRecord) -> None:
         folder = getattr(record, "folder", None)
-        is_lost = isinstance(folder, Path) and _has_model_files(folder)
-        level: Level = "fault" if is_lost else "warning"
+        hides_a_model = isinstance(folder, Path) and _has_model_files(folder)
+        level: Level = "fault" if hides_a_model else "warning"
         self.findings.append(Finding(level, "layout", record.getMessage()))
 
 

@@ -12,20 +12,25 @@ from tensorgate.tensors.spec import TensorSpec
 from tensorgate.util.text import counted
 
 Level: TypeAlias = Literal["ok", "note", "warning", "fault"]
+Check: TypeAlias = Literal["layout", "load", "warmup", "request", "batching"]
 
 _COLOURS = {"ok": "green", "note": None, "warning": "yellow", "fault": "red"}
 
 
 @dataclass(frozen=True, slots=True)
 class Finding:
+    """One line of the report: the result of one check."""
+
     level: Level
-    check: Literal["layout", "load", "warmup", "request", "batching"]
+    check: Check
     message: str
     trace: str = ""
 
 
 @dataclass(slots=True)
 class SignatureReport:
+    """One signature's tensors, findings and example commands."""
+
     name: str
     inputs: list[TensorSpec]
     outputs: list[TensorSpec]
@@ -35,6 +40,8 @@ class SignatureReport:
 
 @dataclass(slots=True)
 class VersionReport:
+    """What was found for one version of a model."""
+
     name: str
     version: int | None
     """None if the model's files do not say."""
@@ -46,6 +53,8 @@ class VersionReport:
 
 @dataclass(slots=True)
 class Report:
+    """The whole report. Its own findings are about the repository."""
+
     findings: list[Finding] = field(default_factory=list)
     models: list[VersionReport] = field(default_factory=list)
 

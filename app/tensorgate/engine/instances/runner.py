@@ -29,7 +29,7 @@ from tensorgate.runtimes.registry import runtime_for
 from tensorgate.runtimes.server_client import ServerClient
 from tensorgate.runtimes.transforms.classes import Classes
 from tensorgate.runtimes.transforms.images import ImageInputs
-from tensorgate.runtimes.warmup import warmup_request as warmup_request
+from tensorgate.runtimes.warmup import warmup_request
 from tensorgate.telemetry.logs import fields
 from tensorgate.util.host import release_memory
 
