@@ -43,6 +43,7 @@ class Engine:
 
         self._metrics = {"": metrics.ModelMetrics()}
         self._exported: dict[metrics.Series, Callable[[], float]] = {metrics.WORKERS: lambda: 1}
+        self._found: dict[Address, Version] = {}  # What `find` has answered since the last change.
         self._versions: dict[int, Version] = {}
         self._tasks = Tasks()
 
@@ -61,6 +62,7 @@ class Engine:
         timeout_s = min(self.settings.shutdown_timeout_s, _LONGEST_FINAL_UNLOAD_S)
         await asyncio.gather(*(version.stop(timeout_s) for version in self._versions.values()))
         self._versions.clear()
+        self._found.clear()
 
     @property
     def is_ready(self) -> bool:
@@ -112,6 +114,7 @@ class Engine:
         elif self._metrics.pop(name, None):
             self.custom_metrics = metrics.without_model(self.custom_metrics, name)
         self.table = self.table.with_view(name, view)
+        self._found.clear()
         self._changed.set()
 
     async def unload(self, load_id: int) -> None:
@@ -119,15 +122,19 @@ class Engine:
             await version.stop()
             version.statistics.fold()
             self._versions.pop(load_id, None)
+            self._found.clear()
 
     async def settle(self, ready: bool) -> None:
         if ready:
             self.table = replace(self.table, is_complete=True)
 
     def find(self, address: Address) -> Version:
+        if address in self._found:
+            return self._found[address]
         version = self._versions.get(self.table.load_id(address))
         if version is None or not version.is_started:  # Only in a worker that is catching up.
             raise StillLoading
+        self._found[address] = version
         return version
 
     async def find_when_loaded(self, address: Address) -> Version:

@@ -135,4 +135,7 @@ class Instance(ABC):
 
 
 def has_lost_device(outcomes: list[Outcome]) -> bool:
-    return any(isinstance(x, Fault) and x.reason is Reason.DEVICE_LOST for x in outcomes)
+    for outcome in outcomes:
+        if isinstance(outcome, Fault) and outcome.reason is Reason.DEVICE_LOST:
+            return True
+    return False

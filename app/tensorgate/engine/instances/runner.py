@@ -118,10 +118,12 @@ class ModelRunner:
         if isinstance(outcome, Fault):
             raise LoadFailure(f"{self._file}: {label}: {outcome}", trace=outcome.trace)
 
-    async def run(self, requests: Sequence[Request]) -> list[Outcome]:
-        if not (self._images or self._classes):
-            return await self._run_together(requests)
+    def run(self, requests: Sequence[Request]) -> Coroutine[Any, Any, list[Outcome]]:
+        if self._images or self._classes:
+            return self._run_transformed(requests)
+        return self._run_together(requests)
 
+    async def _run_transformed(self, requests: Sequence[Request]) -> list[Outcome]:
         # Each is decoded apart, so that a bad image fails one request, under its own index.
         prepared = [await self._prepared(request) for request in requests]
         outcomes: dict[int, Outcome] = {

@@ -56,7 +56,7 @@ class FastPath:
         api.models.export(FAST_REQUESTS, lambda: self.answered)
 
     def admit(self, cycle: Cycle, url: bytes) -> "FastRequest | None":
-        """`cycle` is a POST on a connection that stays open, and its head has just come."""
+        """`cycle` is a POST whose head has just come."""
         match = _match(url) if len(url) <= LONGEST_CACHED_PATH else None
         headers = dict(cycle.headers)
         if (

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import lru_cache
 from io import BytesIO
 from typing import Any
 
@@ -30,34 +31,38 @@ class InferCall:
     """How many of its best classes are wanted in place of each of these outputs."""
 
     def reply(self, response: Response) -> Reply:
-        head: dict[str, Any] = {"id": self.request.id} if self.request.id else {}
-        head["model_name"] = response.model
-        head["model_version"] = str(response.version)
+        head = _head(response.model, response.version)
+        if self.request.id:
+            head = b'"id":%b,%b' % (orjson.dumps(self.request.id), head)
         if response.parameters:
-            head["parameters"] = dict(response.parameters)
-        out = BytesIO()
-        out.write(orjson.dumps(head)[:-1] + b',"outputs":[')
-        parts, comma = [], b""
+            head += b',"parameters":' + orjson.dumps(dict(response.parameters))
+        out, parts, comma = BytesIO(), [], b""
+        out.write(b'{%b,"outputs":[' % head)
         for name, array in response.outputs.items():
             if self.classes and name in self.classes:
                 array = top_classes(name, array, self.classes[name], self.description)
-            entry: dict[str, Any] = {
-                "name": name,
-                "datatype": BY_DTYPE[array.dtype].name,
-                "shape": array.shape,
-            }
+            entry = comma + _entry(name, array.dtype, array.shape)
             if name in self.binary_outputs:
                 if part := write_binary(array):
                     parts.append(part)
-                entry["parameters"] = {"binary_data_size": len(part)}
-                out.write(comma + orjson.dumps(entry))
+                out.write(b'%b,"parameters":{"binary_data_size":%d}' % (entry, len(part)))
             else:
-                out.write(b'%b%b,"data":' % (comma, orjson.dumps(entry)[:-1]))
+                out.write(entry + b',"data":')
                 write_tensor(out, name, array.ravel())
-                out.write(b"}")
-            comma = b","
-        out.write(b"]}")
+            comma = b"},"
+        out.write(b"}]}" if comma else b"]}")
         return Reply(out.getvalue(), parts)
+
+
+@lru_cache(maxsize=1024)
+def _head(model: str, version: int) -> bytes:
+    return orjson.dumps({"model_name": model, "model_version": str(version)})[1:-1]
+
+
+@lru_cache(maxsize=1024)
+def _entry(name: str, dtype: np.dtype[Any], shape: tuple[int, ...]) -> bytes:
+    """The start of an output's object, which is the same in most of a model's replies."""
+    return orjson.dumps({"name": name, "datatype": BY_DTYPE[dtype].name, "shape": shape})[:-1]
 
 
 def check_classifiable(name: str, datatype: str, count: int) -> None:

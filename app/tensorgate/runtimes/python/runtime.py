@@ -6,6 +6,7 @@ import inspect
 import pkgutil
 from collections.abc import AsyncGenerator, Awaitable, Generator, Iterator, Mapping
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
 from tensorgate.contract import Address, Description, Request, Tensors
@@ -19,6 +20,8 @@ from tensorgate.tensors.conform import conform, to_tensor
 from tensorgate.tensors.datatypes import DATATYPES
 from tensorgate.tensors.spec import TensorSpec, fits
 from tensorgate.util.text import listing, quote, unknown
+
+_fits = lru_cache(maxsize=1024)(fits)
 
 
 class PythonRuntime(Runtime):
@@ -173,7 +176,7 @@ class PythonRuntime(Runtime):
         return self._check(await result, request)
 
     def _check(self, result: object, request: Request) -> Tensors:
-        if not isinstance(result, dict | Mapping):
+        if not isinstance(result, (dict, Mapping)):
             raise broken_contract(
                 f"predict must return a dict with {listing(self._outputs)}, "
                 f"got {type(result).__name__}"
@@ -191,7 +194,7 @@ class PythonRuntime(Runtime):
                 outputs[spec.name] = array = conform(value, DATATYPES[spec.datatype])
             except (ValueError, TypeError) as error:
                 raise broken_contract(f"output {quote(name)}: {error}") from None
-            if not fits(array.shape, spec.shape):
+            if not _fits(array.shape, spec.shape):
                 raise broken_contract(
                     f"output {quote(name)}: declared with shape {list(spec.shape or ())}, "
                     f"got {list(array.shape)}"
