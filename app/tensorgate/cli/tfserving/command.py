@@ -9,9 +9,9 @@ import click
 
 from tensorgate.cli.launch import Launch, command_for
 from tensorgate.cli.options import foreign_flag
-from tensorgate.cli.tfserving.monitoring import read_metrics_path
 from tensorgate.config.settings import Settings
 from tensorgate.errors import ConfigError
+from tensorgate.runtimes.tensorflow.monitoring import read_metrics_path
 from tensorgate.storage.url import path_or_url
 
 if TYPE_CHECKING:
@@ -109,8 +109,8 @@ def _choose_polling(flags: dict[str, Any], launch: Launch) -> None:
 
 
 def _source(flags: dict[str, Any], settings: Settings) -> "Source":
-    from tensorgate.cli.tfserving.config_files import ModelEntry, read_batching
     from tensorgate.cli.tfserving.source import BasePaths, ModelConfigFile
+    from tensorgate.runtimes.tensorflow.config_files import ModelEntry, read_batching
 
     overrides = _saved_model_options(flags)
     batching_file = flags.get("batching_parameters_file")

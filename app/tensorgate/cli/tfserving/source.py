@@ -6,13 +6,13 @@ from pathlib import Path
 from time import monotonic
 from typing import Any
 
-from tensorgate.cli.tfserving.config_files import ModelEntry, read_models
 from tensorgate.config.settings import Settings
 from tensorgate.errors import ConfigError
 from tensorgate.repository.layout import why_no_model
 from tensorgate.repository.location import Location, open_location
 from tensorgate.repository.scan import read_model
 from tensorgate.repository.wanted import Wanted
+from tensorgate.runtimes.tensorflow.config_files import ModelEntry, read_models
 
 log = logging.getLogger("tensorgate")
 

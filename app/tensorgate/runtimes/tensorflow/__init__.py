@@ -1,1 +1,1 @@
-"""TensorFlow SavedModels."""
+"""TensorFlow SavedModels, and the config files of TF-Serving."""

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from math import prod
 
-from tensorgate.util.protobuf.text import Message
+from tensorgate.runtimes.pbtxt.reader import Message
 from tensorgate.util.text import quote
 
 # Without these, answers would differ. A path steps into every item of a repeated field.

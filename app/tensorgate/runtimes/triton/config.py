@@ -8,8 +8,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 from tensorgate.config.model_toml import Latest
 from tensorgate.runtimes.gpus import gpu_count
+from tensorgate.runtimes.pbtxt.reader import Message, Schema, read_file, read_text
 from tensorgate.runtimes.triton import checks, schema
-from tensorgate.util.protobuf.text import Message, Schema, read_file, read_text
 from tensorgate.util.text import quote
 
 Config: TypeAlias = dict[str, Any]

@@ -1,6 +1,6 @@
 """The fields of `config.pbtxt`."""
 
-from tensorgate.util.protobuf.text import UNREAD, MapOf, Schema
+from tensorgate.runtimes.pbtxt.reader import UNREAD, MapOf, Schema
 
 # In the order of their numbers.
 DATA_TYPES = tuple(

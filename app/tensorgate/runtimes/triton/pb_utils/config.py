@@ -4,9 +4,9 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+from tensorgate.runtimes.pbtxt.reader import Schema
 from tensorgate.runtimes.triton import schema
 from tensorgate.runtimes.triton.config import Config, defaults
-from tensorgate.util.protobuf.text import Schema
 
 _USABLE_TYPES = set(schema.DATA_TYPES) - {"TYPE_INVALID", "TYPE_BF16"}
 

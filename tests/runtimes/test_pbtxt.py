@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tensorgate.errors import ConfigError
-from tensorgate.util.protobuf.text import MapOf, read_file, read_text
+from tensorgate.runtimes.pbtxt.reader import MapOf, read_file, read_text
 
 # A message that protobuf ships, with strings, integers, floats, booleans, enums and repeats.
 OPTION = {"identifier_value": str, "negative_int_value": int, "double_value": float}

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from tensorgate.util.protobuf.text import Schema, read_file
+from tensorgate.runtimes.pbtxt.reader import Schema, read_file
 from tensorgate.util.text import quote
 
 _MONITORING: Schema = {"prometheus_config": {"enable": bool, "path": str}}

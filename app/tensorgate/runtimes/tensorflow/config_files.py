@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from tensorgate.errors import ConfigError
+from tensorgate.runtimes.pbtxt.reader import UNREAD, MapOf, Message, Schema, read_file
 from tensorgate.runtimes.triton.config import versions_of
 from tensorgate.storage.url import parse_url, path_or_url
-from tensorgate.util.protobuf.text import UNREAD, MapOf, Message, Schema, read_file
 from tensorgate.util.text import quote
 
 log = logging.getLogger("tensorgate")

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from tensorgate.errors import ConfigError
-from tensorgate.util.protobuf.text_syntax import Block, Entry, Place, Token, parse
+from tensorgate.runtimes.pbtxt.syntax import Block, Entry, Place, Token, parse
 from tensorgate.util.text import quote, read_utf8, suggestion
 
 Schema: TypeAlias = dict[str, Any]
