@@ -54,7 +54,7 @@ PROCESS = 'execution = "process"'
 INLINE = 'execution = "inline"'
 WARMUP = "[[warmup]]\nzeros = { x = [1, 3] }"
 ABORT = "import resource; resource.setrlimit(resource.RLIMIT_CORE, (0, 0)); os.abort()"
-WARN = 'import logging; logging.getLogger("tensorgate").warning("it runs on the CPU")'
+ON_A_GPU = 'device = "cuda"\ninstances = 2'
 DOUBLE = model('return {"y": x * 2}')
 PICKY = model(
     'return {"y": [{b"tea": 1.0, b"gin": 2.0}[item] for item in x]}', "[-1]", datatype="BYTES"
@@ -110,7 +110,7 @@ def sound(tmp_path_factory):
     write_model(folder, "z_last", with_load("import sys; assert not sys.argv[1:]"))
     write_model(folder, "twins", model('x *= 2; return {"y": x}'), config="instances = 2")
     write_model(folder, "dice", model('return {"y": x + np.random.rand()}'), config="instances = 2")
-    write_model(folder, "warns", with_load(WARN), config="instances = 2")
+    write_model(folder, "warns", DOUBLE, config=ON_A_GPU)
     write_model(folder, "router", ROUTER)
     (folder / "notes").mkdir()
     (folder / "notes/todo.txt").touch()
@@ -160,8 +160,9 @@ def test_what_is_said_of_models_with_no_fault(sound, name, levels, words):
 def test_a_warning_in_a_load_is_reported_once_and_for_that_model(sound):
     _, checked = sound
     names = {model["name"] for model in checked.report["models"]}
-    found = [(x, y) for x in names for y in checked.findings(x) if y.startswith("warning load")]
-    assert found == [("warns", "warning load: it runs on the CPU")]
+    found = [(x, y) for x in sorted(names) for y in checked.findings(x) if "warning load" in y]
+    assert [name for name, _ in found] == ["warns"]
+    assert all("device is 'cuda', which has no effect" in text for _, text in found)
 
 
 def test_every_printed_command_works_against_the_server(sound):
