@@ -1,6 +1,8 @@
 """The shape of the source tree, where import-linter's contracts do not reach."""
 
 import ast
+import pkgutil
+import re
 from collections import Counter
 
 from tests.support import ROOT
@@ -22,3 +24,14 @@ def test_every_public_class_says_what_it_is():
         if isinstance(node, ast.ClassDef) and node.name[0] != "_" and not ast.get_docstring(node)
     ]
     assert undocumented == []
+
+
+def test_the_architecture_page_names_real_functions():
+    page = (ROOT / "docs/architecture.md").read_text("utf-8")
+    steps = re.findall(r"^\| \d+[^|]*\| `([\w.]+)` \| `([\w/.]+)` \|", page, re.MULTILINE)
+    assert len(steps) > 10
+    for function, file in steps:
+        module = "tensorgate." + file.removesuffix(".py").replace("/", ".")
+        assert callable(pkgutil.resolve_name(f"{module}:{function}"))
+    for path in re.findall(r"`((?!tests/|scripts/|schemas/)\w+/[\w/]*(?:\.py)?)`", page):
+        assert (PACKAGE / path).exists(), path
