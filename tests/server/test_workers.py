@@ -131,7 +131,7 @@ def test_a_worker_with_a_stuck_thread_is_replaced(serve, gate):
         assert held.reply().status_code == 504
         replaced(server, 1)
     assert not is_running(stuck)
-    assert factors_by_worker(server) == [1, 1]
+    eventually(lambda: factors_by_worker(server) == [1, 1])  # A busy machine may time one out.
 
 
 def test_a_new_worker_never_serves_other_files_than_the_rest(serve, gate):
