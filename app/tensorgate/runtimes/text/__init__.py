@@ -1,0 +1,1 @@
+"""Hugging Face models: text or images in, and answers out."""
