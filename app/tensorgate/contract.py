@@ -279,7 +279,9 @@ class Description:
     classes: Sequence[Any] = ()
     """A classifier's classes as JSON values, in the order of its scores."""
 
-    triton_config: Mapping[str, Any] | None = None
+    manifest_config: Mapping[str, Any] | None = None
+    """The reply to a request for the model's config, if its manifest gives one."""
+
     signature_defs: Mapping[str, Any] | None = None
     """A SavedModel's own account of its signatures."""
 

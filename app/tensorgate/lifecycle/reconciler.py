@@ -204,7 +204,7 @@ class Reconciler:
             self._advance(spec.name)
             return
         started = time.monotonic()
-        for warning in spec.triton.warnings if spec.triton else ():
+        for warning in spec.manifest.warnings:
             log.warning("model %r: %s", spec.name, warning)
         try:
             record.description = await self._fleet.load(

@@ -76,7 +76,7 @@ def version_files(location: Path) -> Iterator[os.DirEntry[str]]:
 
 
 def shared_fingerprint(model_folder: Path) -> str:
-    """The files and packages beside the version folders, which a Triton model's versions share."""
+    """The files and packages beside the version folders, which some models' versions share."""
     return snapshot_around(model_folder) or _digest(shared_files(model_folder))
 
 

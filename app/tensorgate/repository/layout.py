@@ -19,31 +19,20 @@ from tensorgate.repository.fingerprint import (
     version_files,
 )
 from tensorgate.repository.wanted import VersionSpec
-from tensorgate.runtimes.manifests import check as manifests
+from tensorgate.runtimes.manifests import readers as manifests
 from tensorgate.runtimes.registry import (
+    ADVICE_BY_ENDING,
     FILE_NAMES,
     freely_named,
     has_standard_name,
     pick_model_file,
 )
-from tensorgate.runtimes.triton import config as triton_config
 from tensorgate.util.text import listing, quote
 
 _LAYOUT = f"the layout is <model>/<version number>/<file>, with one of {', '.join(FILE_NAMES)}"
 _VERSION_LIKE = re.compile(r"(?:v|version)?[-_ ]?([0-9]+)(?:\.[0-9]+)*", re.IGNORECASE)
 _PIPE_SUFFIXES = ("", ".fifo", ".pipe")  # A pipe with such a name is there on purpose.
-_FOR_WEIGHTS = "load the weights from a model.py, or write a model.pt2 with torch.export.save()"
-_FIXES = {
-    ".py": "name it model.py",
-    **dict.fromkeys((".keras", ".h5"), "write a SavedModel with model.export()"),
-    **dict.fromkeys((".pkl", ".pickle"), "if that is an estimator, name it model.joblib"),
-    **dict.fromkeys(
-        (".gz", ".z", ".bz2", ".xz", ".lzma"), "if joblib wrote that, name it model.joblib"
-    ),
-    ".model": "if XGBoost wrote that, name it model.ubj",
-    ".pth": f"if that is TorchScript, name it model.pt; otherwise {_FOR_WEIGHTS}",
-    **dict.fromkeys((".ckpt", ".safetensors"), _FOR_WEIGHTS),
-}
+_CONFIG_FILES = (CONFIG_FILE, *manifests.CONFIG_FILES)
 
 
 def is_number(name: str) -> bool:
@@ -66,13 +55,14 @@ def file_named(name: str, folder: Path) -> Path | None:
     return next((Path(e.path) for e in entries(folder) if e.name.lower() == name), None)
 
 
-def _is_configured(folder: Path) -> bool:
-    return any(file_named(name, folder) for name in (CONFIG_FILE, triton_config.CONFIG_FILE))
+def manifest_in(folder: Path) -> Path | None:
+    return next(filter(None, (file_named(x, folder) for x in manifests.CONFIG_FILES)), None)
 
 
 def holds_a_model(folder: Path) -> bool:
     try:
-        return bool(version_folders(folder) or model_file(folder) or _is_configured(folder))
+        has_files = version_folders(folder) or model_file(folder)
+        return bool(has_files or file_named(CONFIG_FILE, folder) or manifest_in(folder))
     except OSError as error:
         raise_if_shortage(error)
         return True  # It may; read_model reports the error, and what is serving stays.
@@ -82,7 +72,7 @@ def is_one_model(folder: Path) -> bool:
     # A pipe or a broken link with a model file's name must not hide a whole repository.
     files = list(filter(is_file, _files(folder)))
     file = pick_model_file(files)
-    is_configured = any(x.name.lower() in (CONFIG_FILE, triton_config.CONFIG_FILE) for x in files)
+    is_configured = any(x.name.lower() in _CONFIG_FILES for x in files)
     if is_configured or (file and has_standard_name(file)):
         return True
     versions = version_folders(folder)
@@ -109,7 +99,7 @@ def version_locations(path: Path) -> dict[int, Path]:
     folders = version_folders(path)
     if model_file(path) and not any(map(model_file, folders)):
         return {1: path}
-    if not folders and file_named(triton_config.CONFIG_FILE, path):
+    if not folders and manifest_in(path):
         return {1: path}  # Git does not keep an ensemble's empty version folder.
     locations: dict[int, Path] = {}
     for folder in folders:
@@ -145,8 +135,8 @@ def _why_no_model(folder: Path) -> str:
             if number := _VERSION_LIKE.fullmatch(path.name):
                 return f"it holds {quote(path.name)}; name that version's folder {number[1]}"
             return f"the model in {quote(path.name)} is one level too deep; {_LAYOUT}"
-        if is_file(path) and path.suffix.lower() in _FIXES:
-            return f"it holds {quote(path.name)}; {_FIXES[path.suffix.lower()]}"
+        if is_file(path) and path.suffix.lower() in ADVICE_BY_ENDING:
+            return f"it holds {quote(path.name)}; {ADVICE_BY_ENDING[path.suffix.lower()]}"
     found = f"it holds {listing([path.name for path in inside])}" if inside else "it is empty"
     return f"{found}; {_LAYOUT}"
 
@@ -157,7 +147,7 @@ def overlooked(folder: Path) -> Iterator[str]:
     if versions and (file := model_file(folder)):
         yield f"{file} is ignored, as there are version folders; move it into one"
     for version in versions:
-        for name in (CONFIG_FILE, triton_config.CONFIG_FILE):
+        for name in _CONFIG_FILES:
             if file := file_named(name, version):
                 yield f"{file} is ignored; move it up, beside the version folders"
     for entry in entries(folder):
@@ -178,8 +168,8 @@ def why_not_a_file(path: Path) -> str:
 
 def file_to_load(spec: VersionSpec) -> Path:
     """The version's main file. Raises LoadFailure if there is none, or it must not be loaded."""
-    if spec.refusal:
-        raise LoadFailure(spec.refusal, code=Code.FAILED_PRECONDITION)
+    if spec.manifest.refusal:
+        raise LoadFailure(spec.manifest.refusal, code=Code.FAILED_PRECONDITION)
     file = _main_file(spec)
     if not is_file(file):
         raise LoadFailure(f"cannot read {file}: {why_not_a_file(file)}")
@@ -194,7 +184,7 @@ def _find_pipe(spec: VersionSpec) -> Path | None:
     labels = [x.labels for x in spec.config.classes.values()]
     paths = [parent / name for parent in (spec.location, folder) for name in labels]
     with contextlib.suppress(OSError):  # The load reports that, if it needs the folder.
-        shared = shared_files(folder) if spec.triton and spec.triton.shared_files else ()
+        shared = shared_files(folder) if spec.shared_fingerprint else ()
         files = (Path(x.path) for x in (*version_files(spec.location), *shared) if not is_file(x))
         paths += [file for file in files if file.suffix not in _PIPE_SUFFIXES]
     for path in paths:
@@ -205,17 +195,16 @@ def _find_pipe(spec: VersionSpec) -> Path | None:
 
 
 def _main_file(spec: VersionSpec) -> Path:
-    folder = spec.location
+    folder, name = spec.location, spec.manifest.main_file
     if not is_folder(folder):
         return folder
-    if spec.triton and spec.triton.backend == "ensemble":
-        return model_folder(folder) / triton_config.CONFIG_FILE
-    name = spec.triton.config["default_model_filename"] if spec.triton else None
-    file = model_file(folder) if name is None else folder / name
-    if file and is_folder(file):  # Triton's layout for a graph with external weights.
-        file /= "model.onnx"
+    if name in manifests.CONFIG_FILES:
+        return model_folder(folder) / name
+    file = folder / name if name else model_file(folder)
+    if file and is_folder(file):
+        file /= spec.manifest.inner_file
     if not (file and os.path.lexists(file)):
         found = f"it holds {listing([entry.name for entry in entries(folder)])}"
-        lack = f"model file; {why_no_model(folder)}" if name is None else f"{name}; {found}"
+        lack = f"{name}; {found}" if name else f"model file; {why_no_model(folder)}"
         raise LoadFailure(f"{folder} has no {lack}", code=Code.NOT_FOUND)
     return file

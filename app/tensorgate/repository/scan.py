@@ -31,9 +31,9 @@ from tensorgate.repository.layout import (
 )
 from tensorgate.repository.location import Location, open_location
 from tensorgate.repository.wanted import VersionSpec, Wanted
-from tensorgate.runtimes.manifests import check as manifests
+from tensorgate.runtimes.format import VersionFiles
+from tensorgate.runtimes.manifests import readers as manifests
 from tensorgate.runtimes.registry import FILE_NAMES, format_of
-from tensorgate.runtimes.triton import config as triton_config
 from tensorgate.util.text import listing
 
 log = logging.getLogger("tensorgate")
@@ -130,15 +130,13 @@ def _default_name(path: Path) -> str:
     return (folder.parent.name if is_number(folder.name) else folder.name) or "model"
 
 
-def read_model(
-    name: str, path: Path, overrides: Mapping[str, Any] = {}, as_triton: bool = False
-) -> Wanted:
+def read_model(name: str, path: Path, overrides: Mapping[str, Any] = {}, peer: str = "") -> Wanted:
     """`path` is a model's folder or its one file. `overrides` are fields of `ModelConfig`.
 
-    With `as_triton`, an ONNX model follows Triton's rules though it has no config.pbtxt.
+    `peer` names the server whose defaults apply to a version with no manifest.
     """
     try:
-        return _read_model(name, path, overrides, as_triton)
+        return _read_model(name, path, overrides, peer)
     except (OSError, ConfigError) as error:
         raise_if_shortage(error)
         return Wanted(problem=str(error))
@@ -146,26 +144,26 @@ def read_model(
         return Wanted(problem=f"{path}: its {CONFIG_FILE} is nested too deeply")
 
 
-def _read_model(name: str, path: Path, overrides: Mapping[str, Any], as_triton: bool) -> Wanted:
+def _read_model(name: str, path: Path, overrides: Mapping[str, Any], peer: str) -> Wanted:
     folder = path if path.is_dir() else path.parent
     config_file = _config_file(CONFIG_FILE, folder)
     own = read_model_config(config_file) if config_file else ModelConfig()
     stated = {key: getattr(own, key) for key in own.model_fields_set} | dict(overrides)
     config, specs = own.model_copy(update=stated), []
-    pbtxt = _config_file(triton_config.CONFIG_FILE, folder)
+    found = {x: file for x in manifests.CONFIG_FILES if (file := _config_file(x, folder))}
     for version, location in sorted(version_locations(path).items()):
         file = model_file(location) if is_folder(location) else location
-        triton = _triton_model(name, folder, location, file, pbtxt, as_triton)
-        # A config.pbtxt or a Triton model's class says by itself how the files are served.
-        follows_triton = triton and (pbtxt or triton.backend == "python")
-        refusal = ""
-        if file and is_file(file) and not follows_triton:
-            refusal = manifests.refusal(file, is_chosen=file == path)
-        config = own.model_copy(update=(triton.overrides() if triton else {}) | stated)
+        is_regular = file is not None and is_file(file)
+        manifest = manifests.read_manifest(
+            VersionFiles(name, folder, location, file, is_regular, file == path, found, peer)
+        )
+        shares_files = manifest.shares_files and location.is_dir() and location != folder
+        shared = shared_fingerprint(folder) if shares_files else ""
+        config = own.model_copy(update={**manifest.overrides, **stated})
         # Moving a label or changing the policy is no reason to load a version again.
         running = config.model_copy(update={"versions": "all", "labels": {}})
         specs.append(
-            VersionSpec(name, version, location, fingerprint(location), running, triton, refusal)
+            VersionSpec(name, version, location, fingerprint(location), running, manifest, shared)
         )
     notes = tuple(overlooked(path)) if path.is_dir() else ()
     return Wanted(tuple(specs), config.versions, config.labels, notes=notes)
@@ -176,24 +174,3 @@ def _config_file(name: str, folder: Path) -> Path | None:
     if file and not is_file(file):
         raise ConfigError(f"cannot read {file}: {why_not_a_file(file)}")
     return file
-
-
-def _triton_model(
-    name: str,
-    folder: Path,
-    location: Path,
-    file: Path | None,
-    config_file: Path | None,
-    as_triton: bool,
-) -> triton_config.TritonModel | None:
-    if file is None and is_folder(location / "model.onnx"):
-        file = location / "model.onnx"
-    is_onnx = file is not None and file.suffix.lower() == ".onnx"
-    if (
-        config_file
-        or (as_triton and is_onnx)
-        or (file and is_file(file) and triton_config.defines_triton_model(file))
-    ):
-        shared = shared_fingerprint(folder) if location.is_dir() and location != folder else ""
-        return triton_config.read_triton_model(name, config_file, file.name if file else "", shared)
-    return None

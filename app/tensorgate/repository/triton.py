@@ -38,4 +38,4 @@ def _read(name: str, copies: list[tuple[Location, Path]]) -> Wanted:
         shown = " and ".join(location.shown(folder) for location, folder in copies)
         return Wanted(problem=f"{shown} have the same name")
     location, folder = copies[0]
-    return location.resolve(read_model(name, folder, as_triton=True))
+    return location.resolve(read_model(name, folder, peer="triton"))

@@ -7,7 +7,7 @@ from typing import Protocol
 
 from tensorgate.config.model_toml import Latest, ModelConfig
 from tensorgate.errors import LoadFailure
-from tensorgate.runtimes.triton.config import TritonModel
+from tensorgate.runtimes.format import Manifest
 
 
 class Download(Protocol):
@@ -31,9 +31,9 @@ class VersionSpec:
     location: Path
     fingerprint: str
     config: ModelConfig = field(compare=False)
-    triton: TritonModel | None = field(default=None, compare=False)
-    refusal: str = ""
-    """Why the scan found that it must not be loaded. Its load fails with this text."""
+    manifest: Manifest = field(default_factory=Manifest, compare=False)
+    shared_fingerprint: str = ""
+    """Of the files beside the version folders, if the manifest makes them part of the version."""
 
     download: Download | None = field(default=None, compare=False, repr=False)
     """What brings its files to `location`, if they are in a store. Only the reconciler has it."""
@@ -42,7 +42,7 @@ class VersionSpec:
 
     def __post_init__(self) -> None:
         # Compared as text, because in Python nan differs from itself, and 1 equals true.
-        object.__setattr__(self, "_config_text", repr((self.config, self.triton)))
+        object.__setattr__(self, "_config_text", repr((self.config, self.manifest)))
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,4 +62,4 @@ class Wanted:
     @property
     def steps(self) -> set[str]:
         """The models that this one is made of, if it is an ensemble."""
-        return {name for spec in self.specs if spec.triton for name in spec.triton.steps}
+        return {name for spec in self.specs for name in spec.manifest.steps}

@@ -1,5 +1,6 @@
 """What a runtime is given, and what it must provide."""
 
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Iterable, Sequence
 from dataclasses import dataclass
@@ -8,9 +9,12 @@ from typing import Any
 
 from tensorgate.config.model_toml import ModelConfig
 from tensorgate.contract import Description, Outcome, Request, Tensors
+from tensorgate.runtimes.format import Manifest
 from tensorgate.runtimes.server_client import ServerClient
-from tensorgate.runtimes.triton.config import TritonModel
 from tensorgate.tensors.datatypes import Array
+
+holds_one_model = threading.Event()
+"""Set in a process that holds one model and nothing else, where a runtime may change more."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,7 +26,7 @@ class ModelSource:
     file: Path
     model_folder: Path
     config: ModelConfig
-    triton: TritonModel | None
+    manifest: Manifest
     server: ServerClient
     instance: int
     """Which of the version's instances this is, from 0."""

@@ -1,56 +1,19 @@
 """Which runtime serves which file."""
 
 import functools
-import os
 import pkgutil
-import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from importlib.metadata import entry_points
 from importlib.util import find_spec
 from pathlib import Path
 
 from tensorgate.errors import LoadFailure
 from tensorgate.runtimes.base import ModelSource, Runtime
+from tensorgate.runtimes.format import Format
 from tensorgate.util.text import how_to_install
 
 _PLUG_IN_GROUP = "tensorgate.runtimes"
-HEAD_BYTES = 4096
-
-
-@dataclass(frozen=True, slots=True)
-class Format:
-    """A kind of model file, and the runtime that serves it."""
-
-    file_name: str
-    runtime: str
-    """The class, as module:name."""
-
-    library: str = ""
-    extra: str = ""
-    any_name: bool = True
-    """Whether a folder's only file with this ending is its model, whatever it is called."""
-
-    head: bytes = b""
-    """A pattern for the first bytes, where other kinds of file have the same ending."""
-
-    is_plug_in: bool = False
-
-    def has_ending_of(self, file: Path) -> bool:
-        return bool(file.suffix) and file.suffix.lower() == Path(self.file_name).suffix
-
-    def has_head_of(self, file: Path) -> bool:
-        if not self.head:
-            return True
-        if not os.path.isfile(file):  # noqa: PTH113 (Path.is_file raises for some broken links)
-            return False
-        try:
-            with file.open("rb") as stream:
-                return bool(re.search(self.head, stream.read(HEAD_BYTES)))
-        except (PermissionError, FileNotFoundError):
-            return False
-
-
 _HERE = "tensorgate.runtimes"
 _JOBLIB = Format("model.joblib", f"{_HERE}.tabular.sklearn:JoblibRuntime", "sklearn", "sklearn")
 _XGBOOST = Format("model.ubj", f"{_HERE}.tabular.xgboost:XGBoostRuntime", "xgboost", "xgboost")
@@ -91,14 +54,21 @@ _OTHER_ENDINGS = (
     replace(_JOBLIB, file_name="model.pickle", head=_PICKLED_MODEL),
     replace(_JOBLIB, file_name="model.sav", head=_PICKLED_MODEL),
 )
-_TRITON_BACKENDS = {
-    "python": Format("model.py", f"{_HERE}.triton.python:TritonPythonRuntime"),
-    "onnxruntime": Format(
-        "model.onnx", f"{_HERE}.triton.onnx:TritonOnnxRuntime", "onnxruntime", "onnx"
-    ),
-    "ensemble": Format("config.pbtxt", f"{_HERE}.triton.ensemble:EnsembleRuntime"),
-}
 FILE_NAMES = [format.file_name for format in FORMATS]
+
+_FOR_WEIGHTS = "load the weights from a model.py, or write a model.pt2 with torch.export.save()"
+ADVICE_BY_ENDING = {
+    ".py": "name it model.py",
+    **dict.fromkeys((".keras", ".h5"), "write a SavedModel with model.export()"),
+    **dict.fromkeys((".pkl", ".pickle"), "if that is an estimator, name it model.joblib"),
+    **dict.fromkeys(
+        (".gz", ".z", ".bz2", ".xz", ".lzma"), "if joblib wrote that, name it model.joblib"
+    ),
+    ".model": "if XGBoost wrote that, name it model.ubj",
+    ".pth": f"if that is TorchScript, name it model.pt; otherwise {_FOR_WEIGHTS}",
+    **dict.fromkeys((".ckpt", ".safetensors"), _FOR_WEIGHTS),
+}
+"""What to do with a file that no format takes."""
 
 
 @functools.cache
@@ -150,8 +120,9 @@ def format_of(file: Path) -> Format | None:
     return next((x for x in formats if x.has_head_of(file)), formats[0] if formats else None)
 
 
-def runtime_for(file: Path, triton_backend: str | None) -> Callable[[ModelSource], Runtime]:
-    format = _TRITON_BACKENDS[triton_backend] if triton_backend else format_of(file)
+def runtime_for(file: Path, format: Format | None) -> Callable[[ModelSource], Runtime]:
+    """`format` is the one that a manifest chose, if any."""
+    format = format or format_of(file)
     if format is None:
         raise LoadFailure(f"{file}: not a kind of model file ({', '.join(FILE_NAMES)})")
     if format.is_plug_in:

@@ -3,6 +3,7 @@
 from types import SimpleNamespace
 
 from tensorgate.config.model_toml import ModelConfig
+from tensorgate.runtimes.format import Manifest
 from tests.runtimes.in_process import serving
 
 
@@ -14,13 +15,13 @@ def device_of(folder):
         return reply.json()["device"]
 
 
-def source(file, instance=0, triton=None, **config):
+def source(file, instance=0, manifest=None, **config):
     """What a runtime is given, for tests that need no server."""
     return SimpleNamespace(
         file=file,
         model_folder=file.parent,
         config=ModelConfig(**config),
-        triton=triton,
+        manifest=manifest or Manifest(),
         instance=instance,
         threads=1,
         refuses_pickles=False,

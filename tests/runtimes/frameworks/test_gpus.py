@@ -7,6 +7,7 @@ import pytest
 
 from tensorgate.repository.scan import read_model
 from tensorgate.runtimes.gpus import gpu_count, is_fatal_cuda_error
+from tensorgate.runtimes.triton.config import placements_of
 from tests.runtimes.triton.folders import write_python
 
 
@@ -60,6 +61,6 @@ def test_which_errors_are_fatal(error, is_fatal):
 def test_an_instance_group_is_placed(machine, repository, gpus, group, placed, warning):
     machine(gpus)
     folder = write_python(repository, "m", config=f"instance_group {{ {group} }}")
-    triton = read_model("m", folder).specs[0].triton
-    assert [(x.kind, x.device) for x in triton.placements] == placed
-    assert [x.rpartition(": ")[2] for x in triton.warnings] == [warning] * bool(warning)
+    manifest = read_model("m", folder).specs[0].manifest
+    assert [(x.kind, x.device) for x in placements_of(manifest.config)] == placed
+    assert [x.rpartition(": ")[2] for x in manifest.warnings] == [warning] * bool(warning)

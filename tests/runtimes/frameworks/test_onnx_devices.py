@@ -10,6 +10,7 @@ from tensorgate.contract import Request
 from tensorgate.errors import LoadFailure, ModelFailure, Reason
 from tensorgate.repository.scan import read_model
 from tensorgate.runtimes.onnx.runtime import OnnxRuntime
+from tensorgate.runtimes.triton.config import placements_of
 from tensorgate.runtimes.triton.onnx import TritonOnnxRuntime
 from tests.runtimes.frameworks.instances import device_of, source
 from tests.runtimes.triton.test_onnx import BACKEND, onnxruntime, write_graph
@@ -105,8 +106,10 @@ def test_a_fatal_cuda_error_is_a_lost_device(gpu_build, file):
 
 def triton_instances(file, groups, **config):
     (file.parents[1] / "config.pbtxt").write_text(f"{BACKEND} instance_group [{groups}]")
-    triton = read_model("m", file.parents[1]).specs[0].triton
-    sources = [source(file, x, triton, **config) for x in range(len(triton.placements))]
+    manifest = read_model("m", file.parents[1]).specs[0].manifest
+    sources = [
+        source(file, x, manifest, **config) for x in range(len(placements_of(manifest.config)))
+    ]
     return [TritonOnnxRuntime(x).description for x in sources]
 
 
@@ -129,7 +132,7 @@ def test_a_gpu_group_on_the_cpu_build_warns_once_for_each_gpu(machine, file, cap
     found = triton_instances(file, "{ kind: KIND_GPU count: 2 }")
     assert [x.device for x in found] == ["cpu"] * 4
     assert caplog.text.count("runs on the CPU: its instance_group is on GPU") == 2
-    (group,) = found[0].triton_config["instance_group"]
+    (group,) = found[0].manifest_config["instance_group"]
     assert (group["kind"], group["gpus"]) == ("KIND_CPU", [])
 
 

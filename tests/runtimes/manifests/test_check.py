@@ -41,7 +41,7 @@ def settings(implementation=SKLEARN, **parameters):
 def refusals(root, files, manifest, text, path=""):
     lay_out(root, *files.split(), manifest)
     (root / manifest).write_bytes(text if isinstance(text, bytes) else text.encode())
-    return [spec.refusal for wanted in scan(root / path).values() for spec in wanted.specs]
+    return [spec.manifest.refusal for wanted in scan(root / path).values() for spec in wanted.specs]
 
 
 @pytest.mark.parametrize(
@@ -118,7 +118,7 @@ def test_a_malformed_manifest_fails_its_model(repository, name, text):
 def test_a_manifest_that_is_no_file_fails_its_model(repository, make):
     lay_out(repository, "m/model.joblib")
     make(repository / "m/MLmodel")
-    assert "not a regular file" in scan(repository)["m"].specs[0].refusal
+    assert "not a regular file" in scan(repository)["m"].specs[0].manifest.refusal
 
 
 @pytest.mark.parametrize("path", ["data", "data/model", "data/model/saved_model.pb"])
@@ -146,7 +146,7 @@ def test_the_load_fails_and_the_advice_works(repository):
         tensorgate.load(repository)
     model = repository / "m/1/model.py"
     model.write_text("from mlserver import MLModel")
-    assert "asks for the class" in scan(repository)["m"].specs[0].refusal
+    assert "asks for the class" in scan(repository)["m"].specs[0].manifest.refusal
     write_model(repository, "m", ECHO)
     with tensorgate.load(repository) as models:
         assert models.infer("m", {"x": [3]})["x"].tolist() == [3]

@@ -8,6 +8,7 @@ import pytest
 import tensorgate
 from tensorgate.config.model_toml import Latest
 from tensorgate.repository.scan import read_model
+from tensorgate.runtimes.triton.config import placements_of
 from tests.runtimes.triton.folders import DOUBLE, PYTHON, X_TO_Y, write_python
 
 INPUT = 'input { name: "x" data_type: TYPE_FP32 dims: 2 }'
@@ -84,14 +85,14 @@ def test_an_error_gives_its_place(read, repository, text, place, words):
 )
 def test_a_field_with_no_effect_gets_a_warning(read, monkeypatch, text, words):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    (warning,) = read(PYTHON + text).specs[0].triton.warnings
+    (warning,) = read(PYTHON + text).specs[0].manifest.warnings
     assert "config.pbtxt:2:" in warning
     assert words in warning
 
 
 def test_defaults_spelled_out_get_no_warning(read):
     text = 'name: "m" response_cache { enable: false }' + INPUT[:-1] + "is_shape_tensor: false }"
-    assert read(text).specs[0].triton.warnings == []
+    assert read(text).specs[0].manifest.warnings == ()
 
 
 def test_instance_groups_add_up(read):
@@ -99,7 +100,11 @@ def test_instance_groups_add_up(read):
         'instance_group [{ count: 2 kind: KIND_CPU }, { name: "b" kind: KIND_MODEL }]'
     ).specs
     assert (spec.config.instances, spec.config.execution) == (3, "process")
-    assert spec.triton.placements == [("m_0_0", "CPU", 0), ("m_0_1", "CPU", 0), ("b_0", "MODEL", 0)]
+    assert placements_of(spec.manifest.config) == [
+        ("m_0_0", "CPU", 0),
+        ("m_0_1", "CPU", 0),
+        ("b_0", "MODEL", 0),
+    ]
 
 
 @pytest.mark.parametrize(
@@ -123,8 +128,8 @@ def test_model_toml_overrides(read, repository):
 
 def test_as_windows_saves_it(read):
     text = "# café\n" + PYTHON + X_TO_Y
-    plain = read(text).specs[0].triton.config
-    assert read(text.replace("\n", "\r\n").encode("utf-8-sig")).specs[0].triton.config == plain
+    plain = read(text).specs[0].manifest.config
+    assert read(text.replace("\n", "\r\n").encode("utf-8-sig")).specs[0].manifest.config == plain
     assert "save it as UTF-8" in read(text.encode("utf-16")).problem
 
 

@@ -67,8 +67,7 @@ class Trial:
                 await self._try(description.signatures[part.name], own, part)
 
     def _load_warnings(self) -> list[str]:
-        triton = self._spec.triton
-        known = (*(triton.warnings if triton else ()), *self._description.unusable.values())
+        known = (*self._spec.manifest.warnings, *self._description.unusable.values())
         logged = dict.fromkeys(self._host.loader.warnings[address_of(self._version)])
         return [*known, *(text for text in logged if not text.endswith(known))]
 

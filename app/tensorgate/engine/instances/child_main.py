@@ -29,7 +29,7 @@ from tensorgate.ipc.forks import isolate_forks
 from tensorgate.ipc.pipe import TensorPipe
 from tensorgate.ipc.rpc import BlockingRpcClient
 from tensorgate.ipc.spawn import adopt
-from tensorgate.runtimes.python.imports import use_sys_path
+from tensorgate.runtimes.base import holds_one_model
 from tensorgate.runtimes.server_client import ServerClient
 from tensorgate.telemetry import logs
 from tensorgate.tensors.datatypes import object_array
@@ -56,7 +56,7 @@ def main(connection: socket.socket) -> None:
         if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, lambda *_: None)
     isolate_forks()
-    use_sys_path()
+    holds_one_model.set()
     faulthandler.enable()
     reuse_large_buffers()
     gc.freeze()

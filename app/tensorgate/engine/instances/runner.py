@@ -66,14 +66,13 @@ class ModelRunner:
                 file=self._file,
                 model_folder=model_folder(spec.location),
                 config=spec.config,
-                triton=spec.triton,
+                manifest=spec.manifest,
                 server=server,
                 instance=setup.instance,
                 threads=setup.threads,
                 refuses_pickles=setup.refuses_pickles,
             )
-            backend = spec.triton.backend if spec.triton else None
-            self._runtime = runtime_for(self._file, backend)(source)
+            self._runtime = runtime_for(self._file, spec.manifest.format)(source)
         except BaseException as error:
             raise as_load_failure(error, self._file) from None
         self.is_async, self.overlaps = self._runtime.is_async, self._runtime.overlaps
@@ -232,8 +231,8 @@ class Driver:
 
 
 def _batching(description: Description, config: ModelConfig) -> Batching:
-    """A Triton model's own config has the say; a stream's responses could not be split."""
-    if description.triton_config or not config.max_batch_size:
+    """A manifest's config comes before ours. A stream's responses could not be split."""
+    if description.manifest_config or not config.max_batch_size:
         return description.batching
     return Batching(
         config.max_batch_size,

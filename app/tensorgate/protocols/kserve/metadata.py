@@ -64,8 +64,8 @@ def repository_index(
 
 def model_config(name: str, description: Description, config: ModelConfig) -> Mapping[str, Any]:
     """Triton's config extension. A model with no config.pbtxt gets one made up for it."""
-    if description.triton_config is not None:
-        return description.triton_config
+    if description.manifest_config is not None:
+        return description.manifest_config
     signature = description.signatures.get(DEFAULT_SIGNATURE) or Signature.of((), ())
     is_batched = description.is_batched
     document = {

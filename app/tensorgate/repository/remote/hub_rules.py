@@ -4,10 +4,15 @@ from pathlib import Path
 
 from tensorgate.errors import Code, LoadFailure
 from tensorgate.repository.fingerprint import CONFIG_FILE
-from tensorgate.repository.layout import file_named, is_number, model_file, version_folders
+from tensorgate.repository.layout import (
+    file_named,
+    is_number,
+    manifest_in,
+    model_file,
+    version_folders,
+)
 from tensorgate.repository.wanted import VersionSpec
 from tensorgate.runtimes.registry import format_of, has_standard_name
-from tensorgate.runtimes.triton import config as triton_config
 from tensorgate.storage.url import is_plain_key
 from tensorgate.util.text import quote
 
@@ -29,7 +34,7 @@ def stands_alone(spec: VersionSpec, file: Path) -> bool:
     """Whether the model needs nothing else from its folder, but files that share its name."""
     if spec.config.classes and is_number(spec.location.name):
         return False  # Its labels may be beside the version folders, where a lone file never looks.
-    return file.suffix.lower() not in (".py", ".pb") and not _triton_config(spec.location)
+    return file.suffix.lower() not in (".py", ".pb") and not _manifest_near(spec.location)
 
 
 def refuse_danger(spec: VersionSpec, file: Path) -> None:
@@ -38,7 +43,7 @@ def refuse_danger(spec: VersionSpec, file: Path) -> None:
     outside = [x.labels for x in spec.config.classes.values() if not is_plain_key(x.labels)]
     if outside:
         danger = f"{file} takes its labels from {quote(outside[0])}, outside its folder"
-    elif config := _triton_config(spec.location):
+    elif config := _manifest_near(spec.location):
         danger = f"{config} can run code and read any file on this machine"
     elif file.suffix.lower() not in _ONLY_DATA or format is None or format.is_plug_in:
         danger = f"{file} can run code as it loads"
@@ -49,6 +54,6 @@ def refuse_danger(spec: VersionSpec, file: Path) -> None:
     )
 
 
-def _triton_config(location: Path) -> Path | None:
+def _manifest_near(location: Path) -> Path | None:
     folders = [folder for folder in (location, location.parent) if folder.is_dir()]
-    return next(filter(None, (file_named(triton_config.CONFIG_FILE, x) for x in folders)), None)
+    return next(filter(None, map(manifest_in, folders)), None)

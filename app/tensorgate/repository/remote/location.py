@@ -18,7 +18,7 @@ from tensorgate.repository.remote import hub_rules
 from tensorgate.repository.remote.download import StoreDownload
 from tensorgate.repository.remote.skeleton import ListingSkeleton
 from tensorgate.repository.wanted import VersionSpec, Wanted
-from tensorgate.runtimes.manifests import check as manifests
+from tensorgate.runtimes.manifests import readers as manifests
 from tensorgate.storage.cache import Cache, digest
 from tensorgate.storage.progress import Progress
 from tensorgate.storage.store import RemoteFile, open_store
@@ -121,7 +121,7 @@ class RemoteLocation:
                 hub_rules.refuse_danger(spec, main)
             if self._is_hub and hub_rules.stands_alone(spec, main):
                 location = main
-            is_code = bool(spec.triton) or main.suffix.lower() == ".py"
+            is_code = spec.manifest.shares_files or main.suffix.lower() == ".py"
             files = self._needed(location, is_code)
             files = list(dict.fromkeys(files + self._label_files(spec)))
         except LoadFailure as failure:  # It is known without a download.
@@ -139,15 +139,17 @@ class RemoteLocation:
             self.shown(location),
             refusal,
         )
-        triton = spec.triton and replace(
-            spec.triton, shared_files="", warnings=list(map(self.shown, spec.triton.warnings))
+        manifest = replace(
+            spec.manifest,
+            warnings=tuple(map(self.shown, spec.manifest.warnings)),
+            refusal=self.shown(spec.manifest.refusal),
         )
         return replace(
             spec,
             location=root / relative,
             fingerprint=root.name,
-            triton=triton,
-            refusal=self.shown(spec.refusal),
+            manifest=manifest,
+            shared_fingerprint="",
             download=download,
         )
 

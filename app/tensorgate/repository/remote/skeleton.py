@@ -11,13 +11,13 @@ from pathlib import Path, PurePosixPath
 
 from tensorgate.repository.fingerprint import CONFIG_FILE, is_stray
 from tensorgate.repository.layout import is_number
-from tensorgate.runtimes.manifests import check as manifests
-from tensorgate.runtimes.registry import FORMATS, HEAD_BYTES, format_of
-from tensorgate.runtimes.triton import config as triton_config
+from tensorgate.runtimes.format import HEAD_BYTES
+from tensorgate.runtimes.manifests import readers as manifests
+from tensorgate.runtimes.registry import FORMATS, format_of
 from tensorgate.storage.store import RemoteFile
 from tensorgate.storage.url import is_plain_key
 
-_READ_WHOLE = (CONFIG_FILE, triton_config.CONFIG_FILE, "model.py", *manifests.FILE_NAMES)
+_READ_WHOLE = (CONFIG_FILE, "model.py", *manifests.CONFIG_FILES, *manifests.FILE_NAMES)
 _PLAINLY_MODELS = {format.file_name for format in FORMATS if not format.head}
 _DEPTH = 4  # <model>/<version>/model.onnx/model.onnx
 

@@ -1,1 +1,1 @@
-"""Other servers' manifests, read only to tell whether the model file alone gives their answers."""
+"""Other servers' config files. The rest of the server uses them only through `readers`."""

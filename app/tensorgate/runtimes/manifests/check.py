@@ -5,12 +5,13 @@ import os
 import re
 from pathlib import Path, PurePosixPath
 
+from tensorgate.runtimes.format import Manifest, VersionFiles
 from tensorgate.runtimes.manifests import mlflow, mlserver
 from tensorgate.runtimes.registry import format_of
 from tensorgate.util.text import quote, shorten
 
-_Manifest = mlflow.MLmodel | mlserver.ModelSettings
-_KINDS: dict[str, type[_Manifest]] = {
+_Document = mlflow.MLmodel | mlserver.ModelSettings
+_KINDS: dict[str, type[_Document]] = {
     mlflow.FILE_NAME.lower(): mlflow.MLmodel,
     mlserver.FILE_NAME: mlserver.ModelSettings,
 }
@@ -22,7 +23,14 @@ _MAX_SIZE = 16 << 20
 _MALFORMED = (ValueError, TypeError, AttributeError, LookupError, RecursionError)
 
 
-def refusal(file: Path, is_chosen: bool) -> str:
+def refuse_if_different(files: VersionFiles) -> Manifest | None:
+    """The reader of MLflow's and MLServer's manifests, which are checked and not followed."""
+    if files.file and files.is_regular and (text := _refusal(files.file, files.is_chosen)):
+        return Manifest(refusal=text)
+    return None
+
+
+def _refusal(file: Path, is_chosen: bool) -> str:
     """Why serving `file` alone would not give its manifest's answers; empty if it would.
 
     `is_chosen` means that the user gave the file's own path, so a manifest may name another.
@@ -51,7 +59,7 @@ def refusal(file: Path, is_chosen: bool) -> str:
     return ""
 
 
-def _difference(manifest: _Manifest, file: Path, is_chosen: bool) -> str:
+def _difference(manifest: _Document, file: Path, is_chosen: bool) -> str:
     """What the manifest asks for that the bare file does not give."""
     if code := manifest.other_code():
         return code

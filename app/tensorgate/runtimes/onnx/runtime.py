@@ -66,7 +66,7 @@ class OnnxRuntime(Runtime):
             else _spec(node, ranked, source.file)
             for node in outputs
         ]
-        table = None if source.triton else table_of(graph.producer(), input_specs)
+        table = None if source.manifest.format else table_of(graph.producer(), input_specs)
         self._columns = input_specs if table else []
         signature = Signature.of(table.specs.values() if table else input_specs, output_specs)
         self.description = Description(

@@ -29,6 +29,7 @@ from types import CodeType, FrameType, ModuleType
 from typing import Any
 
 from tensorgate.ipc.forks import isolate_forks
+from tensorgate.runtimes.base import holds_one_model
 
 log = logging.getLogger("tensorgate")
 
@@ -37,13 +38,6 @@ _changing = threading.RLock()
 _packages: dict[str, "ModelPackage"] = {}
 _stand_ins: set[str] = set()
 _running: ContextVar[str] = ContextVar("running_model_package", default="")
-_has_own_process = False
-
-
-def use_sys_path() -> None:
-    """Declare that this process holds one model and nothing else."""
-    global _has_own_process
-    _has_own_process = True
 
 
 class ModelPackage:
@@ -56,7 +50,8 @@ class ModelPackage:
         self.installed_first = installed_first
         self.builtins = {**vars(builtins), "__import__": self._import}
         self._owned: dict[str, bool] = {}
-        self._is_on_path = _has_own_process and (installed_first or not self._has_name_in_use())
+        is_alone = holds_one_model.is_set()
+        self._is_on_path = is_alone and (installed_first or not self._has_name_in_use())
         if self._is_on_path:
             sys.path_hooks.insert(0, self._finder_for)
             start = len(sys.path) if installed_first else 0
@@ -397,4 +392,4 @@ def _remove_hooks() -> None:
 
 
 # Inside another program, only the forks that models make are ours to change.
-isolate_forks(lambda: not _has_own_process and running_package() is not None)
+isolate_forks(lambda: not holds_one_model.is_set() and running_package() is not None)

@@ -1,12 +1,14 @@
 """Reads a Triton model's folder, and translates its config into our own."""
 
 import json
+import os
 import re
-from dataclasses import dataclass, field
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 from tensorgate.config.model_toml import Latest
+from tensorgate.runtimes.format import Format, Manifest, VersionFiles
 from tensorgate.runtimes.gpus import gpu_count
 from tensorgate.runtimes.pbtxt.reader import Message, Schema, read_file, read_text
 from tensorgate.runtimes.triton import checks, schema
@@ -17,8 +19,15 @@ Config: TypeAlias = dict[str, Any]
 
 CONFIG_FILE = "config.pbtxt"
 
+_HERE = "tensorgate.runtimes.triton"
+_ONNX_FILE = "model.onnx"
+BACKENDS = {
+    "python": Format("model.py", f"{_HERE}.python:TritonPythonRuntime"),
+    "onnxruntime": Format(_ONNX_FILE, f"{_HERE}.onnx:TritonOnnxRuntime", "onnxruntime", "onnx"),
+    "ensemble": Format(CONFIG_FILE, f"{_HERE}.ensemble:EnsembleRuntime"),
+}
+
 _PLATFORMS = {"onnxruntime_onnx": "onnxruntime", "ensemble": "ensemble", "python": "python"}
-_MODEL_FILES = {"python": "model.py", "onnxruntime": "model.onnx", "ensemble": ""}
 _DEFINES_THE_CLASS = re.compile(
     rb"^([ \t]*class\s+|from .* import .*)TritonPythonModel\b|^TritonPythonModel\s*=",
     re.MULTILINE,
@@ -34,44 +43,28 @@ class Placement(NamedTuple):
     device: int
 
 
-@dataclass(frozen=True, slots=True)
-class TritonModel:
-    """What a model folder of Triton's says about its model."""
+def placements_of(config: Mapping[str, Any]) -> list[Placement]:
+    """Where each instance runs."""
+    placements = []
+    for group in config["instance_group"]:
+        for number in range(group["count"]):
+            name = f"{group['name']}_{number}"
+            kind = group["kind"].removeprefix("KIND_")
+            placements += [Placement(name, kind, device) for device in group["gpus"] or [0]]
+    return placements
 
-    config: Config
-    backend: str
-    shared_files: str = ""
-    """A fingerprint of the labels and modules beside the version folders."""
 
-    warnings: list[str] = field(default_factory=list, compare=False)
-
-    @property
-    def steps(self) -> tuple[str, ...]:
-        steps = self.config.get("ensemble_scheduling", {}).get("step", [])
-        return tuple(step["model_name"] for step in steps)
-
-    @property
-    def placements(self) -> list[Placement]:
-        """Where each instance runs."""
-        placements = []
-        for group in self.config["instance_group"]:
-            for number in range(group["count"]):
-                name = f"{group['name']}_{number}"
-                kind = group["kind"].removeprefix("KIND_")
-                placements += [Placement(name, kind, device) for device in group["gpus"] or [0]]
-        return placements
-
-    def overrides(self) -> dict[str, Any]:
-        """Fields of `ModelConfig`. Batching is not among them: the model may yet complete it."""
-        fields: dict[str, Any] = {
-            "execution": {"python": "process", "ensemble": "inline"}.get(self.backend, "thread"),
-            "instances": max(1, len(self.placements)),
-            "versions": versions_of(self.config["version_policy"]),
-        }
-        queue = self.config.get("dynamic_batching", {}).get("default_queue_policy", {})
-        if queue.get("max_queue_size", 0) > 0:
-            fields["max_queue_size"] = queue["max_queue_size"]
-        return fields
+def _overrides(config: Config, backend: str) -> dict[str, Any]:
+    """Fields of `ModelConfig`. Batching is not among them: the model may yet complete it."""
+    fields: dict[str, Any] = {
+        "execution": {"python": "process", "ensemble": "inline"}.get(backend, "thread"),
+        "instances": max(1, len(placements_of(config))),
+        "versions": versions_of(config["version_policy"]),
+    }
+    queue = config.get("dynamic_batching", {}).get("default_queue_policy", {})
+    if queue.get("max_queue_size", 0) > 0:
+        fields["max_queue_size"] = queue["max_queue_size"]
+    return fields
 
 
 def versions_of(policy: Config) -> Latest | list[int] | str:
@@ -81,7 +74,7 @@ def versions_of(policy: Config) -> Latest | list[int] | str:
     return list(policy["specific"]["versions"]) if "specific" in policy else "all"
 
 
-def defines_triton_model(file: Path) -> bool:
+def _defines_triton_model(file: Path) -> bool:
     """Reads the source without running it, since the answer decides which process runs it."""
     text = file.read_bytes().removeprefix(b"\xef\xbb\xbf") if file.suffix == ".py" else b""
     return bool(_DEFINES_THE_CLASS.search(text))
@@ -91,10 +84,30 @@ def defaults(fields: Schema, **values: object) -> Config:
     return {**read_text("", fields, ""), **values}
 
 
-def read_triton_model(
-    name: str, file: Path | None, model_file_name: str, shared_files: str
-) -> TritonModel:
-    """`model_file_name` is what the version folder holds, if that is known."""
+def read_manifest(files: VersionFiles) -> Manifest | None:
+    """For a version with a config.pbtxt, or whose code has Triton's class."""
+    if CONFIG_FILE in files.config_files:
+        return _manifest(files)
+    has_class = files.file and files.is_regular and _defines_triton_model(files.file)
+    return _manifest(files) if has_class else None
+
+
+def default_manifest(files: VersionFiles) -> Manifest | None:
+    """Under `tensorgate triton`, an ONNX model follows Triton's rules with no config.pbtxt."""
+    is_onnx = files.peer == "triton" and Path(_found_name(files)).suffix.lower() == ".onnx"
+    return _manifest(files) if is_onnx else None
+
+
+def _found_name(files: VersionFiles) -> str:
+    """The name of the model in the version's folder, if that is known."""
+    if files.file:
+        return files.file.name
+    return _ONNX_FILE if os.path.isdir(files.location / _ONNX_FILE) else ""  # noqa: PTH112
+
+
+def _manifest(files: VersionFiles) -> Manifest:
+    name, model_file_name = files.model_name, _found_name(files)
+    file = files.config_files.get(CONFIG_FILE)
     message = read_file(file, schema.MODEL) if file else read_text("", schema.MODEL, "")
     backend = _backend(message, message["default_model_filename"] or model_file_name)
     checks.check(message)
@@ -103,7 +116,7 @@ def read_triton_model(
         warnings.append(f"{message.where('name')}: the model is served as {quote(name)}")
     config: Config = json.loads(json.dumps(message))
     config.update(name=name, batch_input=[], batch_output=[])
-    usual = _MODEL_FILES[backend]
+    usual = "" if backend == "ensemble" else BACKENDS[backend].file_name
     found = model_file_name if Path(model_file_name).suffix.lower() == Path(usual).suffix else usual
     config["default_model_filename"] = message["default_model_filename"] or found
     config["version_policy"] = config.get("version_policy") or {"latest": {"num_versions": 1}}
@@ -115,7 +128,17 @@ def read_triton_model(
     if sequences := config.get("sequence_batching"):
         idle_us = sequences["max_sequence_idle_microseconds"]
         sequences["max_sequence_idle_microseconds"] = idle_us or _IDLE_US
-    return TritonModel(config, backend, shared_files, warnings)
+    steps = config.get("ensemble_scheduling", {}).get("step", [])
+    return Manifest(
+        format=BACKENDS[backend],
+        main_file=CONFIG_FILE if backend == "ensemble" else config["default_model_filename"],
+        inner_file=_ONNX_FILE,  # A graph with external weights is a folder.
+        overrides=_overrides(config, backend),
+        steps=tuple(step["model_name"] for step in steps),
+        shares_files=True,
+        warnings=tuple(warnings),
+        config=config,
+    )
 
 
 def _backend(config: Message, file_name: str) -> str:
@@ -124,7 +147,7 @@ def _backend(config: Message, file_name: str) -> str:
     if not backend:
         backend = "onnxruntime" if file_name.lower().endswith(".onnx") else "python"
         backend = "ensemble" if "ensemble_scheduling" in config else backend
-    if backend not in _MODEL_FILES:
+    if backend not in BACKENDS:
         fix = "; without config.pbtxt, a SavedModel is served" if "tensorflow" in backend else ""
         raise config.error(
             field,

@@ -31,8 +31,7 @@ class EnsembleRuntime(Runtime):
     is_async = overlaps = True
 
     def __init__(self, source: ModelSource) -> None:
-        assert source.triton
-        self._config = dict(source.triton.config)
+        self._config = dict(source.manifest.config)
         self._file = source.model_folder / "config.pbtxt"
         self._server = source.server
 

@@ -75,7 +75,7 @@ class Interface:
             streams=config.get("model_transaction_policy", {}).get("decoupled", False),
             sequences=self._sequence_rules(),
             class_labels={x["name"]: self._labels(x) for x in config["output"]},
-            triton_config=config,
+            manifest_config=config,
         )
 
     def _spec(self, tensor: Config) -> TensorSpec:

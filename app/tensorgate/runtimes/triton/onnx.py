@@ -13,7 +13,7 @@ from tensorgate.runtimes.base import ModelSource
 from tensorgate.runtimes.frameworks.devices import CPU, WantedGpu, wanted_gpu
 from tensorgate.runtimes.onnx.runtime import OnnxRuntime
 from tensorgate.runtimes.triton import schema
-from tensorgate.runtimes.triton.config import Config, Placement, defaults
+from tensorgate.runtimes.triton.config import Config, Placement, defaults, placements_of
 from tensorgate.runtimes.triton.interface import Interface, datatype_of
 from tensorgate.tensors.datatypes import DATATYPES
 from tensorgate.tensors.spec import TensorSpec
@@ -42,10 +42,9 @@ class TritonOnnxRuntime(OnnxRuntime):
     """An ONNX graph in a Triton repository."""
 
     def __init__(self, source: ModelSource) -> None:
-        assert source.triton
-        config = copy.deepcopy(source.triton.config)
+        config = copy.deepcopy(dict(source.manifest.config))
         try:
-            gpu = _wanted_gpu(source, source.triton.placements)
+            gpu = _wanted_gpu(source, placements_of(config))
             self._open(source, _session_options(config), gpu)
             graph = self.description.signature()
             if not (config["input"] and config["output"]):

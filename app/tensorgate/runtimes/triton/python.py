@@ -18,6 +18,7 @@ from tensorgate.runtimes.event_loops import run_until_done
 from tensorgate.runtimes.faults import as_call_fault, broken_contract
 from tensorgate.runtimes.python.imports import ModelPackage
 from tensorgate.runtimes.server_client import ServerClient, Services
+from tensorgate.runtimes.triton.config import placements_of
 from tensorgate.runtimes.triton.interface import Interface
 from tensorgate.runtimes.triton.pb_utils import host
 from tensorgate.runtimes.triton.pb_utils.config import ModelConfig
@@ -101,7 +102,6 @@ class TritonPythonRuntime(Runtime):
 
     async def start(self) -> None:
         source = self._source
-        assert source.triton
         self._activate()
         model_class = getattr(self._package.run(source.file), "TritonPythonModel", None)
         if not callable(getattr(model_class, "execute", None)):
@@ -112,7 +112,7 @@ class TritonPythonRuntime(Runtime):
                 f"{source.file}: an async execute would block the server under "
                 'execution = "inline"; use "process" or "thread"'
             )
-        config = ModelConfig(json.dumps(source.triton.config))
+        config = ModelConfig(json.dumps(source.manifest.config))
         if hasattr(model_class, "auto_complete_config"):
             config = model_class.auto_complete_config(config) or config
         self._interface = Interface(config.as_dict(), source.model_folder)
@@ -123,7 +123,7 @@ class TritonPythonRuntime(Runtime):
         )
 
         model = model_class()
-        placements = source.triton.placements
+        placements = placements_of(source.manifest.config)
         placement = placements[source.instance % len(placements)]
         if hasattr(model, "initialize"):
             model.initialize(

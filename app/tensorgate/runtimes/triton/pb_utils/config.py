@@ -12,7 +12,7 @@ _USABLE_TYPES = set(schema.DATA_TYPES) - {"TYPE_INVALID", "TYPE_BF16"}
 
 
 class ModelConfig:
-    """Repeating what config.pbtxt says is fine; contradicting it raises ValueError."""
+    """The config that a model may complete. Contradicting config.pbtxt raises ValueError."""
 
     def __init__(self, model_config_json: str) -> None:
         self._config: Config = json.loads(model_config_json)

@@ -17,11 +17,15 @@ from tensorgate.tensors.datatypes import BY_DTYPE, Array, object_array
 
 
 class TritonModelException(Exception):
+    """What a model raises, and what a wrong use of this module raises."""
+
     def message(self) -> str:
         return str(self)
 
 
 class TritonError:
+    """The error in a response: a message and a code."""
+
     UNKNOWN, INTERNAL, NOT_FOUND, INVALID_ARG = range(4)
     UNAVAILABLE, UNSUPPORTED, ALREADY_EXISTS, CANCELLED = range(4, 8)
 
@@ -60,6 +64,8 @@ def numpy_to_triton_type(data_type: Any) -> int | None:
 
 
 class Tensor:
+    """A named NumPy array."""
+
     def __init__(self, name: str, numpy_array: Array) -> None:
         if not name:
             raise TritonModelException("a Tensor needs a name")
@@ -120,6 +126,8 @@ class _Capsule:
 
 
 class InferenceResponse:
+    """The output tensors for one request, or its error."""
+
     def __init__(
         self,
         output_tensors: Iterable[Tensor] | None = None,

@@ -18,6 +18,8 @@ _NAMES = {
 
 
 class MetricFamily:
+    """A custom metric's name, description and kind."""
+
     COUNTER, GAUGE, HISTOGRAM = "counter", "gauge", "histogram"
 
     def __init__(self, name: str, description: str, kind: str) -> None:
@@ -48,6 +50,8 @@ def _checked(noun: str, name: str) -> str:
 
 
 class Metric:
+    """One series of a `MetricFamily`, with its labels."""
+
     def __init__(
         self,
         family: MetricFamily,

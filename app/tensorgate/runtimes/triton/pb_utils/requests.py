@@ -24,14 +24,14 @@ TRITONSERVER_MEMORY_CPU, TRITONSERVER_MEMORY_GPU = 0, 2
 
 
 class PreferredMemory:
-    """Taken for compatibility: tensors are always in the CPU's memory."""
+    """Where a caller wants its outputs. It has no effect: tensors are in the CPU's memory."""
 
     def __init__(self, preferred_memory_type: int, preferred_device_id: int = 0) -> None:
         pass
 
 
 class ResponseSender:
-    """This one keeps what is sent in `responses`, where a test with no server can read it."""
+    """Sends a streaming model's responses. With no server, it keeps them in `responses`."""
 
     def __init__(self) -> None:
         self.responses: list[InferenceResponse] = []
@@ -60,6 +60,8 @@ class ResponseSender:
 
 
 class InferenceRequest:
+    """A request that a model receives, or one that it sends to another model."""
+
     def __init__(
         self,
         request_id: str | bytes = "",
