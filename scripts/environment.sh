@@ -3,7 +3,7 @@
 root=$(cd "$(dirname "$0")/.." && pwd)
 # Modules are compiled when they are first imported, as most of the frameworks' never are.
 unset PYTHONDONTWRITEBYTECODE
-light_extras=image,onnx,otel
+light_extras=grpc,image,onnx,otel
 # Tests spend much of their time waiting on servers, so three at once suit two cores.
 pytest_options='--numprocesses=3 --dist=loadfile --no-loadscope-reorder --ignore=tests/scripts'
 

@@ -1,10 +1,16 @@
-"""Writes schemas/ and the tables of docs/settings.md from the code. --check only compares them."""
+"""Writes the generated files. --check only compares them.
+
+They are the JSON in schemas/, the tables of docs/settings.md, and schemas/grpc/ in compiled form.
+"""
 
 import json
 import re
+import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
+from google.protobuf.descriptor_pb2 import FileDescriptorSet
 from pydantic import ByteSize
 
 from tensorgate import create_app
@@ -12,6 +18,7 @@ from tensorgate.config.model_toml import ModelConfig
 from tensorgate.config.settings import Settings
 
 ROOT = Path(__file__).parents[1]
+DESCRIPTORS = "app/tensorgate/protocols/descriptors"
 # A table starts at the setting that its comment names, and ends where the next one starts.
 _TABLE = re.compile(r"(<!-- scripts/schemas.py: settings from (\w+) -->\n)(?:\|.*\n|\n)*")
 
@@ -44,21 +51,42 @@ def settings_page(page: str) -> str:
     return _TABLE.sub(table, page)
 
 
+def descriptors() -> dict[str, bytes]:
+    """A file for each .proto file, and for each of protobuf's own that they import."""
+    folder = ROOT / "schemas/grpc"
+    with tempfile.NamedTemporaryFile() as output:
+        protoc = [sys.executable, "-m", "grpc_tools.protoc", "-I.", "--include_imports"]
+        names = sorted(str(path.relative_to(folder)) for path in folder.rglob("*.proto"))
+        subprocess.run([*protoc, f"-o{output.name}", *names], cwd=folder, check=True)
+        files = FileDescriptorSet.FromString(output.read()).file
+    for file in files:
+        file.ClearField("options")  # They are for other languages, and vary with protoc.
+    stems = {file.name.removesuffix(".proto").replace("/", "."): file for file in files}
+    return {f"{DESCRIPTORS}/{stem}.binpb": file.SerializeToString() for stem, file in stems.items()}
+
+
 def main() -> int:
     texts = {
         "schemas/openapi.json": json.dumps(create_app(demo=True).openapi(), indent=2) + "\n",
         "schemas/model.schema.json": json.dumps(ModelConfig.model_json_schema(), indent=2) + "\n",
         "docs/settings.md": settings_page((ROOT / "docs/settings.md").read_text("utf-8")),
     }
+    contents = {name: text.encode() for name, text in texts.items()} | descriptors()
     stale = []
-    for name, text in texts.items():
-        file = ROOT / name
-        read = json.loads if file.suffix == ".json" else str  # The order of keys may vary.
+    for file in (ROOT / DESCRIPTORS).glob("*.binpb"):
         if "--check" not in sys.argv:
-            file.write_text(text, "utf-8")
-        elif not file.exists() or read(file.read_text("utf-8")) != read(text):
+            file.unlink()
+        elif (name := str(file.relative_to(ROOT))) not in contents:
             stale.append(name)
-            print(f"{name} is out of date; run python scripts/schemas.py")
+    for name, content in contents.items():
+        file = ROOT / name
+        read = json.loads if file.suffix == ".json" else bytes  # The order of keys may vary.
+        if "--check" not in sys.argv:
+            file.write_bytes(content)
+        elif not file.exists() or read(file.read_bytes()) != read(content):
+            stale.append(name)
+    for name in stale:
+        print(f"{name} is out of date; run python scripts/schemas.py")
     return 1 if stale else 0
 
 

@@ -80,6 +80,11 @@ class Server:
     def port(self):
         return httpx.URL(self.url).port
 
+    @property
+    def grpc_address(self):
+        """For a server that was given --grpc-port=0."""
+        return self.wait_for_log(r"gRPC is on (\S+:\d+)")[1]
+
     def wait_for_log(self, pattern):
         def found():
             has_ended = self.process.poll() is not None

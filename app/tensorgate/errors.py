@@ -1,4 +1,4 @@
-"""Faults: why a request or a load failed. Each transport maps them to its statuses in one table."""
+"""Faults: why a request or a load failed. Each has gRPC's code; api/faults.py gives HTTP's."""
 
 import copy
 import enum
@@ -90,6 +90,10 @@ class InvalidInput(Fault):
     """The request is wrong. Raised from `Model.predict`, it gives the caller a 400 and its text."""
 
     code, origin = Code.INVALID_ARGUMENT, Origin.CALLER
+
+
+class UnsupportedEncoding(InvalidInput):
+    """The body is compressed in a way that we cannot read."""
 
 
 class BadCall(InvalidInput):

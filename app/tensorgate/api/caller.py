@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from typing import Generic, TypeAlias, TypeVar
 
 from tensorgate.contract import Description
-from tensorgate.errors import Fault
 from tensorgate.protocols.base import Decoded
 
 In = TypeVar("In")
@@ -18,6 +17,8 @@ Headers: TypeAlias = Mapping[bytes, bytes]
 """A request's headers or metadata, by their names in lower case."""
 
 REQUEST_ID_HEADER = b"x-request-id"
+GRPC = "grpc"
+"""The scheme of every gRPC caller."""
 
 _ACCEPTABLE_ID = re.compile(rb"[\x21-\x7e]{1,128}")
 _ID_PREFIX = secrets.token_hex(4).encode()
@@ -33,9 +34,6 @@ class Endpoint(Generic[In, Out]):
 
     protocol: str = ""
     verb: str = ""
-    status_of: Callable[[Fault], int] = lambda fault: fault.code
-    """The status under which a failed call is counted and logged."""
-
     stream_advice: str = ""
     """How to call a model that streams, with {name} for its name. If this is empty, such a
     model may answer with exactly one response."""
@@ -59,6 +57,11 @@ class Caller:
         self.path = path
         self.route = route
         self.request_id = request_id(headers)
+
+    @property
+    def method(self) -> str:
+        """For the access log."""
+        return "GRPC" if self.scheme == GRPC else "POST"
 
 
 def request_id(headers: Headers) -> bytes:

@@ -2,11 +2,33 @@
 
 import logging
 
+from tensorgate import errors
 from tensorgate.errors import Fault, InternalError, ModelFailure, Origin
 from tensorgate.telemetry.logs import RateLimiter, fields
 from tensorgate.util.text import quote
 
 log = logging.getLogger("tensorgate")
+
+_STATUSES: dict[type, int] = {
+    errors.InvalidInput: 400,
+    errors.Unauthorized: 401,
+    errors.Forbidden: 403,
+    errors.NotFound: 404,
+    errors.UploadTimeout: 408,
+    errors.TooLarge: 413,
+    errors.UnsupportedEncoding: 415,
+    errors.ResourceExhausted: 429,
+    errors.HungUp: 499,
+    errors.Unsupported: 501,
+    errors.Unavailable: 503,
+    errors.DeadlineExceeded: 504,
+    Fault: 500,
+}
+
+
+def status_of(fault: Fault) -> int:
+    """Its HTTP status. The metrics and the log use that for every transport."""
+    return next(_STATUSES[kind] for kind in type(fault).__mro__ if kind in _STATUSES)
 
 
 class FaultReporter:

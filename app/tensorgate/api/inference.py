@@ -50,6 +50,7 @@ from tensorgate.util.text import quote
 _BYTES_OBJECT = 48  # What each element of a BYTES tensor takes beside its content.
 _ENCODED_ELEMENT = 16  # About what an element takes in JSON.
 _MEASURED_ELEMENTS = 16
+_CLOCK_SLACK_S = 0.02
 
 
 class InferenceApi:
@@ -162,6 +163,11 @@ class Call(Interruptible, Generic[In, Out]):
         if self.caller:
             self._allowed_s = self._version.timeout_s
             self.deadline = self.accepted_at + self._allowed_s
+
+    def end_by(self, deadline: float) -> None:
+        """After `accept`: the caller has a deadline of its own."""
+        self._allowed_s = min(self._allowed_s, max(0, deadline - self.accepted_at))
+        self.deadline = min(self.deadline, deadline)
 
     # It runs, in plain calls.
 
@@ -372,6 +378,8 @@ class Call(Interruptible, Generic[In, Out]):
             raise self.finish(error) or error from None
         elif self.interruption and self.task and not self.task.uncancel():
             raise self.finish(self.interruption) or error from None
+        elif monotonic() > self.deadline - _CLOCK_SLACK_S:  # The caller left at its own deadline.
+            self.finish(self.timeout_fault())
         else:  # Someone else has cancelled the task.
             self.finish(HungUp("the caller left"))
 

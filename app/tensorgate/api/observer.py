@@ -2,7 +2,8 @@
 
 from typing import Any, TypeAlias
 
-from tensorgate.api.caller import Caller, Endpoint
+from tensorgate.api.caller import GRPC, Caller, Endpoint
+from tensorgate.api.faults import status_of
 from tensorgate.engine.engine import Engine
 from tensorgate.engine.queue import Job
 from tensorgate.errors import Fault
@@ -35,7 +36,7 @@ class RequestObserver:
     ) -> None:
         """`job` is None for a request that failed or streamed."""
         started_at, accepted_at, ended_at = times
-        status, seconds = endpoint.status_of(fault) if fault else 200, ended_at - started_at
+        status, seconds = status_of(fault) if fault else 200, ended_at - started_at
         metrics = self._engine.metrics_for(model)
         metrics.requests[endpoint.protocol, status] += 1
         metrics.request_time.observe(seconds)
@@ -43,26 +44,47 @@ class RequestObserver:
             metrics.codec_time.observe(job.queued_at - accepted_at + ended_at - job.ended_at)
         if self._logs_access:
             request_id = caller.request_id.decode()
-            logs.access("POST", caller.path, status, seconds * 1000, caller.client, request_id)
-        if self._as_tfserving and endpoint.protocol == "tfserving":
+            logs.access(
+                caller.method, caller.path, status, seconds * 1000, caller.client, request_id
+            )
+        if self._as_tfserving and endpoint.protocol.startswith("tfserving"):
             model_s = job.ended_at - job.started_at if job else 0
             values = self._engine.custom_metrics
-            record_tf_request(values, self._known(model), endpoint.verb, fault, seconds, model_s)
+            entrypoint = "GRPC" if caller.scheme == GRPC else "REST"
+            record_tf_request(
+                values, self._known(model), endpoint.verb, entrypoint, fault, seconds, model_s
+            )
         if self._tracer:
             model = self._known(model)
             whole = tracing.Span(f"{endpoint.verb} {model}".strip(), started_at, ended_at)
             attributes = {
                 "tensorgate.model": model,
                 "tensorgate.request_id": caller.request_id.decode(),
-                "url.path": shorten(caller.path, 300),
-                "url.scheme": caller.scheme,
-                "http.route": caller.route,
+                **_transport_attributes(caller, fault, status),
             }
             self._tracer.record(caller.headers, whole, _stages(times, job), status, attributes)
 
     def _known(self, model: str) -> str:
         """A name that only a caller has used must not become a label."""
         return model if model in self._engine.table.views else ""
+
+
+def _transport_attributes(caller: Caller, fault: Fault | None, status: int) -> dict[str, str | int]:
+    if caller.scheme == GRPC:
+        _, service, method = caller.path.split("/")
+        return {
+            "rpc.system": GRPC,
+            "rpc.service": service,
+            "rpc.method": method,
+            "rpc.grpc.status_code": int(fault.code) if fault else 0,
+        }
+    return {
+        "url.path": shorten(caller.path, 300),
+        "url.scheme": caller.scheme,
+        "http.route": caller.route,
+        "http.request.method": caller.method,
+        "http.response.status_code": status,
+    }
 
 
 def _stages(times: Times, job: Job | None) -> list[tracing.Span]:

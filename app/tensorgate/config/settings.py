@@ -99,6 +99,12 @@ class Settings(BaseSettings):
     http_port: int = Field(8000, ge=0, le=65535)
     """The port to listen on; 0 picks a free one."""
 
+    grpc_port: int | None = Field(None, ge=0, le=65535)
+    """A port for gRPC; 0 picks a free one. It needs the grpc extra."""
+
+    grpc_host: str | None = None
+    """That port's address. The default is the host."""
+
     workers: int = Field(1, ge=1, le=256)
     """Server processes. Each loads every model."""
 

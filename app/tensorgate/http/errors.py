@@ -1,42 +1,18 @@
-"""The one table from faults to HTTP statuses."""
+"""Errors as HTTP responses."""
 
 import json
 
 from starlette.responses import Response
 
-from tensorgate import errors
-from tensorgate.errors import Fault, InvalidInput
+from tensorgate.api.faults import status_of
+from tensorgate.errors import Fault
 
-
-class UnsupportedEncoding(InvalidInput):
-    """The body is compressed in a way that we cannot read."""
-
-
-_STATUSES: dict[type, int] = {
-    errors.InvalidInput: 400,
-    errors.Unauthorized: 401,
-    errors.Forbidden: 403,
-    errors.NotFound: 404,
-    errors.UploadTimeout: 408,
-    errors.TooLarge: 413,
-    UnsupportedEncoding: 415,
-    errors.ResourceExhausted: 429,
-    errors.HungUp: 499,
-    errors.Unsupported: 501,
-    errors.Unavailable: 503,
-    errors.DeadlineExceeded: 504,
-    Fault: 500,
-}
 _HEADERS = {
     401: {"www-authenticate": "Bearer"},
     408: {"connection": "close"},
     415: {"accept-encoding": "gzip, deflate"},
     503: {"retry-after": "1"},
 }
-
-
-def status_of(fault: Fault) -> int:
-    return next(_STATUSES[kind] for kind in type(fault).__mro__ if kind in _STATUSES)
 
 
 def error_response(status: int, message: str) -> Response:

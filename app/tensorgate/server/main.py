@@ -5,50 +5,76 @@ import gc
 import ipaddress
 import logging
 import socket
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 
 from tensorgate.config.settings import Settings
 from tensorgate.contract import Description
 from tensorgate.engine.engine import Engine
 from tensorgate.errors import ConfigError
 from tensorgate.http.app import HttpApp
+from tensorgate.http.wire.acceptor import ConnectionCounts
 from tensorgate.http.wire.fast_path import FastPath
 from tensorgate.http.wire.server import BACKLOG, HttpServer
 from tensorgate.repository.scan import Source
+from tensorgate.server.grpc_port import reserve_port
 from tensorgate.server.server import Server
 from tensorgate.server.signals import run_to_the_end, stop_on_signals, unless_stopped
 from tensorgate.server.supervisor import Supervisor
 from tensorgate.util.host import reuse_large_buffers
+from tensorgate.util.text import how_to_install
 
 log = logging.getLogger("tensorgate")
 
 Announce = Callable[[str, Mapping[str, Description], int], None]
 """Takes the URL, the models that are served, and how many versions failed."""
 
+StartTransports = Callable[[list[socket.socket], ConnectionCounts | None, str], Awaitable[None]]
+"""Takes HTTP's listeners, the workers' counts of connections, and gRPC's address."""
+
 _WORKER_MODULE = "tensorgate.server.worker"
 
 
-def prepare(settings: Settings) -> tuple[Server, HttpServer]:
-    """Make this process's server and its transport. Raises ConfigError if a setting is wrong."""
+def prepare(settings: Settings) -> tuple[Server, StartTransports]:
+    """Make this process's server and its transports. Raises ConfigError if a setting is wrong."""
     server = Server(Engine(settings))
     app = HttpApp(server.api)
     http = HttpServer(settings, app.with_middleware(app), FastPath(server.api))
+    grpc = None
+    if settings.grpc_port is not None:
+        try:
+            from tensorgate.grpc.server import GrpcServer
+        except ModuleNotFoundError as error:
+            raise ConfigError(f"gRPC needs {error.name}; {how_to_install('grpc')}") from None
+        grpc = GrpcServer(server.api)
+
+    async def start(
+        listeners: list[socket.socket], counts: ConnectionCounts | None, grpc_address: str
+    ) -> None:
+        http.start(listeners, counts)
+        server.transports.append(http)
+        if grpc:
+            await grpc.start(grpc_address)
+            server.transports.append(grpc)
+
     reuse_large_buffers()
     gc.freeze()  # What is imported by now lives for ever, so collections need not visit it.
-    return server, http
+    return server, start
 
 
 def serve(settings: Settings, source: Source, announce: Announce) -> None:
     """Return after a clean shutdown. Raises ConfigError if the server cannot start."""
-    server, http = prepare(settings)  # With several workers, to find a wrong setting first.
+    # With several workers, this is only to find a wrong setting first.
+    server, start_transports = prepare(settings)
     listeners = [_listen(settings.host, settings.http_port, "--host and --http-port")]
     if settings.metrics_port is not None:
         metrics_host = settings.metrics_host or settings.host
         listeners.append(_listen(metrics_host, settings.metrics_port, "--metrics-port"))
         log.info("metrics are also on port %d", listeners[1].getsockname()[1])
-    address, port = listeners[0].getsockname()[:2]
-    host = f"[{address}]" if ":" in address else address
-    url = f"{'https' if settings.tls_cert_file else 'http'}://{host}:{port}"
+    if grpc_port := reserve_port(settings):
+        log.info("gRPC is on %s", _address_of(grpc_port))
+    grpc_address = _address_of(grpc_port) if grpc_port else ""
+    address = listeners[0].getsockname()[0]
+    url = f"{'https' if settings.tls_cert_file else 'http'}://{_address_of(listeners[0])}"
     log.info("listening on %s", url)
     if not ipaddress.ip_address(address).is_loopback and not settings.has_api_keys:
         log.warning("anyone who can reach %s may use the models, as no API keys are set", url)
@@ -57,14 +83,13 @@ def serve(settings: Settings, source: Source, announce: Announce) -> None:
         stop = stop_on_signals()
         async with contextlib.AsyncExitStack() as stack:
             if settings.workers > 1:
-                supervisor = Supervisor(settings, source, listeners, _WORKER_MODULE)
+                supervisor = Supervisor(settings, source, listeners, grpc_address, _WORKER_MODULE)
                 controller, start = supervisor.controller, supervisor.start
                 stack.push_async_callback(supervisor.close)
             else:
                 controller = await stack.enter_async_context(server.run(source))
                 start = controller.start
-                http.start(listeners, None)
-                server.transports.append(http)
+                await start_transports(listeners, None, grpc_address)
             if await unless_stopped(start(), stop):
                 reconciler = controller.reconciler
                 announce(url, reconciler.served(), len(reconciler.failures()))
@@ -72,6 +97,11 @@ def serve(settings: Settings, source: Source, announce: Announce) -> None:
             log.info("shutting down")
 
     run_to_the_end(main)
+
+
+def _address_of(bound: socket.socket) -> str:
+    host, port = bound.getsockname()[:2]
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 def _listen(host: str, port: int, flags: str) -> socket.socket:

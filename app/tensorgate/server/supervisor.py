@@ -55,6 +55,7 @@ class WorkerConfig:
     index: int
     counts_descriptor: int
     listener_descriptors: list[int]
+    grpc_address: str
 
 
 class WorkerMethods(Protocol):
@@ -103,11 +104,17 @@ class Supervisor:
     """Starts the workers, replaces those that end, and passes the controller's orders to all."""
 
     def __init__(
-        self, settings: Settings, source: Source, listeners: list[socket.socket], worker_module: str
+        self,
+        settings: Settings,
+        source: Source,
+        listeners: list[socket.socket],
+        grpc_address: str,
+        worker_module: str,
     ) -> None:
         self.controller = Controller(settings, source, self)
         self._settings = settings
         self._listeners = listeners
+        self._grpc_address = grpc_address
         self._shared_counts = memory_file()
         """Where the workers tell each other how many connections they have."""
         self._worker_module = worker_module
@@ -219,7 +226,8 @@ class Supervisor:
         counts = self._shared_counts.fileno()
         process, connection = spawn(self._worker_module, counts, *descriptors)
         rpc = await RpcConnection.over(connection)
-        rpc.notify("configure", WorkerConfig(self._settings, index, counts, descriptors))
+        config = WorkerConfig(self._settings, index, counts, descriptors, self._grpc_address)
+        rpc.notify("configure", config)
         heard_at = monotonic() + _IMPORT_ALLOWANCE_S
         worker = _Worker(process, Remote(rpc), Remote(rpc), self.totals, heard_at)
         for name, view in self._views.items():

@@ -31,14 +31,13 @@ async def _work(connection: socket.socket) -> None:
     counts = ConnectionCounts(config.counts_descriptor, settings.workers, config.index)
     logs.configure(settings.log_level, settings.log_format)
 
-    server, http = prepare(settings)
+    server, start_transports = prepare(settings)
     worker = _Worker(rpc, server.engine, stop)
     async with server.run_under(Remote[Control](rpc).proxy, worker.totals):
         obeying = asyncio.create_task(worker.obey())
         try:
             if await unless_stopped(worker.may_accept.wait(), stop):
-                http.start(listeners, counts)
-                server.transports.append(http)
+                await start_transports(listeners, counts, config.grpc_address)
                 await stop.wait()
                 await server.drain()
         finally:

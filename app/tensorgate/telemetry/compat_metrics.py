@@ -47,13 +47,14 @@ def record_tf_request(
     samples: MetricValues,
     model: str,
     verb: str,
+    entrypoint: str,
     fault: Fault | None,
     whole_s: float,
     model_s: float,
 ) -> None:
     record(samples, _TF_REQUESTS, (model, fault.code.name if fault else "OK"), "add", 1)
     if fault is None:
-        record(samples, _TF_REQUEST_TIME, (model, verb, "REST"), "observe", whole_s * 1e6)
+        record(samples, _TF_REQUEST_TIME, (model, verb, entrypoint), "observe", whole_s * 1e6)
         # TF-Serving gives "TF1" for every SavedModel.
         record(samples, _TF_MODEL_TIME, (model, verb.title(), "TF1"), "observe", model_s * 1e6)
 

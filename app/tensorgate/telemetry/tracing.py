@@ -84,7 +84,7 @@ class Tracer:
         whole: Span,
         stages: list[Span],
         status: int,
-        attributes: Mapping[str, str],
+        attributes: Mapping[str, str | int],
     ) -> None:
         trace = self._trace
         offset = time.time_ns() - time.monotonic_ns()
@@ -97,7 +97,7 @@ class Tracer:
             whole.name,
             self._extract(carrier),
             trace.SpanKind.SERVER,
-            {**attributes, "http.request.method": "POST", "http.response.status_code": status},
+            attributes,
             start_time=wall_ns(whole.start),
         )
         context = trace.set_span_in_context(root)

@@ -7,8 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import cache, lru_cache
 from typing import TypeVar
 
-from tensorgate.errors import InvalidInput
-from tensorgate.http.errors import UnsupportedEncoding
+from tensorgate.errors import InvalidInput, UnsupportedEncoding
 from tensorgate.util.host import available_cpus
 from tensorgate.util.text import quote
 

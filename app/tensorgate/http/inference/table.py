@@ -10,7 +10,6 @@ from starlette.types import Scope
 from tensorgate.api.caller import Endpoint
 from tensorgate.contract import Address
 from tensorgate.errors import NotFound
-from tensorgate.http.errors import status_of
 from tensorgate.protocols.base import Body, Decoder, Reply
 from tensorgate.protocols.kserve import generate, infer
 from tensorgate.protocols.tfserving import example, predict
@@ -40,12 +39,12 @@ class Route:
 
 
 def _v2(verb: str, decode: Decoder, advice: str = "", **options: bool) -> Route:
-    endpoint = Endpoint(decode, "v2", verb, status_of, advice)
+    endpoint = Endpoint(decode, "v2", verb, advice)
     return Route([f"{path}/{verb}" for path in V2_MODEL], endpoint, **options)
 
 
 def _tf(verb: str, decode: Decoder, models: Sequence[str] = TF_MODEL, weight: int = 1) -> Route:
-    endpoint = Endpoint(decode, "tfserving", verb, status_of, _STREAM_ADVICE, weight)
+    endpoint = Endpoint(decode, "tfserving", verb, _STREAM_ADVICE, weight)
     return Route([f"{path}:{verb}" for path in models], endpoint)
 
 
