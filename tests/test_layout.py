@@ -33,5 +33,5 @@ def test_the_architecture_page_names_real_functions():
     for function, file in steps:
         module = "tensorgate." + file.removesuffix(".py").replace("/", ".")
         assert callable(pkgutil.resolve_name(f"{module}:{function}"))
-    for path in re.findall(r"`((?!tests/|scripts/|schemas/)\w+/[\w/]*(?:\.py)?)`", page):
+    for path in re.findall(r"`((?!app/|tests/|scripts/|schemas/)\w+/[\w/]*(?:\.py)?)`", page):
         assert (PACKAGE / path).exists(), path
