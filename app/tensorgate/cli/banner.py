@@ -2,11 +2,12 @@
 
 import json
 import logging
+import re
+import shlex
 import threading
 from collections.abc import Mapping
 from urllib.parse import quote
 
-from tensorgate.cli.curl import curl, reachable
 from tensorgate.config.settings import Settings
 from tensorgate.contract import DEFAULT_SIGNATURE, Description
 from tensorgate.protocols.samples import examples, sample_inputs
@@ -42,6 +43,16 @@ def announce(
     lines.append(f"\nTry it:\n  {curl(settings, *_example(url, models))}\n")
     # On a thread, because standard output may be a full pipe.
     threading.Thread(target=_print, args=["\n".join(lines)], daemon=True).start()
+
+
+def reachable(url: str) -> str:
+    """An address to listen on may be none to call."""
+    return re.sub(r"//(0\.0\.0\.0|\[::\]):", "//localhost:", url)
+
+
+def curl(settings: Settings, *arguments: str) -> str:
+    key = ' -H "Authorization: Bearer $KEY"' if settings.has_api_keys else ""
+    return f"curl{key} {shlex.join(arguments)}"
 
 
 def _print(text: str) -> None:

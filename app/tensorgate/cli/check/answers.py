@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tensorgate.cli.tolerance import Tolerance, element_name
+from tensorgate.cli.compare.tolerance import Tolerance, element_name
 from tensorgate.contract import Tensors
 from tensorgate.tensors.datatypes import Array
 from tensorgate.util.text import quote, shorten

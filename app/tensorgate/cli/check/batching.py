@@ -9,7 +9,7 @@ from tensorgate.cli.check.answers import differences
 from tensorgate.cli.check.blame import is_the_models
 from tensorgate.cli.check.host import Host
 from tensorgate.cli.check.report import Finding, Level
-from tensorgate.cli.tolerance import Tolerance
+from tensorgate.cli.compare.tolerance import Tolerance
 from tensorgate.contract import Batching, Request, Signature, Tensors
 from tensorgate.engine.batching import merge_key, row_count
 from tensorgate.engine.version import Version

@@ -8,9 +8,9 @@ from typing import Any
 
 import click
 
+from tensorgate.cli.compare.reporting import json_option, tolerance_options
 from tensorgate.cli.launch import Command
 from tensorgate.cli.options import given, setting_options, with_one_source
-from tensorgate.cli.reporting import json_option, tolerance_options
 from tensorgate.config.settings import read_settings
 from tensorgate.util.host import size_native_pools
 
@@ -54,7 +54,7 @@ def command(as_json: bool, strict: bool, rtol: float, atol: float, **values: Any
 
     from tensorgate.cli.check import report
     from tensorgate.cli.check.run import check
-    from tensorgate.cli.tolerance import Tolerance
+    from tensorgate.cli.compare.tolerance import Tolerance
 
     with _stdout_kept_from_children():
         found = check(settings, Tolerance(rtol, atol), (lambda _: None) if as_json else report.show)

@@ -3,7 +3,7 @@
 from tensorgate.cli.check.answers import differences
 from tensorgate.cli.check.host import Host
 from tensorgate.cli.check.report import Finding
-from tensorgate.cli.tolerance import Tolerance
+from tensorgate.cli.compare.tolerance import Tolerance
 from tensorgate.contract import Request, Tensors
 from tensorgate.engine.version import Version
 from tensorgate.errors import Fault

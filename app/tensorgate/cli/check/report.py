@@ -7,7 +7,7 @@ from typing import Literal, TypeAlias
 
 import click
 
-from tensorgate.cli.reporting import echo
+from tensorgate.cli.compare.reporting import echo
 from tensorgate.tensors.spec import TensorSpec
 from tensorgate.util.text import counted
 

@@ -8,7 +8,7 @@ from time import monotonic
 
 from tensorgate.cli.check.messages import Called, Finished, Scanned, Step, Task
 from tensorgate.cli.check.report import Finding, Report, VersionReport
-from tensorgate.cli.tolerance import Tolerance
+from tensorgate.cli.compare.tolerance import Tolerance
 from tensorgate.config.settings import Settings
 from tensorgate.contract import Address
 from tensorgate.ipc.pipe import TensorPipe

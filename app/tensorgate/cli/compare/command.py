@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from tensorgate.cli.reporting import json_option, tolerance_options
+from tensorgate.cli.compare.reporting import json_option, tolerance_options
 from tensorgate.errors import ConfigError
 
 
@@ -54,7 +54,7 @@ def command(
     from tensorgate.cli.compare.client import Client
     from tensorgate.cli.compare.replay import Run
     from tensorgate.cli.compare.request_file import read_requests
-    from tensorgate.cli.tolerance import Tolerance
+    from tensorgate.cli.compare.tolerance import Tolerance
 
     try:
         clients = Client("old", old_url, timeout_s), Client("new", new_url, timeout_s)

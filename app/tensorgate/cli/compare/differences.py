@@ -6,7 +6,7 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 
 from tensorgate.cli.compare.answers import Failure, Tensor, flatten
-from tensorgate.cli.tolerance import Tolerance, element_name
+from tensorgate.cli.compare.tolerance import Tolerance, element_name
 from tensorgate.util.text import shorten
 
 Kind: TypeAlias = Literal["status", "reply", "outputs", "datatype", "shape", "values"]

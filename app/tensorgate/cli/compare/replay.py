@@ -8,7 +8,7 @@ from tensorgate.cli.compare.answers import Failure, Unreadable, error_text, read
 from tensorgate.cli.compare.client import Client, NoReply, Reply, Unreachable
 from tensorgate.cli.compare.differences import Comparison, Difference, Distance
 from tensorgate.cli.compare.request_file import SavedRequest
-from tensorgate.cli.tolerance import Tolerance
+from tensorgate.cli.compare.tolerance import Tolerance
 
 Verdict: TypeAlias = Literal["same", "different", "refused", "failed"]
 """Both refused it with one 4xx; or both failed, in a way that says nothing about the request."""

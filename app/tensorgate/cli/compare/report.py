@@ -10,7 +10,7 @@ import click
 import numpy as np
 
 from tensorgate.cli.compare.replay import Result, Run, Verdict
-from tensorgate.cli.reporting import echo
+from tensorgate.cli.compare.reporting import echo
 from tensorgate.util.text import counted
 
 EXIT_CODES = {"same": 0, "different": 1, "inconclusive": 2}

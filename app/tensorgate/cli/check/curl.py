@@ -1,23 +1,13 @@
-"""Example requests as commands for a shell."""
+"""An example request with a body of any size, as a command for a shell."""
 
 import json
-import re
 import shlex
 from typing import Any
 
+from tensorgate.cli.banner import curl
 from tensorgate.config.settings import Settings
 
 _LONGEST_PLAIN_BODY = 400
-
-
-def reachable(url: str) -> str:
-    """An address to listen on may be none to call."""
-    return re.sub(r"//(0\.0\.0\.0|\[::\]):", "//localhost:", url)
-
-
-def curl(settings: Settings, *arguments: str) -> str:
-    key = ' -H "Authorization: Bearer $KEY"' if settings.has_api_keys else ""
-    return f"curl{key} {shlex.join(arguments)}"
 
 
 def curl_with_body(settings: Settings, url: str, body: dict[str, Any]) -> str:
