@@ -5,6 +5,7 @@ from typing import Protocol
 
 from tensorgate.config.settings import Settings
 from tensorgate.repository.wanted import Wanted
+from tensorgate.runtimes.registry import needs_its_folder
 
 
 class Location(Protocol):
@@ -28,7 +29,7 @@ class LocalLocation:
 
     def __init__(self, path: Path) -> None:
         self._path = path.expanduser().absolute()  # Links stay, so that swapping one is seen.
-        if self._path.name == "saved_model.pb":  # It is nothing without the files around it.
+        if needs_its_folder(self._path):
             self._path = self._path.parent
 
     def refresh(self) -> Path:

@@ -26,6 +26,9 @@ class Format:
     head: bytes = b""
     """A pattern for the first bytes, where other kinds of file have the same ending."""
 
+    needs_folder: bool = False
+    """Whether the file is nothing without the others in its folder."""
+
     is_plug_in: bool = False
 
     def has_ending_of(self, file: Path) -> bool:

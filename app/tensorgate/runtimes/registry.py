@@ -5,13 +5,12 @@ import pkgutil
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from importlib.metadata import entry_points
-from importlib.util import find_spec
 from pathlib import Path
 
 from tensorgate.errors import LoadFailure
 from tensorgate.runtimes.base import ModelSource, Runtime
 from tensorgate.runtimes.format import Format
-from tensorgate.util.text import how_to_install
+from tensorgate.util.text import if_missing
 
 _PLUG_IN_GROUP = "tensorgate.runtimes"
 _HERE = "tensorgate.runtimes"
@@ -37,6 +36,7 @@ FORMATS = (
         "tensorflow",
         "tensorflow",
         any_name=False,
+        needs_folder=True,
     ),
     _JOBLIB,
     Format("model.skops", f"{_HERE}.tabular.sklearn:SkopsRuntime", "skops", "sklearn"),
@@ -89,6 +89,10 @@ def has_standard_name(file: Path) -> bool:
     return any(x.file_name == file.name.lower() and x.has_head_of(file) for x in _formats())
 
 
+def needs_its_folder(file: Path) -> bool:
+    return any(x.needs_folder and x.file_name == file.name for x in FORMATS)
+
+
 def freely_named(files: Iterable[Path]) -> list[Path]:
     """Those that would be a folder's model if they were alone in it."""
     formats = [format for format in (*FORMATS, *_OTHER_ENDINGS) if format.any_name]
@@ -137,9 +141,7 @@ def runtime_for(file: Path, format: Format | None) -> Callable[[ModelSource], Ru
             f"{file} is not a model as {format.library}'s save_model() writes it; "
             "what dump_model() writes cannot be loaded"
         )
-    if format.library and find_spec(format.library) is None:
-        raise LoadFailure(
-            f"{file} needs {format.library}, which is not installed; {how_to_install(format.extra)}"
-        )
+    if format.library and (advice := if_missing(format.library, format.extra)):
+        raise LoadFailure(f"{file} {advice}")
     runtime: type[Runtime] = pkgutil.resolve_name(format.runtime)
     return runtime

@@ -1,4 +1,4 @@
-"""`tensorgate.spec`: models in this process, called with arrays, for tests and debugging."""
+"""`tensorgate.load`: models in this process, called with arrays, for tests and debugging."""
 
 import asyncio
 import contextlib

@@ -3,12 +3,11 @@
 import pkgutil
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass
-from importlib.util import find_spec
 from typing import Protocol
 
 from tensorgate.errors import ConfigError
 from tensorgate.storage.url import Url
-from tensorgate.util.text import how_to_install
+from tensorgate.util.text import if_missing
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,9 +47,7 @@ def open_store(url: Url) -> Store:
     library, name = (
         ("huggingface_hub", "hub:Hub") if url.scheme == "hf" else ("obstore", "bucket:Bucket")
     )
-    if find_spec(library) is None:
-        raise ConfigError(
-            f"{url} needs {library}, which is not installed; {how_to_install('storage')}"
-        )
+    if advice := if_missing(library, "storage"):
+        raise ConfigError(f"{url} {advice}")
     store: Store = pkgutil.resolve_name(f"tensorgate.storage.{name}")(url)
     return store

@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Collection, Iterable
+from importlib.util import find_spec
 from itertools import islice
 from pathlib import Path
 
@@ -41,6 +42,12 @@ def suggestion(name: str, known: Iterable[str]) -> str:
 
 def how_to_install(extra: str) -> str:
     return f"in Tensorgate's source folder, run: pip install '.[{extra}]'"
+
+
+def if_missing(library: str, extra: str, title: str = "") -> str:
+    """Return "needs X, which is not installed" and how to install it; or "" if it is installed."""
+    advice = f"needs {title or library}, which is not installed; {how_to_install(extra)}"
+    return "" if find_spec(library) else advice
 
 
 def unknown(noun: str, name: str, known: Collection[str], owner: str = "the model") -> str:

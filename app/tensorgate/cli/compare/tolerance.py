@@ -24,6 +24,8 @@ class Gap(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Tolerance:
+    """How far apart two floats may be and still count as the same."""
+
     relative: float
     absolute: float
 

@@ -27,8 +27,7 @@ from tensorgate.runtimes.faults import as_call_fault, as_load_failure, cause_of,
 from tensorgate.runtimes.frameworks.devices import warn_if_gpu_is_asked_for
 from tensorgate.runtimes.registry import runtime_for
 from tensorgate.runtimes.server_client import ServerClient
-from tensorgate.runtimes.transforms.classes import Classes
-from tensorgate.runtimes.transforms.images import ImageInputs
+from tensorgate.runtimes.transforms.chain import Transforms
 from tensorgate.runtimes.warmup import warmup_request
 from tensorgate.telemetry.logs import fields
 from tensorgate.util.host import release_memory
@@ -55,8 +54,6 @@ class ModelRunner:
     def __init__(self, setup: InstanceSetup, server: ServerClient) -> None:
         self._spec = spec = setup.spec
         self._file = spec.location
-        self._images: ImageInputs | None = None
-        self._classes: Classes | None = None
         self._load_timeout_s = setup.load_timeout_s
         try:
             self._file = file_to_load(spec)
@@ -86,18 +83,13 @@ class ModelRunner:
                 warn_if_gpu_is_asked_for(self._source, "the model's own code chooses its device")
             self._batching = _batching(description, config)
             self._merger = Merger(description, self._runtime.checks_outputs)
-            served = replace(description, batching=self._batching)
-            if config.images:
-                self._images = ImageInputs(self._source, served)
-                served = self._images.description
-            if config.classes:
-                self._classes = Classes(self._source, served)
-                served = self._classes.description
+            batched = replace(description, batching=self._batching)
+            self._transforms = Transforms(self._source, batched)
             for label, warmup in self._warmups():
                 await self._warm_up(label, warmup, description)
         except BaseException as error:
             raise as_load_failure(error, self._file) from None
-        return served
+        return self._transforms.description
 
     def _warmups(self) -> Iterator[tuple[str, Request | Warmup]]:
         yield from self._runtime.warmups
@@ -118,13 +110,14 @@ class ModelRunner:
             raise LoadFailure(f"{self._file}: {label}: {outcome}", trace=outcome.trace)
 
     def run(self, requests: Sequence[Request]) -> Coroutine[Any, Any, list[Outcome]]:
-        if self._images or self._classes:
-            return self._run_transformed(requests)
-        return self._run_together(requests)
+        if self._transforms.is_empty:
+            return self._run_together(requests)
+        return self._run_transformed(requests)
 
     async def _run_transformed(self, requests: Sequence[Request]) -> list[Outcome]:
         # Each is decoded apart, so that a bad image fails one request, under its own index.
-        prepared = [await self._prepared(request) for request in requests]
+        transforms = self._transforms
+        prepared = [await transforms.for_the_model(request) for request in requests]
         outcomes: dict[int, Outcome] = {
             index: fault for index, fault in enumerate(prepared) if isinstance(fault, Fault)
         }
@@ -132,24 +125,7 @@ class ModelRunner:
         for group in alike(ready, self._batching):
             answers = await self._run_together(list(group.values()))
             outcomes.update(zip(group, answers, strict=True))
-        return [self._finished(x, outcomes[index]) for index, x in enumerate(requests)]
-
-    async def _prepared(self, request: Request) -> Request | Fault:
-        try:
-            if (images := self._images) and images.are_in(request):
-                if self._spec.config.execution == "inline":
-                    request = await asyncio.to_thread(images.decoded, request)
-                else:
-                    request = images.decoded(request)
-        except BaseException as error:
-            return as_call_fault(error, self._spec.name)
-        return self._classes.for_the_model(request) if self._classes else request
-
-    def _finished(self, request: Request, outcome: Outcome) -> Outcome:
-        try:
-            return self._classes.for_the_caller(request, outcome) if self._classes else outcome
-        except Exception as error:
-            return as_call_fault(error, self._spec.name)
+        return [transforms.for_the_caller(x, outcomes[i]) for i, x in enumerate(requests)]
 
     async def _run_together(self, requests: Sequence[Request]) -> list[Outcome]:
         if self._batching.mode == "merged":

@@ -19,6 +19,7 @@ from tensorgate.repository.remote.download import StoreDownload
 from tensorgate.repository.remote.skeleton import ListingSkeleton
 from tensorgate.repository.wanted import VersionSpec, Wanted
 from tensorgate.runtimes.manifests import readers as manifests
+from tensorgate.runtimes.registry import needs_its_folder
 from tensorgate.storage.cache import Cache, digest
 from tensorgate.storage.progress import Progress
 from tensorgate.storage.store import RemoteFile, open_store
@@ -33,7 +34,7 @@ class RemoteLocation:
 
     def __init__(self, location: str, settings: Settings) -> None:
         url = parse_url(location)
-        if PurePosixPath(url.path).name == "saved_model.pb":
+        if needs_its_folder(Path(url.path)):
             url = replace(url, path=url.path.rpartition("/")[0])
         self._url, self._settings = url, settings
         self._is_hub = url.scheme == "hf"

@@ -1,25 +1,21 @@
 """Gives the inputs under `[images]` a BYTES variant, and decodes what comes in it."""
 
 from dataclasses import replace
-from importlib.util import find_spec
 
 from tensorgate.contract import Description, Request
 from tensorgate.errors import ConfigError, InvalidInput, LoadFailure
 from tensorgate.runtimes.base import ModelSource
 from tensorgate.runtimes.transforms.image_recipe import Recipe, recipe_for
 from tensorgate.tensors.spec import fits, shape_mismatch
-from tensorgate.util.text import how_to_install, quote, unknown
+from tensorgate.util.text import if_missing, quote, unknown
 
 
 class ImageInputs:
     """The `[images]` tables of one model, applied to its description and its requests."""
 
     def __init__(self, source: ModelSource, description: Description) -> None:
-        if find_spec("PIL") is None:
-            raise LoadFailure(
-                f"{source.file}: [images] needs Pillow, which is not installed; "
-                f"{how_to_install('image')}"
-            )
+        if advice := if_missing("PIL", "image", "Pillow"):
+            raise LoadFailure(f"{source.file}: [images] {advice}")
         from tensorgate.runtimes.transforms.image_decoding import decode_images
 
         self._decode = decode_images

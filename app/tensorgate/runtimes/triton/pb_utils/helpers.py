@@ -105,6 +105,8 @@ def unload_model(model_name: str, unload_dependents: bool = False) -> None:
 
 
 class Logger:
+    """Writes a model's messages to the server's log."""
+
     VERBOSE, INFO, WARNING, ERROR = logging.DEBUG, logging.INFO, logging.WARNING, logging.ERROR
 
     @staticmethod

@@ -12,11 +12,13 @@ from tensorgate.runtimes.triton.pb_utils.messages import TritonModelException
 
 @dataclass(eq=False)
 class Host:
+    """One loaded copy of a model, and its way to the server."""
+
     name: str
     version_folder: Path
     server: ServerClient
     deadline: float = math.inf
-    """That of the call that is running; calls to other models share it."""
+    """The deadline of the running call. Calls to other models share it."""
 
 
 _running: ContextVar["weakref.ref[Host]"] = ContextVar("running_triton_model")
