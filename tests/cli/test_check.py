@@ -111,6 +111,7 @@ def sound(tmp_path_factory):
     write_model(folder, "twins", model('x *= 2; return {"y": x}'), config="instances = 2")
     write_model(folder, "dice", model('return {"y": x + np.random.rand()}'), config="instances = 2")
     write_model(folder, "warns", DOUBLE, config=ON_A_GPU)
+    write_model(folder, "warns_alone", DOUBLE, config=f"{ON_A_GPU}\n{PROCESS}")
     write_model(folder, "router", ROUTER)
     (folder / "notes").mkdir()
     (folder / "notes/todo.txt").touch()
@@ -161,7 +162,7 @@ def test_a_warning_in_a_load_is_reported_once_and_for_that_model(sound):
     _, checked = sound
     names = {model["name"] for model in checked.report["models"]}
     found = [(x, y) for x in sorted(names) for y in checked.findings(x) if "warning load" in y]
-    assert [name for name, _ in found] == ["warns"]
+    assert [name for name, _ in found] == ["warns", "warns_alone"]
     assert all("device is 'cuda', which has no effect" in text for _, text in found)
 
 
@@ -202,6 +203,7 @@ def faulty(tmp_path_factory):
     counts = with_load("self.n = np.n = getattr(np, 'n', 0) + 1", 'return {"y": x * self.n}')
     write_model(folder, "shares", counts, config="instances = 2")
     write_model(folder, "sound", DOUBLE)
+    write_model(folder, "blocks", calling("sound"), config=INLINE)
     write_model(folder, "calls_crashes", calling("crashes"))
     write_model(folder, "freezes", model("time.sleep(600)"), config=f"{INLINE}\ntimeout_s = 0.1")
     write_model(folder, "crashes_loading", DOUBLE, version=0)
@@ -218,6 +220,7 @@ def faulty(tmp_path_factory):
         ("crashes_alone", "request", "the process of model 'crashes_alone' was killed by signal 6"),
         ("bls_caller", "request", "unknown model 'absent'"),
         ("calls_crashes", "request", "It had called 'crashes', which may be the cause"),
+        ("blocks", "request", "an inline model would block the server"),
         ("freezes", "request", "did not answer within 0.1 s"),
         ("main_thread", "load", "signal only works in main thread"),
         ("a_victim", "request", "NameError"),

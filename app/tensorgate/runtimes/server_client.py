@@ -6,7 +6,7 @@ from concurrent.futures import Future
 from typing import Any, Concatenate, ParamSpec, Protocol, TypeAlias, TypeVar
 
 from tensorgate.contract import Address, Description, Outcome, Request, Tensors
-from tensorgate.errors import ModelFailure
+from tensorgate.errors import ModelFailure, Reason
 from tensorgate.telemetry import metrics
 
 P = ParamSpec("P")
@@ -44,6 +44,8 @@ class Services(Protocol):
 
     async def unload_model(self, name: str, with_steps: bool, /) -> None: ...
 
+    async def log_warning(self, message: str, /) -> None: ...
+
     async def measure(
         self,
         series: metrics.Series,
@@ -71,7 +73,8 @@ class ServerClient:
         if not self.may_block:
             raise ModelFailure(
                 "an inline model would block the server here; make predict async, or use "
-                'execution = "thread"'
+                'execution = "thread"',
+                reason=Reason.CODE_ERROR,
             )
         return self.tell(method, *arguments, **named).result()
 

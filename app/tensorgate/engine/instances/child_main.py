@@ -9,6 +9,7 @@ ask at any time.
 import contextlib
 import faulthandler
 import gc
+import logging
 import os
 import signal
 import socket
@@ -24,19 +25,23 @@ import numpy as np
 from tensorgate.contract import Outcome, Request, Tensors
 from tensorgate.engine.instances.base import has_lost_device
 from tensorgate.engine.instances.runner import Driver, InstanceSetup, ModelRunner
-from tensorgate.errors import LoadFailure
+from tensorgate.errors import Fault, LoadFailure
 from tensorgate.ipc.forks import isolate_forks
 from tensorgate.ipc.pipe import TensorPipe
 from tensorgate.ipc.rpc import BlockingRpcClient
 from tensorgate.ipc.spawn import adopt
 from tensorgate.runtimes.base import holds_one_model
-from tensorgate.runtimes.server_client import ServerClient
+from tensorgate.runtimes.server_client import ServerClient, Services
 from tensorgate.telemetry import logs
 from tensorgate.tensors.datatypes import object_array
 from tensorgate.util.host import reuse_large_buffers
+from tensorgate.util.text import shorten
 
 # After this, the rest of a list goes back to the queue, where what has been given up is dropped.
 _LONGEST_LIST_S = 0.02
+_MOST_FORWARDED = 16
+_LONGEST_FORWARDED = 2000
+_FORWARD_TIMEOUT_S = 1.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,6 +72,7 @@ def main(connection: socket.socket) -> None:
         os.close(config.memory_fd)
         logs.configure(config.log_level, config.log_format)
         server = ServerClient(BlockingRpcClient(adopt(config.services_fd)).submit, may_block=True)
+        logging.getLogger("tensorgate").addFilter(_WarningForwarder(server))
         try:
             _serve(connection, pipe, ModelRunner(config.setup, server))
         except LoadFailure as failure:
@@ -75,6 +81,24 @@ def main(connection: socket.socket) -> None:
     with contextlib.suppress(OSError, ValueError, AttributeError):  # It is full, closed or None.
         sys.stdout.flush()
     os._exit(0)  # Threads that the model left running must not hold the process.
+
+
+class _WarningForwarder(logging.Filter):
+    """Has the server log a runtime's first warnings with the model's name, which `check` needs."""
+
+    def __init__(self, server: ServerClient) -> None:
+        super().__init__()
+        self._server = server
+        self._left = _MOST_FORWARDED
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        if record.levelno == logging.WARNING and self._left > 0:
+            self._left -= 1
+            with contextlib.suppress(OSError, Fault):  # On a failure or a timeout, log it here.
+                message = shorten(record.getMessage(), _LONGEST_FORWARDED)
+                self._server.tell(Services.log_warning, message).result(_FORWARD_TIMEOUT_S)
+                return False
+        return True
 
 
 def _serve(connection: socket.socket, pipe: TensorPipe, model: ModelRunner) -> None:

@@ -26,6 +26,7 @@ from tensorgate.lifecycle.controller import Control
 from tensorgate.repository.wanted import VersionSpec
 from tensorgate.runtimes.server_client import ServerClient, Services
 from tensorgate.telemetry import metrics
+from tensorgate.telemetry.logs import fields
 from tensorgate.util.text import quote
 
 T = TypeVar("T")
@@ -249,6 +250,10 @@ class ModelServices(Services):
         if name == self._name:
             raise ModelFailure("a model that loads or unloads itself would wait for itself")
         return name
+
+    async def log_warning(self, message: str) -> None:
+        spec = self._version.spec
+        log.warning("%s", message, extra=fields(model=spec.name, version=spec.version))
 
     async def measure(
         self, series: metrics.Series, labels: tuple[str, ...], change: metrics.Change, value: float
