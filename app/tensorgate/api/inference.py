@@ -121,6 +121,7 @@ class Call(Interruptible, Generic[In, Out]):
     _reserved = 0
     _decoded: Decoded[Out] | None = None
     _job: Job | None = None
+    _has_stream = False
     _reply: Out | None = None
     _streamed_fault: Fault | None = None
 
@@ -168,6 +169,11 @@ class Call(Interruptible, Generic[In, Out]):
         """After `accept`: the caller has a deadline of its own."""
         self._allowed_s = min(self._allowed_s, max(0, deadline - self.accepted_at))
         self.deadline = min(self.deadline, deadline)
+
+    @property
+    def queued_version(self) -> int | None:
+        """The version whose queue took the request. None if it was refused before that."""
+        return self._version.spec.version if self._job or self._has_stream else None
 
     # It runs, in plain calls.
 
@@ -218,10 +224,12 @@ class Call(Interruptible, Generic[In, Out]):
 
     async def open_stream(self, is_bounded: bool = True) -> Stream:
         """Start a call with any number of responses. The transport must close the stream."""
-        self._decoded = decoded = self._decoded or await self._decode()
+        decoded = self._decoded or await self.decode()
         if self._version.is_closed:
             self._move_to_successor(decoded)
-        return self._version.open_stream(await self._queue(decoded), is_bounded)
+        stream = self._version.open_stream(await self._queue(decoded), is_bounded)
+        self._has_stream = True
+        return stream
 
     async def next_reply(self, stream: Stream) -> Out | Fault | None:
         """A reply, a failure that the model sent, or None after the last.
@@ -237,7 +245,7 @@ class Call(Interruptible, Generic[In, Out]):
         return None if outcome is None else await self._encode(outcome)
 
     async def _outputs(self) -> Tensors:
-        decoded = self._decoded or await self._decode()
+        decoded = self._decoded or await self.decode()
         while True:
             if self._job is None:
                 if self._version.is_closed:
@@ -269,7 +277,8 @@ class Call(Interruptible, Generic[In, Out]):
             )
         return first
 
-    async def _decode(self) -> Decoded[Out]:
+    async def decode(self) -> Decoded[Out]:
+        """The first step of `result` and `open_stream`, for a transport that must act after it."""
         arguments = self._message, self._version.description
         size = self.held * self._endpoint.weight
         decoded = await self._api.codec.run(size, self._endpoint.decode, *arguments)

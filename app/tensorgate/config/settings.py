@@ -105,6 +105,9 @@ class Settings(BaseSettings):
     grpc_host: str | None = None
     """That port's address. The default is the host."""
 
+    grpc_raw_replies: bool = False
+    """Answer a typed v2 request with raw tensors, as Triton does."""
+
     workers: int = Field(1, ge=1, le=256)
     """Server processes. Each loads every model."""
 

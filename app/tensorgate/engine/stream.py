@@ -23,7 +23,7 @@ class Stream:
         self._is_bounded = is_bounded
         self._on_end = on_end
         self._unread: deque[Outcome] = deque()
-        self._has_ended = False
+        self._has_ended = self._ends_with_response = False
         self._changed = asyncio.Event()
 
     async def put(self, outcomes: Iterable[Outcome]) -> bool:
@@ -38,7 +38,7 @@ class Stream:
 
     def end(self, *last: Outcome) -> None:
         if not self._has_ended:
-            self._has_ended = True
+            self._has_ended, self._ends_with_response = True, bool(last)
             self._unread.extend(last)
             self._changed.set()
             self._on_end()
@@ -57,6 +57,11 @@ class Stream:
             await self._change()
         self._changed.set()
         return self._unread.popleft() if self._unread else None
+
+    @property
+    def has_given_final(self) -> bool:
+        """Whether what `get` last gave was marked as the final response."""
+        return self._ends_with_response and not self._unread
 
     def close(self) -> None:
         """The reader leaves, which cancels whatever is still to come."""

@@ -7,11 +7,12 @@ import grpc
 
 from tensorgate.api.api import Api
 from tensorgate.errors import ConfigError
-from tensorgate.grpc import health
+from tensorgate.grpc import health, kserve
 from tensorgate.grpc.methods import Methods
 
 _SERVICES = [
     health,
+    kserve,
 ]
 _LARGEST_MESSAGE = 2**31 - 1
 

@@ -3,10 +3,12 @@ TensorFlow's and ONNX's."""
 
 from collections.abc import Iterator
 
-_VARINT, _FIXED64, _DELIMITED, _FIXED32 = 0, 1, 2, 5
+_VARINT, _FIXED64, DELIMITED, _FIXED32 = 0, 1, 2, 5
 
 
 def _read_varint(data: memoryview, position: int) -> tuple[int, int]:
+    if position < len(data) and (value := data[position]) < 0x80:
+        return value, position + 1
     value = 0
     for shift, byte in enumerate(data[position : position + 10]):
         value |= (byte & 0x7F) << 7 * shift
@@ -15,26 +17,28 @@ def _read_varint(data: memoryview, position: int) -> tuple[int, int]:
     raise ValueError("a protobuf integer is cut short")
 
 
-def fields(message: memoryview) -> Iterator[tuple[int, int | memoryview]]:
-    """Yield each field's number with its integer or its bytes. Nothing is copied."""
-    position = 0
-    while position < len(message):
-        key, position = _read_varint(message, position)
-        number, kind = key >> 3, key & 7
-        if kind == _VARINT:
-            value, position = _read_varint(message, position)
-            yield number, value
-            continue
-        if kind == _DELIMITED:
+def spans(message: memoryview) -> Iterator[tuple[int, int, int, int]]:
+    """Yield each field's key, and where it starts, where its value starts and where it ends."""
+    end = 0
+    while (start := end) < len(message):
+        key, position = _read_varint(message, start)
+        if (kind := key & 7) == DELIMITED:
             size, position = _read_varint(message, position)
+        elif kind == _VARINT:
+            size = _read_varint(message, position)[1] - position
         elif kind in (_FIXED32, _FIXED64):
             size = 4 if kind == _FIXED32 else 8
         else:
             raise ValueError(f"unknown protobuf wire type {kind}")
-        if position + size > len(message):
+        if (end := position + size) > len(message):
             raise ValueError("a protobuf field is cut short")
-        yield number, message[position : position + size]
-        position += size
+        yield key, start, position, end
+
+
+def fields(message: memoryview) -> Iterator[tuple[int, int | memoryview]]:
+    """Yield each field's number with its integer or its bytes. Nothing is copied."""
+    for key, _, start, end in spans(message):
+        yield key >> 3, message[start:end] if key & 7 else _read_varint(message, start)[0]
 
 
 def find(message: memoryview, *path: int) -> Iterator[memoryview]:
@@ -70,6 +74,11 @@ def varint(number: int) -> bytes:
     return bytes(groups)
 
 
-def delimited(number: int, payload: bytes) -> bytes:
+def prefix(number: int, size: int) -> bytes:
+    """What goes before a payload of `size` bytes, to make it a field."""
+    return varint(number << 3 | DELIMITED) + varint(size)
+
+
+def delimited(number: int, payload: bytes | memoryview) -> bytes:
     """A field that holds bytes, a string, a message or packed numbers."""
-    return b"".join((varint(number << 3 | _DELIMITED), varint(len(payload)), payload))
+    return prefix(number, len(payload)) + payload
