@@ -15,6 +15,7 @@ import importlib.resources
 import inspect
 import pickle
 import pkgutil
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import utils
@@ -23,6 +24,13 @@ import parts.deep.leaf as leaf
 from bare import loose
 from parts import relative
 from . import utils as dotted
+
+def from_added(folder, code):
+    sys.path.insert(0, os.path.join(os.path.dirname(__file__), folder))
+    try:
+        return eval(code)
+    finally:
+        del sys.path[0]
 
 def lazily():
     import lazy
@@ -50,6 +58,9 @@ FILES = {
     "parts/deep/__init__.py": "",
     "parts/deep/leaf.py": "from utils import OWNER\nclass Leaf:\n    owner = OWNER",
     "bare/loose.py": "OWNER = {0!r}",
+    "clone/clone/__init__.py": "from sibling import OWNER",
+    "clone/sibling.py": "OWNER = {0!r}",
+    "src/by_name.py": "OWNER = {0!r}",
     "parts/data.txt": "{0}",
     "parts-1.dist-info/METADATA": "Name: parts\nVersion: {0}\n",
     "unused/__init__.py": "",
@@ -91,6 +102,8 @@ def client(tmp_path_factory):
         "loose.OWNER",
         "on_a_thread(lazily)",
         "lazily()",
+        """from_added("clone", "__import__('clone').OWNER")""",
+        """from_added("src", "importlib.import_module('by_name').OWNER")""",
         "importlib.import_module('parts.deep.leaf').OWNER",
         "type(self.pickled[0]) is utils.Thing and self.pickled[0].owner()",
         "self.pickled[1].owner",
@@ -152,6 +165,29 @@ def test_a_pickle_prefers_the_module_beside_it(repository, tmp_path, monkeypatch
     assert "utils" not in sys.modules
 
 
+@pytest.mark.parametrize("folder", [".", "src"])
+def test_a_folder_that_a_version_puts_on_the_path_stays_its_own(repository, folder):
+    source = f"""
+    import importlib, pathlib, sys
+    sys.path.append(str(pathlib.Path(__file__).resolve().parent / {folder!r}))
+    import stated
+
+    class Versioned(Model):
+        outputs = [TensorSpec("y", "INT64", [2])]
+
+        def predict(self, inputs):
+            return dict(y=[stated.NUMBER, importlib.import_module("named").NUMBER])
+    """
+    for number in (1, 2):
+        added = write_model(repository, "m", source, number, 'versions = "all"') / folder
+        added.mkdir(exist_ok=True)
+        for file in ("stated.py", "named.py"):
+            (added / file).write_text(f"NUMBER = {number}")
+    with serving(repository) as client:
+        for number in (1, 2):
+            assert predict(client, f"m/versions/{number}", {}).json()["outputs"] == [number] * 2
+
+
 def test_a_file_with_a_standard_module_s_name_wins_in_a_process_too(repository):
     folder = write_model(
         repository, "m", "import queue\nqueue.fail()", config="execution='process'"
@@ -172,6 +208,7 @@ def state():
 before = state()
 with tensorgate.load(sys.argv[1]) as models:
     models.infer("only", {"code": "importlib.import_module('parts.deep.leaf').OWNER"})
+    models.infer("only", {"code": "sys.path.append(str(self.path / 'src')) or ''"})
     assert state() != before
 assert state() == before, state()
 """

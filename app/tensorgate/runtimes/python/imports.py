@@ -37,6 +37,7 @@ _numbers = itertools.count(1)
 _changing = threading.RLock()
 _packages: dict[str, "ModelPackage"] = {}
 _stand_ins: set[str] = set()
+_path_before: list[str] = []  # `sys.path` as it was before the first model.
 _running: ContextVar[str] = ContextVar("running_model_package", default="")
 
 
@@ -50,6 +51,9 @@ class ModelPackage:
         self.installed_first = installed_first
         self.builtins = {**vars(builtins), "__import__": self._import}
         self._owned: dict[str, bool] = {}
+        self._roots = {Path(os.path.normpath(self.folders[0])), folders[0].resolve()}
+        self._given_folders = list(self.folders)
+        self._added: dict[str, bool] = {}
         is_alone = holds_one_model.is_set()
         self._is_on_path = is_alone and (installed_first or not self._has_name_in_use())
         if self._is_on_path:
@@ -97,6 +101,7 @@ class ModelPackage:
             if _packages.pop(self.name, None) is None:
                 return
             _forget(self.name)
+            sys.path[:] = [x for x in sys.path if not self.has_added(x) or _is_added(x)]
             for name in list(_stand_ins):
                 if not any(package._owned.get(name) for package in _packages.values()):
                     _forget_stand_in(name)
@@ -106,20 +111,38 @@ class ModelPackage:
         for clear_cache in getattr(typing, "_cleanups", ()):
             clear_cache()
 
+    def has_added(self, entry: str) -> bool:
+        """Whether an entry of `sys.path` is a folder of this model's. It then joins the package,
+        or the next version would get this one's modules from `sys.modules`."""
+        if self._is_on_path or entry in _path_before or not isinstance(entry, str):
+            return False
+        if entry not in self._added:
+            folder = Path(os.path.normpath(Path(entry).absolute()))
+            is_own = any(map(folder.is_relative_to, self._roots)) and not _holds_libraries(folder)
+            if is_own and str(folder) not in self.folders:
+                self.folders.append(str(folder))
+                self._owned = {name: True for name, owned in self._owned.items() if owned}
+            self._added[entry] = is_own
+        return self._added[entry]
+
     def owns(self, name: str) -> bool:
         """As for a script: a file beside it wins, a bare folder only if nothing is installed."""
         top = name.partition(".")[0]
+        if top not in sys.modules or top in _stand_ins:
+            for entry in sys.path:
+                self.has_added(entry)
         if top not in self._owned:
-            spec = None if self._is_on_path else _find_in(self.folders, top)
-            if spec is None or (spec.loader is not None and not self.installed_first):
-                self._owned[top] = spec is not None
-            else:
-                self._owned[top] = not _is_installed(top)
+            if self._is_on_path or not (spec := _find_in(self.folders, top)):
+                self._owned[top] = False
+                return False
+            beside = _find_in(self._given_folders, top)
+            wins = bool(beside and beside.loader) and not self.installed_first
+            self._owned[top] = wins or not _is_installed(top)
             if self.hides(top):
                 log.warning(
                     "%s has the name of an installed module. Import statements, pickle and joblib "
                     "get the model's file; importlib and other loaders get the installed one",
-                    spec and spec.origin,
+                    spec.origin,
                 )
         return self._owned[top]
 
@@ -173,7 +196,21 @@ def _is_installed(name: str) -> bool:
     if name in sys.modules and name not in _stand_ins:
         return True
     finders = [x for x in sys.meta_path if x not in (_FIRST_FINDER, _LAST_FINDER)]
-    return any(finder.find_spec(name, None) for finder in finders if hasattr(finder, "find_spec"))
+    path = [entry for entry in sys.path if not _is_added(entry)]
+    return any(
+        finder.find_spec(name, path if finder is machinery.PathFinder else None)
+        for finder in finders
+        if hasattr(finder, "find_spec")
+    )
+
+
+def _is_added(entry: str) -> bool:
+    return entry not in _path_before and any(x.has_added(entry) for x in list(_packages.values()))
+
+
+def _holds_libraries(folder: Path) -> bool:
+    """Installed or compiled packages may not work under other names, nor load twice."""
+    return not folder.is_dir() or any(folder.glob("*.dist-info")) or any(folder.rglob("*.so"))
 
 
 def _forget(package: str) -> None:
@@ -208,8 +245,16 @@ _LOADERS = (
 
 
 def _find_in(folders: Sequence[str], fullname: str) -> machinery.ModuleSpec | None:
-    specs = (machinery.FileFinder(folder, *_LOADERS).find_spec(fullname) for folder in folders)
-    return next(filter(None, specs), None)
+    """As on `sys.path`: the first module or package, or else all bare folders of that name."""
+    bare: list[str] = []
+    for folder in folders:
+        if spec := machinery.FileFinder(folder, *_LOADERS).find_spec(fullname):
+            if spec.loader:
+                return spec
+            bare += spec.submodule_search_locations or ()
+    spec = machinery.ModuleSpec(fullname, None)
+    spec.submodule_search_locations = bare
+    return spec if bare else None
 
 
 class _StandIn(ModuleType):
@@ -321,8 +366,9 @@ class _PackageFinder:
         self, fullname: str, path: Sequence[str] | None = None, target: object = None
     ) -> machinery.ModuleSpec | None:
         top, _, rest = fullname.partition(".")
-        if path is None:
-            return None
+        if path is None:  # Python's own finder would share what is in a model's added folder.
+            is_private = any(map(_is_added, sys.path)) and not _is_installed(top)
+            return _LAST_FINDER.find_spec(top) if is_private else None
         if top not in _packages:
             return _LAST_FINDER.find_spec(fullname) if top in _stand_ins else None
         spec = _find_in(path, fullname)
@@ -378,6 +424,7 @@ def _inherited_settings() -> dict[str, object]:
 
 
 def _install_hooks() -> None:
+    _path_before[:] = sys.path
     sys.meta_path.insert(0, _FIRST_FINDER)
     sys.meta_path.append(_LAST_FINDER)
     pickle._Unpickler.find_class = _find_own_class  # type: ignore[method-assign,assignment]
