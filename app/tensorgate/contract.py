@@ -125,6 +125,8 @@ class Signature:
         if self.table:
             if datatype not in DATATYPES:
                 raise InvalidInput(f"input {quote(name)}: {unknown_datatype(datatype)}")
+            if datatype == "BF16":
+                raise InvalidInput(f"input {quote(name)}: this model takes no BF16; send FP32")
             return DATATYPES[datatype]
         spec = self.input(name)
         if (

@@ -52,6 +52,8 @@ def tensor(name, array, binary=True):
 @pytest.mark.parametrize("binary_out", [True, False])
 @pytest.mark.parametrize("name", DATATYPES)
 def test_every_datatype(client, name, binary_in, binary_out):
+    if name == "BF16":  # The client refuses it in JSON.
+        binary_in = binary_out = True
     array = sample(name, binary_in and binary_out)
     wanted = [triton.InferRequestedOutput(name, binary_out)]
     echoed = client.infer(NAME, [tensor(name, array, binary_in)], outputs=wanted).as_numpy(name)

@@ -37,7 +37,12 @@ def folder(tmp_path_factory):
     identity("scalar", [])
     identity("word", [], Types.STRING)
     identity("any", None)
-    identity("bf16", [1], Types.BFLOAT16)
+    text, number = tensor("text", [1], Types.STRING), tensor("x", [1], Types.BFLOAT16)
+    nodes = [helper.make_node("Identity", ["x"], ["y"])]
+    graph = helper.make_graph(nodes, "g", [number, text], [tensor("y", [1], Types.BFLOAT16)])
+    mixed = helper.make_model(graph, ir_version=9, opset_imports=[helper.make_opsetid("", 19)])
+    (folder / "mixed").mkdir()
+    (folder / "mixed/model.onnx").write_bytes(mixed.SerializeToString())
     (folder / "cut").mkdir()
     (folder / "cut/model.onnx").write_bytes((folder / "any/model.onnx").read_bytes()[:30])
 
@@ -199,5 +204,5 @@ def test_a_pipeline_from_skl2onnx_takes_the_rows_of_its_dataframe(repository):
 
 
 def test_load_errors(client):
-    assert "tensor 'x' has the unsupported datatype BF16" in load_error(client, "bf16")
+    assert "cannot give a BF16 output beside 'text'" in load_error(client, "mixed")
     assert "cut/model.onnx: InvalidProtobuf" in load_error(client, "cut")

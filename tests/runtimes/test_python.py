@@ -54,7 +54,7 @@ BROKEN = {
     "imports": (b"\nimport not_installed\n", ":2: ModuleNotFoundError: No module named"),
     "loads": (GOOD + b"    def load(self): 1 / 0\n", ":5: ZeroDivisionError: division by zero"),
     "exits": (b"raise SystemExit(3)\n", ":1: SystemExit: 3"),
-    "bf16": (GOOD.replace(b"BYTES", b"BF16"), ":3: ValueError: tensor 'y': unsupported datatype"),
+    "fp8": (GOOD.replace(b"BYTES", b"FP8"), ":3: ValueError: tensor 'y': unsupported datatype"),
     "classless": (b"", ": expected one subclass of tensorgate.Model, found none"),
     "twins": (GOOD + b"class N(Model): pass\n", ": expected one subclass of tensorgate.Model"),
     "idle": (HEAD + OUTPUTS, ":2: M needs a predict(self, inputs)"),

@@ -90,14 +90,15 @@ def folder(torch, modules, tmp_path_factory):
                 "negate": None,
             },
         )
-        export("exported_bf16", models.Best(), x.bfloat16())
+        export("exported_bf16", torch.nn.ReLU(), x.bfloat16())
+        export("exported_complex", torch.nn.Tanh(), x.cfloat())
         export("exported_training", models.mlp(), x)
 
         trace("traced", mlp, x[:2])
         trace("traced_dict", models.Masked(), ids.int(), ids > 2)
         trace("traced_lstm", torch.nn.LSTM(4, 2, batch_first=True), x[None])
         trace("traced_tuple", models.TakesTuple(), (x, x))
-        trace("traced_bf16", models.mlp().bfloat16().eval(), x.bfloat16())
+        trace("traced_bf16", torch.nn.ReLU().eval(), x.bfloat16())
         trace("traced_training", models.mlp(), x)
         training = models.mlp()
         training.load_state_dict(mlp.state_dict())
@@ -150,6 +151,12 @@ def assert_both_dialects_give(expected, client, model, inputs):
         from_tf = np.array(columns[name] if len(expected) > 1 else columns, dtype)
         for came in (from_v2, from_tf):
             np.testing.assert_array_equal(came, array, strict=True)
+
+
+@pytest.mark.parametrize("model", ["exported_bf16", "traced_bf16"])
+def test_bf16(client, model):
+    x = X.astype(DATATYPES["BF16"].dtype)
+    assert_both_dialects_give({"output": x.clip(0).astype(x.dtype)}, client, model, {"input": x})
 
 
 def direct(torch, module, array):
@@ -297,8 +304,7 @@ def test_the_models_own_error_is_a_500_without_its_source(client):
 @pytest.mark.parametrize(
     ("model", "text"),
     [
-        ("exported_bf16", "tensor 'x' has the unsupported datatype BF16"),
-        ("traced_bf16", "tensor 'input' has the unsupported datatype BF16"),
+        ("exported_complex", "tensor 'input' has the unsupported datatype torch.complex64"),
         ("weights", "without the model's code; build the model in Python"),
         ("pickled", "torch.export.save("),
         ("old_pickle", "torch.export.save("),

@@ -70,7 +70,7 @@ def test_an_undeclared_value_keeps_its_own_datatype():
     [
         (("x", "float32", [1]), "write 'FP32'"),
         (("x", np.float32, [1]), "write 'FP32'"),
-        (("x", "BF16", [1]), "unsupported datatype 'BF16'"),
+        (("x", "FP8", [1]), "unsupported datatype 'FP8'"),
         (("x", "FP32", [None, 4]), "-1 for any size"),
         (("x", "FP32", 4), "must be a list"),
         (("", "FP32", [1]), "non-empty"),

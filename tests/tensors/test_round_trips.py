@@ -34,7 +34,11 @@ def write_rows(array):
 def arrays(name):
     shapes = hnp.array_shapes(min_dims=0, max_dims=3, min_side=0, max_side=3)
     texts = st.binary(max_size=5) | st.text(max_size=5).map(str.encode)
-    made = hnp.arrays(DATATYPES[name].dtype, shapes, elements=texts if name == "BYTES" else None)
+    dtype = DATATYPES[name].dtype
+    if name == "BF16":  # Hypothesis does not know it.
+        made = hnp.arrays(np.uint16, shapes).map(lambda bits: bits.view(dtype))
+    else:
+        made = hnp.arrays(dtype, shapes, elements=texts if name == "BYTES" else None)
     return made | made.map(np.transpose)
 
 
@@ -56,9 +60,10 @@ def through_json(array):
 
 def with_one_nan(array):
     """JSON has one spelling for all NaNs."""
-    if array.dtype.kind != "f":
+    if BY_DTYPE[array.dtype].kind != "float":
         return array
-    return np.where(np.isnan(array), array.dtype.type("nan"), array)
+    with np.errstate(invalid="ignore"):
+        return np.where(np.isnan(array), array.dtype.type(np.nan), array)
 
 
 @every_datatype
@@ -80,7 +85,7 @@ def test_json(name, data):
         assert not array.ndim or write_rows(array) == whole
 
 
-@pytest.mark.parametrize("name", ["FP16", "FP32", "FP64"])
+@pytest.mark.parametrize("name", ["BF16", "FP16", "FP32", "FP64"])
 def test_json_keeps_floats_from_all_over_the_range(name):
     bits = np.random.default_rng(0).bytes(1 << 18)
     array = np.frombuffer(

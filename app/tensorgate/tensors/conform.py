@@ -5,7 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from tensorgate.tensors.datatypes import BY_DTYPE, DATATYPES, Array, Datatype, object_array
+from tensorgate.tensors.datatypes import (
+    DATATYPES,
+    Array,
+    Datatype,
+    find_datatype,
+    object_array,
+    widened,
+)
 
 _KINDS = {"b": "bool", "i": "integer", "u": "integer", "f": "float"}
 
@@ -21,7 +28,7 @@ def conform(value: Any, datatype: Datatype) -> Array:
         return value.copy()
     if isinstance(value, np.ndarray) and np.any(getattr(value, "mask", False)):
         raise ValueError("got a masked array; fill it first")
-    array = np.asarray(value)
+    array = widened(np.asarray(value))
     if array.size == 0:
         return np.empty(array.shape, datatype.dtype)
     kind = _KINDS.get(array.dtype.kind)
@@ -38,7 +45,7 @@ def conform(value: Any, datatype: Datatype) -> Array:
                 raise ValueError(f"{extreme} does not fit {datatype.name}")
     try:
         with np.errstate(all="ignore", over="raise"):
-            return array.astype(datatype.dtype, order="C")
+            return datatype.cast(array)
     except FloatingPointError:
         finite = array[np.isfinite(array)]
         extreme = finite[np.abs(finite).argmax()]
@@ -77,7 +84,7 @@ def _as_bytes(item: object) -> bytes:
 def to_tensor(value: Any) -> Array:
     """Copy `value` into the datatype that NumPy finds for it, for when none is declared."""
     dtype = np.asarray(_without_buffers(value)).dtype
-    datatype = DATATYPES["BYTES"] if dtype.kind in "SUT" else BY_DTYPE.get(dtype.newbyteorder("="))
+    datatype = DATATYPES["BYTES"] if dtype.kind in "SUT" else find_datatype(dtype.newbyteorder("="))
     if datatype is None:
         raise ValueError(f"no datatype holds {dtype.name} values")
     return conform(value, datatype)

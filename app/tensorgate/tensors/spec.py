@@ -29,6 +29,7 @@ class TensorSpec:
         if not isinstance(self.datatype, str) or self.datatype not in DATATYPES:
             spelling = getattr(self.datatype, "__name__", str(self.datatype))
             raise ValueError(f"tensor {self.name!r}: {unknown_datatype(spelling)}")
+        _ = DATATYPES[self.datatype].dtype  # Without ml_dtypes, BF16 fails now and not in a call.
         if self.shape is not None:
             object.__setattr__(self, "shape", _dimensions(self.name, self.shape))
 

@@ -169,7 +169,7 @@ def test_a_wrong_call_with_examples_says_why(server, verb, body, mention):
     [
         ("", [7], 400, "is not in [0, 3)"),
         ("broadcast", [1.0], 501, "Broadcast between"),
-        ("brain", [1.0], 400, "BF16"),
+        ("brain", [3.4e38], 400, "BF16 holds"),
         ("__saved_model_init_op", [1.0], 400, "unknown signature"),
     ],
 )
@@ -178,6 +178,11 @@ def test_errors_get_tf_servings_statuses(server, signature, value, status, menti
     assert reply.status_code == status
     assert mention in reply.json()["error"]
     assert ".py" not in reply.json()["error"]
+
+
+def test_bf16(server):
+    reply = server.predict("toolbox", inputs=[1.5, 257], signature_name="brain")
+    assert reply.json() == {"outputs": [1.5, 256.0]}
 
 
 def test_tensorflows_refusal_is_not_blamed_on_the_caller(exported):

@@ -42,7 +42,6 @@ def load_failure(folder):
         ("input { data_type: TYPE_FP32 }", "1:7", "a name of its own"),
         (f"{INPUT}\n{INPUT}", "2:9", "a name of its own"),
         ('\ninput { name: "x" }', "2:7", "needs a data_type"),
-        ('input { name: "x"\ndata_type: TYPE_BF16 }', "2:1", "BF16"),
         ('input { name: "x" data_type: TYPE_BOOL\ndims: -2 }', "2:1", "-1 for any"),
         (
             'input { name: "x" data_type: TYPE_BOOL dims: 4\nreshape { shape: [3] } }',

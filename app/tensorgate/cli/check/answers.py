@@ -4,10 +4,10 @@ import numpy as np
 
 from tensorgate.cli.compare.tolerance import Tolerance, element_name
 from tensorgate.contract import Tensors
-from tensorgate.tensors.datatypes import Array
+from tensorgate.tensors.datatypes import BY_DTYPE, Array
 from tensorgate.util.text import quote, shorten
 
-_FP16_SLACK = 10
+_SLACK = {"FP16": 10, "BF16": 80}  # BF16 has three bits fewer.
 
 
 def differences(
@@ -28,8 +28,8 @@ def _difference(
     if first.shape != second.shape:
         return f"{name} has shape {list(first.shape)} {here}, {list(second.shape)} {there}"
     ones, others = first.ravel(), second.ravel()
-    if first.dtype.kind == "f":
-        slack = _FP16_SLACK if first.dtype == np.float16 else 1
+    if (datatype := BY_DTYPE[first.dtype]).kind == "float":
+        slack = _SLACK.get(datatype.name, 1)
         gap = Tolerance(tolerance.relative * slack, tolerance.absolute * slack).gap(ones, others)
         position = gap.position if gap and gap.beyond else None
     else:

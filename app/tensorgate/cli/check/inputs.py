@@ -16,7 +16,7 @@ from tensorgate.repository.wanted import VersionSpec
 from tensorgate.runtimes.triton.config import BACKENDS
 from tensorgate.runtimes.triton.interface import Interface
 from tensorgate.runtimes.warmup import warmup_request
-from tensorgate.tensors.datatypes import Array, blank, object_array
+from tensorgate.tensors.datatypes import Array, blank, object_array, widened
 
 MOST_ELEMENTS = 1 << 22
 
@@ -101,7 +101,7 @@ def rows(accepted: Tensors, own: list[Request]) -> Iterator[Tensors]:
     for kinds, integers, powers in (("fiubO", 8, 0), ("fiub", 2, 0), ("f", 0, 0), ("f", 0, 4)):
         for _ in range(_TRIES):
             yield {
-                name: _varied(x, random, integers, powers) if x.dtype.kind in kinds else x
+                name: _varied(x, random, integers, powers) if widened(x).dtype.kind in kinds else x
                 for name, x in first.items()
             }
 
@@ -114,7 +114,7 @@ def _varied(array: Array, random: np.random.Generator, integers: int, powers: in
     if array.dtype == object:
         picks = random.integers(len(_TEXTS), size=array.size)
         return object_array([_TEXTS[pick] for pick in picks]).reshape(array.shape)
-    if array.dtype.kind != "f":
+    if widened(array).dtype.kind != "f":
         count = 2 if array.dtype == bool else integers
         return random.integers(count, size=array.shape).astype(array.dtype)
     scale, shift = random.uniform(0, 2, (2, *array.shape))

@@ -125,12 +125,12 @@ def _at_its_width(items: list[Any], datatype: str) -> list[Any]:
     if not (known and known.kind == "float" and set(map(type, items)) <= {int, float}):
         return items
     with np.errstate(over="ignore"):
-        values: list[float] = np.array(items, np.float64).astype(known.dtype).tolist()
+        values: list[float] = known.cast(np.array(items, np.float64)).tolist()
     return values
 
 
 def _from_binary(part: memoryview, name: str, datatype: str, shape: tuple[int, ...]) -> list[Any]:
-    if datatype == "BF16":  # The upper half of an FP32.
+    if datatype == "BF16":  # The upper half of an FP32. This way needs no ml_dtypes.
         halves = read_binary(part, name, DATATYPES["UINT16"], shape)
         array = (halves.ravel().astype(np.uint32) << 16).view(np.float32)
     else:

@@ -33,7 +33,7 @@ from tensorgate.ipc.spawn import adopt
 from tensorgate.runtimes.base import holds_one_model
 from tensorgate.runtimes.server_client import ServerClient, Services
 from tensorgate.telemetry import logs
-from tensorgate.tensors.datatypes import object_array
+from tensorgate.tensors.datatypes import BF16, object_array
 from tensorgate.util.host import reuse_large_buffers
 from tensorgate.util.text import shorten
 
@@ -126,6 +126,8 @@ def _answer(calls: list[list[Any]], pipe: TensorPipe, model: ModelRunner, driver
             return
 
 
+_BF16_CODE = "E"  # NumPy can neither make a buffer of this dtype nor find it by its code.
+
 Packed: TypeAlias = list[tuple[str, str, tuple[int, ...], Any]]
 
 _all_but_inputs = attrgetter(*(field.name for field in fields(Request)[1:]))
@@ -153,6 +155,8 @@ def _pack(tensors: Tensors) -> Packed:
     packed: Packed = []
     for name, array in tensors.items():
         code, flat = array.dtype.char, array.ravel()
+        if code == _BF16_CODE:
+            flat = flat.view(np.uint16)
         packed.append(
             (name, code, array.shape, flat.tolist() if code == "O" else PickleBuffer(flat.data))
         )
@@ -162,6 +166,7 @@ def _pack(tensors: Tensors) -> Packed:
 def _unpack(packed: Packed) -> Tensors:
     tensors = {}
     for name, code, shape, data in packed:
-        flat = object_array(data) if code == "O" else np.frombuffer(data, code)
+        dtype = BF16.dtype if code == _BF16_CODE else code
+        flat = object_array(data) if code == "O" else np.frombuffer(data, dtype)
         tensors[name] = flat.reshape(shape)
     return tensors

@@ -89,7 +89,7 @@ def top_classes(name: str, scores: Array, count: int, description: Description) 
     if not rows.size:
         return np.empty((*batch, count), object)
     best = best_first(rows, count)
-    form = "%f:%d" if rows.dtype.kind == "f" else "%d:%d"
+    form = "%f:%d" if BY_DTYPE[rows.dtype].kind == "float" else "%d:%d"
     elements = []
     for score, index in zip(np.take_along_axis(rows, best, 1).flat, best.flat, strict=True):
         label = labels[index] if index < len(labels) else ""

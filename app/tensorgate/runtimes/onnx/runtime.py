@@ -17,6 +17,7 @@ from tensorgate.runtimes.faults import shapes_sent
 from tensorgate.runtimes.frameworks.devices import CPU, WantedGpu, wanted_gpu
 from tensorgate.runtimes.frameworks.errors import device_lost, framework_fault
 from tensorgate.runtimes.gpus import mentions_fatal_cuda_error
+from tensorgate.runtimes.onnx.bfloat16 import Bfloat16Session, has_bfloat16
 from tensorgate.runtimes.onnx.columns import as_graph_input, table_of
 from tensorgate.runtimes.onnx.graph import Graph
 from tensorgate.runtimes.onnx.session import open_session
@@ -28,6 +29,7 @@ from tensorgate.util.text import quote, shorten
 _DATATYPES = {
     **{f"tensor({name.lower()})": name for name in DATATYPES if "INT" in name},
     "tensor(bool)": "BOOL",
+    "tensor(bfloat16)": "BF16",
     "tensor(float16)": "FP16",
     "tensor(float)": "FP32",
     "tensor(double)": "FP64",
@@ -55,6 +57,9 @@ class OnnxRuntime(Runtime):
         self._run_options = onnxruntime.RunOptions()
         self._run_options.log_severity_level = _ONLY_FATAL_LOGS
         inputs, outputs = self._session.get_inputs(), self._session.get_outputs()
+        self._run = self._session.run
+        if has_bfloat16(self._session):
+            self._run = Bfloat16Session(self._session, source.file).run
         graph = Graph(source.file)
         self._ranked = ranked = graph.names_with_a_rank()
         mapped = [node.name for node in outputs if node.type.startswith("seq(map(")]
@@ -94,7 +99,7 @@ class OnnxRuntime(Runtime):
             for name, array in inputs.items()
         }
         try:
-            results = self._session.run(request.outputs, feed, self._run_options)
+            results = self._run(request.outputs, feed, self._run_options)
         except Exception as error:
             cause = " ".join(_PREAMBLE.sub("", str(error)).split())
             is_refusal = isinstance(error, InvalidArgument)
@@ -137,8 +142,7 @@ def _spec(node: Any, ranked: set[str], file: Path) -> TensorSpec:
     optional = node.type.startswith("optional(")
     kind = node.type.removeprefix("optional(")[:-1] if optional else node.type
     if kind not in _DATATYPES:
-        name = "BF16" if kind == "tensor(bfloat16)" else kind
-        raise LoadFailure(f"{file}: tensor {quote(node.name)} has the unsupported datatype {name}")
+        raise LoadFailure(f"{file}: tensor {quote(node.name)} has the unsupported datatype {kind}")
     shape = [size if isinstance(size, int) and size >= 0 else -1 for size in node.shape]
     has_rank = shape or node.name in ranked
     return TensorSpec(node.name, _DATATYPES[kind], shape if has_rank else None, optional)

@@ -12,11 +12,11 @@ from tensorgate.errors import Fault, InvalidInput, LoadFailure, ModelFailure, Re
 from tensorgate.runtimes.faults import shapes_sent
 from tensorgate.runtimes.frameworks.errors import device_lost, framework_fault
 from tensorgate.runtimes.gpus import is_fatal_cuda_error
-from tensorgate.tensors.datatypes import DATATYPES
+from tensorgate.tensors.datatypes import BF16, DATATYPES, Array
 from tensorgate.util.text import quote, shorten
 
 _DATATYPES = {
-    getattr(torch, datatype.dtype.name): name
+    torch.bfloat16 if datatype is BF16 else getattr(torch, datatype.dtype.name): name
     for name, datatype in DATATYPES.items()
     if datatype.kind != "bytes"
 }
@@ -36,12 +36,24 @@ _OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory")
 
 def datatype_of(dtype: Any, name: str, file: Path) -> str:
     if dtype not in _DATATYPES:
-        spelling = "BF16" if dtype == torch.bfloat16 else dtype
         raise LoadFailure(
-            f"{file}: tensor {quote(name)} has the unsupported datatype {spelling}; "
+            f"{file}: tensor {quote(name)} has the unsupported datatype {dtype}; "
             "convert it inside the model's forward"
         )
     return _DATATYPES[dtype]
+
+
+def to_torch(array: Array, device: Any) -> Any:
+    """PyTorch and NumPy exchange BF16 only as its bits."""
+    if array.dtype.kind == "V":
+        return torch.from_numpy(array.view("int16")).view(torch.bfloat16).to(device)
+    return torch.from_numpy(array).to(device)
+
+
+def to_numpy(tensor: Any) -> Any:
+    if tensor.dtype == torch.bfloat16:
+        return tensor.view(torch.int16).numpy(force=True).view(BF16.dtype)
+    return tensor.numpy(force=True)
 
 
 def output_name(path: tuple[Any, ...]) -> str:

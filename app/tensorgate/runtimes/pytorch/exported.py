@@ -14,7 +14,14 @@ from tensorgate.contract import Description, Request, Tensors
 from tensorgate.errors import LoadFailure
 from tensorgate.runtimes.base import ModelSource, Runtime
 from tensorgate.runtimes.pytorch.archive import open_archive
-from tensorgate.runtimes.pytorch.calls import as_fault, datatype_of, output_name, short_cause
+from tensorgate.runtimes.pytorch.calls import (
+    as_fault,
+    datatype_of,
+    output_name,
+    short_cause,
+    to_numpy,
+    to_torch,
+)
 from tensorgate.runtimes.pytorch.loading import prepare, warn_of_training_mode
 from tensorgate.tensors.conform import conform
 from tensorgate.tensors.datatypes import DATATYPES
@@ -77,12 +84,12 @@ class ExportedRuntime(Runtime):
                 for name, array in request.inputs.items():
                     position, is_tensor, _ = self._inputs[name]
                     arguments[position] = (
-                        torch.from_numpy(array).to(self._device) if is_tensor else array.item()
+                        to_torch(array, self._device) if is_tensor else array.item()
                     )
                 args, kwargs = pytree.tree_unflatten(arguments, self._structure)
                 results = pytree.tree_leaves(self._module(*args, **kwargs))
                 # Copying from a GPU waits for it, so its errors may show only here.
-                arrays = {x: _to_numpy(results[self._outputs[x][0]]) for x in request.outputs}
+                arrays = {x: _as_array(results[self._outputs[x][0]]) for x in request.outputs}
         except Exception as error:
             raise as_fault(error, request.inputs, self._device) from None
         return {
@@ -91,8 +98,8 @@ class ExportedRuntime(Runtime):
         }
 
 
-def _to_numpy(value: Any) -> Any:
-    return value.numpy(force=True) if torch.is_tensor(value) else np.asarray(value)
+def _as_array(value: Any) -> Any:
+    return to_numpy(value) if torch.is_tensor(value) else np.asarray(value)
 
 
 def _load(file: Path, device: Any) -> Any:

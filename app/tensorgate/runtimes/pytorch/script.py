@@ -25,6 +25,7 @@ from tensorgate.runtimes.pytorch.calls import (
     leaves,
     output_name,
     short_cause,
+    to_numpy,
 )
 from tensorgate.runtimes.pytorch.loading import archive_names, prepare, warn_of_training_mode
 from tensorgate.runtimes.pytorch.script_inputs import (
@@ -162,7 +163,7 @@ class ScriptRuntime(Runtime):
                     f"output {quote(spec.name)} is {came}, not {spec.datatype}; {_DECLARE}",
                     reason=Reason.BROKE_CONTRACT,
                 )
-            value = value.numpy(force=True)
+            value = to_numpy(value)
         try:
             return conform(value, DATATYPES[spec.datatype])
         except ValueError as error:

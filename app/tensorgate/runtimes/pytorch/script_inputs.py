@@ -14,7 +14,7 @@ import torch
 
 from tensorgate.errors import InvalidInput, LoadFailure
 from tensorgate.runtimes.base import ModelSource
-from tensorgate.runtimes.pytorch.calls import datatype_of
+from tensorgate.runtimes.pytorch.calls import datatype_of, to_torch
 from tensorgate.tensors.datatypes import DATATYPES, Array, blank
 from tensorgate.tensors.spec import TensorSpec, fits, shape_mismatch
 from tensorgate.util.text import quote, unknown
@@ -54,7 +54,7 @@ class Argument:
             fix = _OTHER_SIZES if self.origin == "traced" else ""
             raise InvalidInput(f"input {quote(name)}: {shape_mismatch(array.shape, shape)}{fix}")
         if self.is_tensor:
-            return torch.from_numpy(array).to(device)
+            return to_torch(array, device)
         if array.dtype.kind != "O":
             return array.tolist()
         try:

@@ -18,7 +18,7 @@ from tensorgate.runtimes.base import ModelSource, Runtime
 from tensorgate.runtimes.frameworks.errors import device_lost, framework_fault
 from tensorgate.runtimes.gpus import mentions_fatal_cuda_error
 from tensorgate.runtimes.tensorflow.warmup import WARMUP_FILE, read_warmup_records
-from tensorgate.tensors.datatypes import BY_DTYPE
+from tensorgate.tensors.datatypes import find_datatype
 from tensorgate.tensors.spec import TensorSpec, fits, shape_mismatch
 from tensorgate.util.text import quote, shorten
 
@@ -168,10 +168,9 @@ def _spec(graph: Any, key: str, info: Any) -> TensorSpec:
     except KeyError:
         raise ValueError(f"the graph has no tensor {quote(info.name)}") from None
     is_plain = dtype.is_numpy_compatible and not dtype.is_quantized
-    datatype = BY_DTYPE.get(np.dtype(dtype.as_numpy_dtype)) if is_plain else None
+    datatype = find_datatype(np.dtype(dtype.as_numpy_dtype)) if is_plain else None
     if datatype is None:
-        name = "BF16" if dtype == tf.bfloat16 else dtype.name
-        raise ValueError(f"tensor {quote(key)} has the unsupported datatype {name}")
+        raise ValueError(f"tensor {quote(key)} has the unsupported datatype {dtype.name}")
     has_rank = info.HasField("tensor_shape") and not info.tensor_shape.unknown_rank
     shape = [dim.size for dim in info.tensor_shape.dim] if has_rank else None
     return TensorSpec(key, datatype.name, shape)

@@ -95,8 +95,6 @@ def _check_control(control: Message, subject: str) -> None:
 def _check_tensor(tensor: Message, subject: str) -> None:
     if tensor["data_type"] == "TYPE_INVALID":
         raise tensor.error("data_type", f"{subject} needs a data_type")
-    if tensor["data_type"] == "TYPE_BF16":
-        raise tensor.error("data_type", f"{subject} has the unsupported datatype BF16")
     dims = tensor["dims"]
     shape = tensor["reshape"]["shape"] if "reshape" in tensor else dims
     if min(*dims, *shape, 0, 0) < -1:

@@ -146,7 +146,7 @@ class Interface:
                 yield label, Request(inputs, outputs, sequence=sequence)
 
     def _sample(self, name: str, given: Config) -> Array:
-        if given["data_type"] in ("TYPE_INVALID", "TYPE_BF16") or min([*given["dims"], 0]) < 0:
+        if given["data_type"] == "TYPE_INVALID" or min([*given["dims"], 0]) < 0:
             raise InvalidInput(f"input {quote(name)} needs a data_type, and dims with no -1")
         datatype, shape = datatype_of(given["data_type"]), given["dims"]
         if given["input_data_file"]:

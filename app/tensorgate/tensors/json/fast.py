@@ -112,7 +112,7 @@ def _narrow(values: Array, datatype: Datatype) -> Array:
     ):
         raise NeedsSlowPath
     with np.errstate(over="raise", under="ignore"):
-        return values.astype(datatype.dtype)
+        return datatype.cast(values)
 
 
 def read(body: bytes, interpret: Callable[[dict[str, Any]], T]) -> T:

@@ -120,7 +120,7 @@ def read_items(items: list[Any], shape: list[int], name: str, datatype: Datatype
             where = (" at ", np.unravel_index(len(converted), shape)) if shape else ()
             raise ItemError(f"input {quote(name)}", *where, f": {problem}") from None
         with np.errstate(under="ignore"):
-            array = np.array(converted, datatype.dtype)
+            array = datatype.cast(converted)
     return array if len(shape) == 1 else array.reshape(shape)
 
 
@@ -175,7 +175,7 @@ def _convert_at_once(items: list[Any], datatype: Datatype) -> Array | None:
         and not (datatype.lowest <= min(items) and max(items) <= datatype.highest)
     ):
         return None
-    return np.array(items, datatype.dtype)
+    return datatype.cast(items)
 
 
 def read_element(item: Any, datatype: Datatype) -> Any:
@@ -206,7 +206,7 @@ def _in_range(number: float, datatype: Datatype) -> bool:
         return True
     try:  # A little past the largest value still rounds to it.
         with np.errstate(over="ignore"):
-            return bool(np.isfinite(datatype.dtype.type(float(number))))
+            return bool(np.isfinite(datatype.cast(float(number))))
     except OverflowError:
         return False
 

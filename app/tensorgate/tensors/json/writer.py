@@ -14,7 +14,7 @@ import orjson
 import pybase64
 
 from tensorgate.errors import InvalidInput
-from tensorgate.tensors.datatypes import Array, object_array
+from tensorgate.tensors.datatypes import Array, object_array, widened
 from tensorgate.tensors.json import b64
 from tensorgate.tensors.limits import SLICE_BYTES, empty_rows
 from tensorgate.util.text import quote
@@ -131,6 +131,8 @@ def _text(array: Array, always_b64: bool) -> bytes:
         if array.ndim == 1 and not always_b64 and (text := _write_as_one_string(array.tolist())):
             return text
         return orjson.dumps(_nested_elements(array, always_b64))
+    if kind == "V":
+        array, kind = widened(array), "f"
     text = orjson.dumps(np.ascontiguousarray(array), option=orjson.OPT_SERIALIZE_NUMPY)
     if kind != "f":
         return text

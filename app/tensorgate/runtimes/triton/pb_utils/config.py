@@ -8,7 +8,7 @@ from tensorgate.runtimes.pbtxt.reader import Schema
 from tensorgate.runtimes.triton import schema
 from tensorgate.runtimes.triton.config import Config, defaults
 
-_USABLE_TYPES = set(schema.DATA_TYPES) - {"TYPE_INVALID", "TYPE_BF16"}
+_USABLE_TYPES = set(schema.DATA_TYPES) - {"TYPE_INVALID"}
 
 
 class ModelConfig:

@@ -23,17 +23,21 @@ from tensorgate.runtimes.triton.pb_utils.requests import InferenceRequest
 from tensorgate.runtimes.triton.schema import DATA_TYPES
 from tensorgate.telemetry.logs import fields
 from tensorgate.tensors.binary import write_binary
-from tensorgate.tensors.datatypes import Array, object_array
+from tensorgate.tensors.datatypes import BF16, Array, object_array
 
 TRITON_STRING_TO_NUMPY = {name: datatype_of(name).dtype.type for name in DATA_TYPES[1:-1]}
+"""TYPE_BF16 is left out, so that ml_dtypes is imported only for a model that asks for it."""
 
 
 def triton_string_to_numpy(triton_type_string: str) -> Any:
+    if triton_type_string == BF16.config_name:
+        return BF16.dtype.type
     return TRITON_STRING_TO_NUMPY[triton_type_string]
 
 
 def triton_to_numpy_type(data_type: int) -> Any:
-    return TRITON_STRING_TO_NUMPY.get(dict(enumerate(DATA_TYPES)).get(data_type, ""))
+    is_known = data_type in range(1, len(DATA_TYPES))
+    return triton_string_to_numpy(DATA_TYPES[data_type]) if is_known else None
 
 
 def _tensor_named(tensors: Iterable[Tensor], name: str) -> Tensor | None:

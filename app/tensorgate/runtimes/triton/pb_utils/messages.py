@@ -12,8 +12,9 @@ from tensorgate.errors import Code, Fault
 from tensorgate.runtimes.base import Outputs
 from tensorgate.runtimes.faults import broken_contract
 from tensorgate.runtimes.server_client import plain_text
+from tensorgate.runtimes.triton.pb_utils.dlpack import from_dlpack, to_dlpack
 from tensorgate.runtimes.triton.schema import DATA_TYPES
-from tensorgate.tensors.datatypes import BY_DTYPE, Array, object_array
+from tensorgate.tensors.datatypes import Array, find_datatype, object_array
 
 
 class TritonModelException(Exception):
@@ -60,7 +61,8 @@ def numpy_to_triton_type(data_type: Any) -> int | None:
     dtype = np.dtype(data_type)
     if dtype.kind in "OS":
         return DATA_TYPES.index("TYPE_STRING")
-    return DATA_TYPES.index(f"TYPE_{BY_DTYPE[dtype].name}") if dtype in BY_DTYPE else None
+    datatype = find_datatype(dtype)
+    return DATA_TYPES.index(datatype.config_name) if datatype else None
 
 
 class Tensor:
@@ -73,7 +75,7 @@ class Tensor:
             raise TypeError(
                 f"Tensor {name!r} takes a NumPy array, got {type(numpy_array).__name__}"
             )
-        if numpy_array.dtype not in BY_DTYPE and numpy_array.dtype.kind != "S":
+        if not find_datatype(numpy_array.dtype) and numpy_array.dtype.kind != "S":
             fix = "; build strings with dtype=object" if numpy_array.dtype.kind == "U" else ""
             raise TritonModelException(
                 f"Tensor {name!r}: {numpy_array.dtype} is not supported{fix}"
@@ -85,9 +87,7 @@ class Tensor:
     @staticmethod
     def from_dlpack(name: str, source: Any) -> "Tensor":
         """`source` is a CPU tensor of another library, or a capsule from its `to_dlpack`."""
-        if hasattr(source, "__dlpack__"):
-            return Tensor(name, np.from_dlpack(source))
-        return Tensor(name, np.from_dlpack(_Capsule(source)))
+        return Tensor(name, from_dlpack(source))
 
     def name(self) -> str:
         return self._name
@@ -105,24 +105,16 @@ class Tensor:
         return True
 
     def to_dlpack(self) -> Any:
-        return self._array.__dlpack__()
+        return to_dlpack(self._array)
 
     def __dlpack__(self, **options: Any) -> Any:
-        return self._array.__dlpack__(**options)
+        return to_dlpack(self._array, **options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return self._array.__dlpack_device__()
 
     def __repr__(self) -> str:
         return f"Tensor({self._name!r}, {self._array!r})"
-
-
-class _Capsule:
-    def __init__(self, capsule: object) -> None:
-        self._capsule = capsule
-
-    def __dlpack__(self, **options: Any) -> Any:
-        return self._capsule
 
 
 class InferenceResponse:
