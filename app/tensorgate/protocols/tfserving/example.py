@@ -1,7 +1,7 @@
 """TF-Serving's `:classify` and `:regress`, which feed a signature serialized `tf.Example`s."""
 
 import struct
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from io import BytesIO
 from typing import Any
@@ -22,10 +22,92 @@ from tensorgate.util.protobuf.wire import delimited, varint
 from tensorgate.util.text import listing, quote
 
 _INPUT = "inputs"
-_REGRESS_OUTPUTS = {"outputs": "FP32"}
-_CLASSIFY_OUTPUTS = {"classes": "BYTES", "scores": "FP32"}
+REGRESS_OUTPUTS = {"outputs": "FP32"}
+CLASSIFY_OUTPUTS = {"classes": "BYTES", "scores": "FP32"}
 _LARGEST_WITH_CONTEXT = 256 << 20
 _RECORD_OVERHEAD = 48  # bytes, of each Python object
+
+
+@dataclass(frozen=True, slots=True)
+class Method:
+    """Classify or regress: its rules for signatures and outputs, over REST and gRPC alike."""
+
+    name: str
+    predict_name: str
+    """What the same transport calls predict, for the advice in errors."""
+
+    outputs: dict[str, str]
+
+    def check(self, signature: Signature, description: Description) -> Signature:
+        if _suits(signature, self.outputs):
+            return signature
+        others = [name for name, x in description.signatures.items() if _suits(x, self.outputs)]
+        wanted = " or ".join(f"{name!r} ({datatype})" for name, datatype in self.outputs.items())
+        choose = f'set "signature_name" to one of {listing(others)}'
+        raise InvalidInput(
+            f"signature {quote(signature.name)} is not for {self.name}, which needs one string "
+            f"input {_INPUT!r} and the output {wanted}; "
+            + (choose if others else f"use {self.predict_name}")
+        )
+
+    def request(
+        self,
+        signature: Signature,
+        context: bytes,
+        records: list[bytes],
+        reserve: Callable[[int], object],
+    ) -> Request:
+        """`context` and `records` are serialized examples."""
+        if context:
+            if (size := len(context) * len(records)) > _LARGEST_WITH_CONTEXT:
+                raise InvalidInput(
+                    '"context" is copied into each example, which would pass '
+                    f"{_LARGEST_WITH_CONTEXT} bytes; send fewer examples at a time"
+                )
+            reserve(size + _RECORD_OVERHEAD * len(records))
+            for index, record in enumerate(records):
+                records[index] = context + record  # Joined messages merge; the later features win.
+        inputs = signature.arrange({_INPUT: object_array(records)})
+        outputs = tuple(name for name in self.outputs if name in signature.outputs)
+        return Request(inputs, outputs, signature.name)
+
+    def values(self, request: Request, outputs: Tensors) -> Array:
+        """A regression's number for each example."""
+        count = len(request.inputs[_INPUT])
+        values = self._output(outputs, "outputs")
+        if values.shape not in ((count,), (count, 1)):
+            raise self._wrong_shape("outputs", f"[{count}] or [{count}, 1]", values)
+        return values.ravel()
+
+    def labels_and_scores(self, request: Request, outputs: Tensors) -> tuple[Array, Array]:
+        """A classification's row of each for each example."""
+        count = len(request.inputs[_INPUT])
+        given = {name: self._output(outputs, name) for name in request.outputs}
+        shape = next(iter(given.values())).shape
+        for name, array in given.items():
+            if array.ndim != 2 or len(array) != count or array.shape != shape:
+                expected = f"[{count}, classes], for classes and scores alike"
+                raise self._wrong_shape(name, expected, array)
+        labels = given.get("classes", np.broadcast_to(object_array([b""]), shape))
+        return labels, given.get("scores", np.broadcast_to(np.float32(0), shape))
+
+    def _output(self, outputs: Tensors, name: str) -> Array:
+        datatype = DATATYPES[self.outputs[name]]
+        if name not in outputs or outputs[name].dtype != datatype.dtype:
+            raise InvalidInput(
+                f"the model gave no {datatype.name} output {name!r}; use {self.predict_name}"
+            )
+        return outputs[name]
+
+    def _wrong_shape(self, name: str, expected: str, array: Array) -> InvalidInput:
+        return InvalidInput(
+            f"output {name!r} must have shape {expected}, got {list(array.shape)}; "
+            f"use {self.predict_name}"
+        )
+
+
+_REGRESS = Method(":regress", ":predict", REGRESS_OUTPUTS)
+_CLASSIFY = Method(":classify", ":predict", CLASSIFY_OUTPUTS)
 
 
 @dataclass(slots=True)
@@ -35,14 +117,9 @@ class RegressCall:
     request: Request
 
     def reply(self, response: Response) -> Reply:
-        outputs = response.outputs
-        count = len(self.request.inputs[_INPUT])
-        values = _output(outputs, "outputs")
-        if values.shape not in ((count,), (count, 1)):
-            raise _wrong_shape("outputs", f"[{count}] or [{count}, 1]", values)
         out = BytesIO()
         out.write(b'{"results":')
-        write_tensor(out, "outputs", values.ravel())
+        write_tensor(out, "outputs", _REGRESS.values(self.request, response.outputs))
         out.write(b"}")
         return Reply(out.getvalue())
 
@@ -54,18 +131,10 @@ class ClassifyCall:
     request: Request
 
     def reply(self, response: Response) -> Reply:
-        outputs = response.outputs
-        count = len(self.request.inputs[_INPUT])
-        given = {name: _output(outputs, name) for name in self.request.outputs}
-        shape = next(iter(given.values())).shape
-        for name, array in given.items():
-            if array.ndim != 2 or len(array) != count or array.shape != shape:
-                raise _wrong_shape(name, f"[{count}, classes], for classes and scores alike", array)
-        labels = given.get("classes", np.broadcast_to(object_array([b""]), shape))
-        scores = given.get("scores", np.broadcast_to(np.float32(0), shape))
+        labels, scores = _CLASSIFY.labels_and_scores(self.request, response.outputs)
         out = BytesIO()
         out.write(b'{"results":[')
-        for index in range(count):
+        for index in range(len(labels)):
             out.write(b"," if index else b"")
             pair = Column(b"[", "classes", labels[index]), Column(b",", "scores", scores[index])
             write_rows(out, pair, b"]")
@@ -73,58 +142,26 @@ class ClassifyCall:
         return Reply(out.getvalue())
 
 
-def _output(outputs: Tensors, name: str) -> Array:
-    datatype = DATATYPES[(_REGRESS_OUTPUTS | _CLASSIFY_OUTPUTS)[name]]
-    if name not in outputs or outputs[name].dtype != datatype.dtype:
-        raise InvalidInput(f"the model gave no {datatype.name} output {name!r}; use :predict")
-    return outputs[name]
-
-
-def _wrong_shape(name: str, expected: str, array: Array) -> InvalidInput:
-    return InvalidInput(
-        f"output {name!r} must have shape {expected}, got {list(array.shape)}; use :predict"
-    )
-
-
 def decode_regress(body: Body, description: Description) -> RegressCall:
-    return RegressCall(_request(body, description, "regress", _REGRESS_OUTPUTS))
+    return RegressCall(_request(body, description, _REGRESS))
 
 
 def decode_classify(body: Body, description: Description) -> ClassifyCall:
-    return ClassifyCall(_request(body, description, "classify", _CLASSIFY_OUTPUTS))
+    return ClassifyCall(_request(body, description, _CLASSIFY))
 
 
-def _request(body: Body, description: Description, verb: str, known: dict[str, str]) -> Request:
+def _request(body: Body, description: Description, method: Method) -> Request:
     signature, context, records = read_document(
-        body.json, lambda document: _interpret(document, description, verb, known)
+        body.json, lambda document: _interpret(document, description, method)
     )
-    if context:
-        if (size := len(context) * len(records)) > _LARGEST_WITH_CONTEXT:
-            raise InvalidInput(
-                f'"context" is copied into each example, which would pass {_LARGEST_WITH_CONTEXT} '
-                "bytes; send fewer examples at a time"
-            )
-        body.reserve(size + _RECORD_OVERHEAD * len(records))
-        for index, record in enumerate(records):
-            records[index] = context + record  # Joined messages merge; the later features win.
-    inputs = signature.arrange({_INPUT: object_array(records)})
-    outputs = tuple(name for name in known if name in signature.outputs)
-    return Request(inputs, outputs, signature.name)
+    return method.request(signature, context, records, body.reserve)
 
 
 def _interpret(
-    document: dict[str, Any], description: Description, verb: str, known: dict[str, str]
+    document: dict[str, Any], description: Description, method: Method
 ) -> tuple[Signature, bytes, list[bytes]]:
     """Return the signature, and the context and the examples, serialized."""
-    signature = chosen_signature(document, description)
-    if not _suits(signature, known):
-        others = [name for name, other in description.signatures.items() if _suits(other, known)]
-        wanted = " or ".join(f"{name!r} ({datatype})" for name, datatype in known.items())
-        raise InvalidInput(
-            f"signature {quote(signature.name)} is not for :{verb}, which needs one string input "
-            f"{_INPUT!r} and the output {wanted}; "
-            + (f'set "signature_name" to one of {listing(others)}' if others else "use :predict")
-        )
+    signature = method.check(chosen_signature(document, description), description)
     examples = document.get("examples")
     if not is_list(examples) or not examples:
         came = describe(examples) if "examples" in document else f"only {listing(document)}"

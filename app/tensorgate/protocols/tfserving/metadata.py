@@ -1,6 +1,6 @@
 """TF-Serving's small documents: version status and signature metadata. Every int64 is a string."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from tensorgate.contract import Description, Signature
@@ -34,10 +34,14 @@ def model_status(statuses: Iterable[VersionStatus]) -> dict[str, Any]:
     }
 
 
-def model_metadata(name: str, version: int, description: Description) -> dict[str, Any]:
-    signatures = description.signature_defs or {
+def signature_defs(description: Description) -> Mapping[str, Any]:
+    return description.signature_defs or {
         key: _signature(value) for key, value in description.signatures.items()
     }
+
+
+def model_metadata(name: str, version: int, description: Description) -> dict[str, Any]:
+    signatures = signature_defs(description)
     return {
         "model_spec": {"name": name, "signature_name": "", "version": str(version)},
         "metadata": {"signature_def": {"signature_def": signatures}, **description.details},

@@ -3,10 +3,10 @@ TensorFlow's and ONNX's."""
 
 from collections.abc import Iterator
 
-_VARINT, _FIXED64, DELIMITED, _FIXED32 = 0, 1, 2, 5
+VARINT, FIXED64, DELIMITED, FIXED32 = 0, 1, 2, 5
 
 
-def _read_varint(data: memoryview, position: int) -> tuple[int, int]:
+def read_varint(data: memoryview, position: int) -> tuple[int, int]:
     if position < len(data) and (value := data[position]) < 0x80:
         return value, position + 1
     value = 0
@@ -21,13 +21,13 @@ def spans(message: memoryview) -> Iterator[tuple[int, int, int, int]]:
     """Yield each field's key, and where it starts, where its value starts and where it ends."""
     end = 0
     while (start := end) < len(message):
-        key, position = _read_varint(message, start)
+        key, position = read_varint(message, start)
         if (kind := key & 7) == DELIMITED:
-            size, position = _read_varint(message, position)
-        elif kind == _VARINT:
-            size = _read_varint(message, position)[1] - position
-        elif kind in (_FIXED32, _FIXED64):
-            size = 4 if kind == _FIXED32 else 8
+            size, position = read_varint(message, position)
+        elif kind == VARINT:
+            size = read_varint(message, position)[1] - position
+        elif kind in (FIXED32, FIXED64):
+            size = 4 if kind == FIXED32 else 8
         else:
             raise ValueError(f"unknown protobuf wire type {kind}")
         if (end := position + size) > len(message):
@@ -38,7 +38,7 @@ def spans(message: memoryview) -> Iterator[tuple[int, int, int, int]]:
 def fields(message: memoryview) -> Iterator[tuple[int, int | memoryview]]:
     """Yield each field's number with its integer or its bytes. Nothing is copied."""
     for key, _, start, end in spans(message):
-        yield key >> 3, message[start:end] if key & 7 else _read_varint(message, start)[0]
+        yield key >> 3, message[start:end] if key & 7 else read_varint(message, start)[0]
 
 
 def find(message: memoryview, *path: int) -> Iterator[memoryview]:
@@ -59,7 +59,7 @@ def integers(message: memoryview, field: int) -> Iterator[int]:
 def _unpack(data: memoryview) -> Iterator[int]:
     position = 0
     while position < len(data):
-        value, position = _read_varint(data, position)
+        value, position = read_varint(data, position)
         yield value
 
 
