@@ -17,7 +17,9 @@ Ts = TypeVarTuple("Ts")
 SMALL_WORK = 4 << 10
 """Work on up to this many bytes never waits, and is not counted."""
 
-_LARGE_WORK = 4 << 20
+LARGE_WORK = 4 << 20
+"""Work on this many bytes or more goes to the thread."""
+
 _SHARE_S = 0.1
 _FREE_TURNS = 64  # Turns of the loop: enough to accept a few connections, and to answer them.
 
@@ -32,7 +34,7 @@ class CodecScheduler:
 
     def may_run_now(self, size: int) -> bool:
         """If so, the caller runs the work itself and then calls `count`."""
-        return size < _LARGE_WORK and self._spent_s < _SHARE_S and not self._line.locked()
+        return size < LARGE_WORK and self._spent_s < _SHARE_S and not self._line.locked()
 
     def count(self, started_at: float) -> None:
         self._spent_s += monotonic() - started_at
@@ -40,7 +42,7 @@ class CodecScheduler:
     async def run(self, size: int, work: Callable[[*Ts], T], *arguments: *Ts) -> T:
         if size <= SMALL_WORK:
             return work(*arguments)
-        if size >= _LARGE_WORK:
+        if size >= LARGE_WORK:
             return await asyncio.get_running_loop().run_in_executor(self._thread, work, *arguments)
         async with self._line:
             if self._spent_s >= _SHARE_S:

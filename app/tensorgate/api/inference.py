@@ -21,7 +21,7 @@ from typing import Generic, Self
 from tensorgate.api.auth import Keys
 from tensorgate.api.caller import Caller, Endpoint, In, Out
 from tensorgate.api.capture import RequestCapture, Sample
-from tensorgate.api.codec_scheduler import SMALL_WORK, CodecScheduler
+from tensorgate.api.codec_scheduler import LARGE_WORK, SMALL_WORK, CodecScheduler
 from tensorgate.api.faults import FaultReporter
 from tensorgate.api.in_flight import InFlightCalls, Interruptible
 from tensorgate.api.observer import RequestObserver
@@ -51,6 +51,10 @@ _BYTES_OBJECT = 48  # What each element of a BYTES tensor takes beside its conte
 _ENCODED_ELEMENT = 16  # About what an element takes in JSON.
 _MEASURED_ELEMENTS = 16
 _CLOCK_SLACK_S = 0.02
+
+
+class _TooMuchForTheLoop(Exception):
+    """A small request is about to become a large one, so its decoding starts again on a thread."""
 
 
 class InferenceApi:
@@ -119,6 +123,7 @@ class Call(Interruptible, Generic[In, Out]):
     _replied_at = 0.0
     _allowed_s = 0.0
     _reserved = 0
+    _decodes_on_loop = False
     _decoded: Decoded[Out] | None = None
     _job: Job | None = None
     _has_stream = False
@@ -144,6 +149,8 @@ class Call(Interruptible, Generic[In, Out]):
         """Charge bytes that a decoder is about to make. Any thread may call this."""
         self._api.in_flight.check_room(self, self._reserved + size)
         self._reserved += size
+        if self._decodes_on_loop and self._reserved >= LARGE_WORK:
+            raise _TooMuchForTheLoop
 
     def note_progress(self) -> None:
         """More of the request has come. An upload may neither stall nor trickle for ever."""
@@ -281,7 +288,13 @@ class Call(Interruptible, Generic[In, Out]):
         """The first step of `result` and `open_stream`, for a transport that must act after it."""
         arguments = self._message, self._version.description
         size = self.held * self._endpoint.weight
-        decoded = await self._api.codec.run(size, self._endpoint.decode, *arguments)
+        self._decodes_on_loop, reserved = size < LARGE_WORK, self._reserved
+        try:
+            decoded = await self._api.codec.run(size, self._endpoint.decode, *arguments)
+        except _TooMuchForTheLoop:
+            self._decodes_on_loop, self._reserved = False, reserved
+            decoded = await self._api.codec.run(LARGE_WORK, self._endpoint.decode, *arguments)
+        self._decodes_on_loop = False
         self._set_decoded(decoded)
         return decoded
 
