@@ -66,6 +66,7 @@ class Keys:
     def __init__(self, settings: Settings) -> None:
         self._callers = _KeyRing(settings.api_keys, settings.api_keys_file)
         self._admins = _KeyRing(settings.admin_keys, settings.admin_keys_file)
+        self.has_admins = self._admins.is_configured
         self.are_configured = self._admins.is_configured or self._callers.is_configured
 
     def check_caller(self, headers: Headers) -> None:

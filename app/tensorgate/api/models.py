@@ -1,6 +1,6 @@
 """The operations on models and on the server, other than inference. Results are never JSON."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from tensorgate.api.auth import Keys
@@ -10,7 +10,7 @@ from tensorgate.contract import Address, Description
 from tensorgate.engine.engine import Engine
 from tensorgate.engine.routing import StillLoading
 from tensorgate.engine.statistics import by_version
-from tensorgate.errors import Fault, Origin
+from tensorgate.errors import Fault, Forbidden, Origin
 from tensorgate.lifecycle.status import VersionStatus
 from tensorgate.lifecycle.view import ModelView
 from tensorgate.telemetry.compat_metrics import triton_samples
@@ -105,12 +105,24 @@ class ModelsApi:
 
     async def load(self, headers: Headers, name: str) -> None:
         self._keys.check_admin(headers)
+        await self._load(self._engine.control.load_model(name), f"model {quote(name)}")
+
+    async def replace_config(self, headers: Headers, text: str) -> None:
+        """A config may name any path on the server, and what is there may be code."""
+        if not self._keys.has_admins and self.settings.model_control_mode != "explicit":
+            raise Forbidden(
+                "replacing the config is off; start the server with an admin key (admin_keys), "
+                "or with --model-control-mode=explicit"
+            )
+        self._keys.check_admin(headers)
+        await self._load(self._engine.control.replace_config(text), "a model of the config")
+
+    async def _load(self, loading: Awaitable[None], subject: str) -> None:
         try:
-            await self._engine.control.load_model(name)
+            await loading
         except Fault as fault:
             if fault.origin is Origin.MODEL and self.settings.hide_model_errors:
-                hidden = f"model {quote(name)} did not load: see the server's log"
-                raise fault.reworded(hidden) from None
+                raise fault.reworded(f"{subject} did not load: see the server's log") from None
             raise
 
     async def unload(self, headers: Headers, name: str, with_steps: bool) -> None:

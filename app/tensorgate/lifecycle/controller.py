@@ -3,10 +3,10 @@
 import asyncio
 import logging
 import time
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 from tensorgate.config.settings import Settings
-from tensorgate.errors import ConfigError, Fault, InvalidInput, NotFound, Origin, Unavailable
+from tensorgate.errors import Code, ConfigError, Fault, InvalidInput, NotFound, Origin, Unavailable
 from tensorgate.lifecycle.reconciler import Fleet, Reconciler
 from tensorgate.repository.scan import Source
 from tensorgate.repository.wanted import Wanted
@@ -16,6 +16,15 @@ from tensorgate.util.text import quote, unknown
 log = logging.getLogger("tensorgate")
 
 _SHORTEST_SCAN_TIMEOUT_S = 60.0
+_NO_VERSION = "it has no version to serve, or was unloaded"
+
+
+@runtime_checkable
+class Configurable(Protocol):
+    """A source whose models come from a config that a caller may replace."""
+
+    def replace_config(self, text: str) -> None:
+        """Runs on a thread. Raises ConfigError, and then changes nothing."""
 
 
 class Control(Protocol):
@@ -30,6 +39,9 @@ class Control(Protocol):
 
     async def unload_model(self, name: str, with_steps: bool) -> None:
         """Drain and unload. `with_steps` also unloads what was loaded only for this ensemble."""
+
+    async def replace_config(self, text: str) -> None:
+        """Give a `Configurable` source another config, and serve exactly the models of that."""
 
     async def refresh(self, name: str) -> None:
         """Scan, and load the model again if its files have changed. Works in every mode."""
@@ -152,10 +164,14 @@ class Controller:
         if name not in found:
             raise NotFound(unknown("model", name, found, "the repository"))
         self._ask_for(name, found)
+        await self._loaded(name)
+
+    async def _loaded(self, name: str) -> None:
         await self._settled(name)
         failures = self.reconciler.failures(name)
         if failures or name not in self.reconciler.served():
-            reason = failures[-1] if failures else "it has no version to serve, or was unloaded"
+            problem = self.reconciler.wanted(name).problem
+            reason = failures[-1] if failures else problem or _NO_VERSION
             raise InvalidInput(f"model {quote(name)} did not load: {reason}", origin=Origin.MODEL)
 
     async def unload_model(self, name: str, with_steps: bool) -> None:
@@ -166,6 +182,32 @@ class Controller:
         for step in sorted(steps & self._only_as_steps):
             if not any(step in self.reconciler.wanted(other).steps for other in self._chosen):
                 await self.unload_model(step, with_steps)
+
+    async def replace_config(self, text: str) -> None:
+        if not isinstance(self._source, Configurable):
+            raise InvalidInput(
+                "this server's models come from a repository, so there is no config to replace; "
+                "start it with tensorgate tfserving",
+                code=Code.FAILED_PRECONDITION,
+            )
+        # A caller who leaves must not leave the new config half applied.
+        await asyncio.shield(self._replace_config(self._source, text))
+
+    async def _replace_config(self, source: Configurable, text: str) -> None:
+        try:
+            async with self._scanning:
+                await in_background(lambda: source.replace_config(text))
+        except ConfigError as error:
+            raise InvalidInput(str(error)) from None
+        found, served = await self._scan(), self.reconciler.served()
+        dropped = self._chosen - found.keys()
+        changed = [x for x in found if x not in served or found[x] != self.reconciler.wanted(x)]
+        for name in (*dropped, *changed):
+            self._want(name, found.get(name), retry=True)
+        for name in (*dropped, *changed):
+            await self._settled(name, unloaded=name in dropped)
+        for name in changed:
+            await self._loaded(name)
 
     async def refresh(self, name: str) -> None:
         try:

@@ -92,6 +92,9 @@ class _WithoutLoadApi:
     async def unload_model(self, name: str, with_steps: bool) -> None:
         _refuse()
 
+    async def replace_config(self, text: str) -> None:
+        _refuse()
+
     async def refresh(self, name: str) -> None:
         await self._control.refresh(name)
 

@@ -18,16 +18,27 @@ log = logging.getLogger("tensorgate")
 
 
 class BasePaths:
-    """A fixed set of models, each with a base path that holds its versions."""
+    """A set of models, each with a base path that holds its versions."""
 
     def __init__(
-        self, models: dict[str, ModelEntry], overrides: dict[str, Any], settings: Settings
+        self,
+        models: dict[str, ModelEntry],
+        overrides: dict[str, Any],
+        settings: Settings,
+        allow_absent_labels: bool = False,
     ) -> None:
+        self._allow_absent_labels = allow_absent_labels
         self._overrides = overrides
         self._settings = settings
         self._had_versions: set[Path | str] = set()
         self._locations: dict[Path | str, Location] = {}
         self._use(models)
+
+    def replace_config(self, text: str) -> None:
+        models, warnings = read_models(text, self._allow_absent_labels)
+        self._use(models)
+        for warning in warnings:
+            log.warning("%s", warning)
 
     def _use(self, models: dict[str, ModelEntry]) -> None:
         self._locations = {
@@ -75,7 +86,12 @@ class ModelConfigFile(BasePaths):
         self._reread_s = reread_s or math.inf
         self._allow_absent_labels = allow_absent_labels
         self._logged: set[str] = set()
-        super().__init__(self._read_file(), overrides, settings)
+        super().__init__(self._read_file(), overrides, settings, allow_absent_labels)
+
+    def replace_config(self, text: str) -> None:
+        """It holds until the file is next read."""
+        super().replace_config(text)
+        self._read_at = monotonic()
 
     def scan(self) -> dict[str, Wanted]:
         if monotonic() - self._read_at >= self._reread_s:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from tensorgate.errors import ConfigError
-from tensorgate.runtimes.pbtxt.reader import UNREAD, MapOf, Message, Schema, read_file
+from tensorgate.runtimes.pbtxt.reader import UNREAD, MapOf, Message, Schema, read_file, read_text
 from tensorgate.runtimes.triton.config import versions_of
 from tensorgate.storage.url import parse_url, path_or_url
 from tensorgate.util.text import quote
@@ -59,9 +59,12 @@ class ModelEntry:
     """What this entry says, as fields of `ModelConfig`."""
 
 
-def read_models(file: Path, allow_absent_labels: bool) -> tuple[dict[str, ModelEntry], list[str]]:
-    """The models by name, and warnings."""
-    document = read_file(file, _MODELS)
+def read_models(
+    config: Path | str, allow_absent_labels: bool
+) -> tuple[dict[str, ModelEntry], list[str]]:
+    """The models by name, and warnings. `config` is a file, or the text of a reload call."""
+    file = config if isinstance(config, Path) else None
+    document = read_file(file, _MODELS) if file else read_text(str(config), _MODELS, "the config")
     if "model_config_list" not in document:
         raise document.place.error("expected model_config_list { config { ... } }")
     models: dict[str, ModelEntry] = {}
@@ -80,12 +83,16 @@ def read_models(file: Path, allow_absent_labels: bool) -> tuple[dict[str, ModelE
     return models, warnings
 
 
-def _base_path(model: Message, file: Path) -> Path | str:
+def _base_path(model: Message, file: Path | None) -> Path | str:
     if not model["base_path"]:
         raise model.error("base_path", "each model needs a base_path")
     location = path_or_url(model["base_path"])
     if isinstance(location, Path):
-        return file.parent.absolute() / location
+        if not (file or location.is_absolute()):
+            raise model.error(
+                "base_path", f"base_path must be absolute, got {quote(str(location))}"
+            )
+        return file.parent.absolute() / location if file else location
     try:
         return str(parse_url(location))
     except ConfigError as error:
