@@ -108,6 +108,12 @@ class Settings(BaseSettings):
     grpc_raw_replies: bool = False
     """Answer a typed v2 request with raw tensors, as Triton does."""
 
+    tfserving_tensor_content: bool = False
+    """Answer TF-Serving's Predict with tensor_content, in place of float_val and its like."""
+
+    mindspore_model: str | None = None
+    """The model for MindSpore's gRPC requests, which name none. The default is the only one."""
+
     workers: int = Field(1, ge=1, le=256)
     """Server processes. Each loads every model."""
 

@@ -7,12 +7,14 @@ import grpc
 
 from tensorgate.api.api import Api
 from tensorgate.errors import ConfigError
-from tensorgate.grpc import health, kserve
+from tensorgate.grpc import health, kserve, mindspore, tfserving
 from tensorgate.grpc.methods import Methods
 
 _SERVICES = [
     health,
     kserve,
+    mindspore,
+    tfserving,
 ]
 _LARGEST_MESSAGE = 2**31 - 1
 
