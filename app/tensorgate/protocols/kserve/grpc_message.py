@@ -7,6 +7,7 @@ cut out first. Raw values are never parsed, and typed ones are parsed a slice at
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 from google.protobuf.message import DecodeError
@@ -23,8 +24,10 @@ Contents = message_class("inference.InferTensorContents")
 
 _LARGEST_WHOLE = 16 << 10
 _LARGEST_ENVELOPE = 4 << 20
-_MOST_FIELDS = 2**18
+_LARGEST_WHOLE_CONTENTS = 4 << 20  # Cutting is slow, so it is for what the codec's thread decodes.
+_MOST_FIELDS = 2**16
 _INPUT = _CONTENTS = 5 << 3 | DELIMITED
+_OUTPUT = 6 << 3 | DELIMITED
 _RAW = 7 << 3 | DELIMITED
 _PACKED = {number << 3 | DELIMITED for number in range(1, 8)}
 _PACKED_FLOATS = {6 << 3 | DELIMITED, 7 << 3 | DELIMITED}
@@ -89,6 +92,8 @@ def _parse_large(data: memoryview) -> InferMessage:
                 typed.append(pieces := list[memoryview]())
                 kept.append(delimited(5, without(message[value_start:end], _CONTENTS, pieces)))
             else:
+                if key == _OUTPUT and message is data:
+                    fields += sum(1 for _ in islice(spans(data[value_start:end]), _MOST_FIELDS))
                 size += end - start
                 kept.append(message[start:end])
             if fields > _MOST_FIELDS or size > _LARGEST_ENVELOPE:
@@ -104,9 +109,8 @@ def _parse_large(data: memoryview) -> InferMessage:
 def _slices(pieces: list[memoryview]) -> Iterator[Any]:
     try:
         for piece in pieces:
-            yield from map(
-                Contents.FromString, _cut(piece) if len(piece) > SLICE_BYTES else [piece]
-            )
+            is_large = len(piece) > _LARGEST_WHOLE_CONTENTS
+            yield from map(Contents.FromString, _cut(piece) if is_large else [piece])
     except (DecodeError, ValueError) as error:
         raise _not_protobuf(error) from None
 
