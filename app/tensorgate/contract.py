@@ -41,6 +41,31 @@ class SequenceStep(NamedTuple):
     """Among the sequences that its instance holds; the scheduler sets it."""
 
 
+class RegionPart(NamedTuple):
+    """Where a tensor lies in a registered region of shared memory."""
+
+    region: str
+    offset: int
+    size: int
+
+
+class RegionInput(NamedTuple):
+    """An input that is still to be read. `position` is its index among all the inputs."""
+
+    position: int
+    name: str
+    datatype: str
+    shape: Sequence[int]
+    part: RegionPart
+
+
+class RegionTensors(NamedTuple):
+    """The tensors that a request names in shared memory. The API reads and writes them."""
+
+    inputs: list[RegionInput]
+    outputs: dict[str, RegionPart]
+
+
 @dataclass(slots=True)
 class Request:
     """One call to a model, whatever protocol carried it."""
@@ -57,6 +82,8 @@ class Request:
 
     call_id: int = 0
     """Names the request to the server while a model runs it. A warm-up has none."""
+
+    regions: RegionTensors | None = None
 
 
 @dataclass(slots=True)

@@ -14,5 +14,6 @@ class Api:
         self.settings = engine.settings
         self.keys = Keys(engine.settings)
         self.inference = InferenceApi(engine, self.keys)
+        self.shared_memory = self.inference.shared_memory
         self.models = ModelsApi(engine, self.keys)
         self.nested_calls = NestedCalls(self.inference)

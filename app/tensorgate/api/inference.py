@@ -25,6 +25,8 @@ from tensorgate.api.codec_scheduler import LARGE_WORK, SMALL_WORK, CodecSchedule
 from tensorgate.api.faults import FaultReporter
 from tensorgate.api.in_flight import InFlightCalls, Interruptible
 from tensorgate.api.observer import RequestObserver
+from tensorgate.api.region_transfer import RegionTransfer
+from tensorgate.api.shared_memory import SharedMemoryApi
 from tensorgate.contract import Address, Response, Tensors
 from tensorgate.engine.engine import Engine
 from tensorgate.engine.queue import Job
@@ -68,6 +70,7 @@ class InferenceApi:
         self.codec = CodecScheduler()
         self.faults = FaultReporter(settings.hide_model_errors)
         self.observer = RequestObserver(engine)
+        self.shared_memory = SharedMemoryApi(settings)
         self._keys = keys if settings.has_api_keys else None
         self._capture = RequestCapture(settings) if settings.record_requests else None
         self._first_timeout_s = min(settings.client_timeout_s, settings.timeout_s)
@@ -125,6 +128,7 @@ class Call(Interruptible, Generic[In, Out]):
     _reserved = 0
     _decodes_on_loop = False
     _decoded: Decoded[Out] | None = None
+    _transfer: RegionTransfer | None = None
     _job: Job | None = None
     _has_stream = False
     _reply: Out | None = None
@@ -198,6 +202,8 @@ class Call(Interruptible, Generic[In, Out]):
             finally:
                 codec.count(self.accepted_at)
         else:
+            return False
+        if decoded.request.regions:  # `result` will decode it again, and read them.
             return False
         self._set_decoded(decoded)
         self._job = version.submit(decoded.request)
@@ -295,6 +301,13 @@ class Call(Interruptible, Generic[In, Out]):
             self._decodes_on_loop, self._reserved = False, reserved
             decoded = await self._api.codec.run(LARGE_WORK, self._endpoint.decode, *arguments)
         self._decodes_on_loop = False
+        if regions := decoded.request.regions:
+            api = self._api
+            self._transfer = transfer = RegionTransfer(
+                api.shared_memory, regions, api.settings.max_body_size
+            )
+            self.hold(transfer.input_size)
+            await api.codec.run(self.held, transfer.read_inputs, decoded.request, arguments[1])
         self._set_decoded(decoded)
         return decoded
 
@@ -328,6 +341,8 @@ class Call(Interruptible, Generic[In, Out]):
         size = self._work_to_encode(outputs) if self.caller else 0
         if size > SMALL_WORK:
             self._api.in_flight.hold_reply(self, _size_in_memory(outputs))
+        if self._transfer:
+            await self._transfer.write_outputs(outputs, self._api.codec, size)
         return await self._api.codec.run(size, self._decoded.reply, self._response(outputs))
 
     def _work_to_encode(self, outputs: Tensors) -> int:

@@ -174,6 +174,9 @@ class Settings(BaseSettings):
     tls_key_file: Path | None = None
     """The certificate's private key, if it is in a file of its own."""
 
+    allow_shared_memory: bool = False
+    """Let callers pass tensors in POSIX shared memory. They can reach all that the server can."""
+
     hide_model_errors: bool = False
     """Keep the text of models' exceptions and load failures out of replies."""
 

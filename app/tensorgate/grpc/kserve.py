@@ -22,7 +22,6 @@ from tensorgate.util.text import quote
 _SERVICE = "inference.GRPCInferenceService"
 _MLSERVER_REPOSITORY = "inference.model_repository.ModelRepositoryService"
 _NOT_SUPPORTED = {
-    "SystemSharedMemoryRegister": "shared memory is not supported; send raw tensors",
     "CudaSharedMemoryRegister": "CUDA shared memory is not supported; send raw tensors",
     "TraceSetting": "trace settings are not supported; see --tracing",
     "LogSettings": "log settings are not supported; see --log-level",
@@ -34,11 +33,9 @@ def register(methods: Methods) -> None:
     _add_health(methods)
     _add_metadata(methods)
     _add_repository(methods)
+    _add_shared_memory(methods)
     for name, reason in _NOT_SUPPORTED.items():
         methods.plain(f"{_SERVICE}/{name}", partial(_refuse, reason))
-    for kind in ("System", "Cuda"):
-        for verb in ("Status", "Unregister"):
-            methods.plain(f"{_SERVICE}/{kind}SharedMemory{verb}", partial(_no_regions, verb))
 
 
 def _add_inference(methods: Methods) -> None:
@@ -80,7 +77,7 @@ def _add_metadata(methods: Methods) -> None:
 
     async def server_metadata(request: Message, rpc: Rpc) -> Message:
         about = {"name": "tensorgate", "version": version("tensorgate")}
-        return {**about, "extensions": metadata.EXTENSIONS}
+        return {**about, "extensions": metadata.extensions(models.settings)}
 
     async def model_metadata(request: Message, rpc: Rpc) -> Message:
         model = models.describe(address_of(request.name, request.version))
@@ -133,6 +130,27 @@ def _add_repository(methods: Methods) -> None:
         methods.plain(f"{service}/RepositoryIndex", index)
         methods.plain(f"{service}/RepositoryModelLoad", load)
         methods.plain(f"{service}/RepositoryModelUnload", unload)
+
+
+def _add_shared_memory(methods: Methods) -> None:
+    memory = methods.api.shared_memory
+
+    async def add(request: Message, rpc: Rpc) -> Message:
+        await memory.register(request.name, request.key, request.offset, request.byte_size)
+        return {}
+
+    async def status(request: Message, rpc: Rpc) -> Message:
+        return {"regions": {region["name"]: region for region in memory.status(request.name)}}
+
+    async def remove(request: Message, rpc: Rpc) -> Message:
+        await memory.unregister(request.name)
+        return {}
+
+    methods.plain(f"{_SERVICE}/SystemSharedMemoryRegister", add)
+    for verb, handler in (("Status", status), ("Unregister", remove)):
+        empty = partial(_no_regions, verb)
+        methods.plain(f"{_SERVICE}/CudaSharedMemory{verb}", empty)
+        methods.plain(f"{_SERVICE}/SystemSharedMemory{verb}", handler if memory.is_on else empty)
 
 
 def _model_name(request: Message) -> str:

@@ -39,7 +39,7 @@ def build(args: Mapping[str, Any]) -> Any:
     from ray import serve
     from ray.serve.config import AutoscalingConfig
 
-    from tensorgate.ray.replica import Replica
+    from tensorgate.ray.replica import Replica, check_no_shared_memory
 
     option_names = {x for x in inspect.signature(serve.deployment).parameters if x[0] != "_"}
     _check_names(args, option_names)
@@ -50,6 +50,7 @@ def build(args: Mapping[str, Any]) -> Any:
         raise ConfigError(
             "give either repository (a repository, a model's folder or a model file) or demo"
         )
+    check_no_shared_memory(settings)
     defaults = {
         "name": "tensorgate",
         # Requests past this wait in Ray, where the batcher cannot see them.

@@ -10,11 +10,11 @@ from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
 from tensorgate.api.caller import REQUEST_ID_HEADER
-from tensorgate.config.settings import read_settings
+from tensorgate.config.settings import Settings, read_settings
 from tensorgate.contract import Description
 from tensorgate.engine.engine import Engine, Totals
 from tensorgate.engine.instances.services import ModelCalls
-from tensorgate.errors import LoadFailure, Unsupported
+from tensorgate.errors import ConfigError, LoadFailure, Unsupported
 from tensorgate.http.routes.openapi import AsgiResponse
 from tensorgate.lifecycle.controller import Control
 from tensorgate.repository.wanted import VersionSpec
@@ -26,6 +26,14 @@ from tensorgate.util.text import counted
 log = logging.getLogger("tensorgate")
 
 
+def check_no_shared_memory(settings: Settings) -> None:
+    if settings.allow_shared_memory:
+        raise ConfigError(
+            "allow_shared_memory does not work under Ray, as a region would be registered in only "
+            "one replica; use tensorgate serve"
+        )
+
+
 class Replica:
     """It runs the app's lifespan itself, as `serve.ingress` would hide why a start-up failed."""
 
@@ -33,6 +41,7 @@ class Replica:
         """Ray sends nothing until this returns, and shows what it raises in `serve status`."""
         self._running = contextlib.AsyncExitStack()
         settings = read_settings(**given)
+        check_no_shared_memory(settings)
         if settings.threads is None:
             # The machine's count would have every replica on it compete for all of its CPUs.
             cpus = ray.get_runtime_context().get_assigned_resources().get("CPU", 0)

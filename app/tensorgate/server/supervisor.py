@@ -8,12 +8,13 @@ import asyncio
 import contextlib
 import logging
 import socket
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from subprocess import Popen
 from time import monotonic
 from typing import Protocol, TypeVar
 
+from tensorgate.api.shared_memory import Region, RegionControl, RegionRegistry
 from tensorgate.config.settings import Settings
 from tensorgate.contract import Description
 from tensorgate.errors import ConfigError, Fault, LoadFailure
@@ -67,9 +68,12 @@ class WorkerMethods(Protocol):
     async def report(self) -> None:
         """Send a heartbeat now."""
 
+    async def set_regions(self, regions: Mapping[str, Region]) -> None:
+        """These are now all the regions of shared memory."""
+
 
 class SupervisorMethods(Protocol):
-    """What a worker asks of the supervisor, beside the methods of `Control`."""
+    """What a worker asks of the supervisor, beside `Control` and `RegionControl`."""
 
     def heartbeat(self, samples: metrics.MetricValues) -> None: ...
 
@@ -123,6 +127,7 @@ class Supervisor:
         self._loaded: dict[int, VersionSpec] = {}
         self._loading: set[int] = set()
         self._views: dict[str, ModelView] = {}
+        self._registry = RegionRegistry(self._publish_regions)
         self._is_ready = False
         self._is_closing = False
         self._restarts = 0
@@ -205,6 +210,9 @@ class Supervisor:
         total[metrics.WORKERS, ()] = [len(self._members)]
         return total
 
+    async def _publish_regions(self, regions: Mapping[str, Region]) -> None:
+        await _in_all(x.methods.call(WorkerMethods.set_regions, regions) for x in self._members)
+
     async def _keep_a_worker(self, index: int) -> None:
         failures_in_a_row = 0
         while not self._is_closing:
@@ -263,7 +271,11 @@ class Supervisor:
         return how_it_ended(returncode)
 
     async def _listen_to(self, worker: _Worker, rpc: RpcConnection) -> None:
-        await rpc.serve(Methods[SupervisorMethods](worker), Methods[Control](self.controller))
+        await rpc.serve(
+            Methods[SupervisorMethods](worker),
+            Methods[Control](self.controller),
+            Methods[RegionControl](self._registry),
+        )
         self._members.discard(worker)
         worker.heard_at = monotonic() + _EXIT_ALLOWANCE_S  # It unloads its models in silence.
 
@@ -279,6 +291,7 @@ class Supervisor:
                     await asyncio.sleep(backoff_s(failures + 1))
             self._members.add(worker)
             worker.fleet.notify(Fleet.settle, self._is_ready)
+            worker.methods.notify(WorkerMethods.set_regions, self._registry.regions)
             worker.methods.notify(WorkerMethods.accept)
             self._joined.set()
 

@@ -2,14 +2,16 @@
 
 import asyncio
 import socket
+from collections.abc import Mapping
 
-from tensorgate.engine.engine import Engine
+from tensorgate.api.shared_memory import Region, RegionControl
 from tensorgate.http.wire.acceptor import ConnectionCounts
 from tensorgate.ipc.rpc import Methods, Remote, RpcConnection
 from tensorgate.ipc.spawn import adopt
 from tensorgate.lifecycle.controller import Control
 from tensorgate.lifecycle.reconciler import Fleet
 from tensorgate.server.main import prepare
+from tensorgate.server.server import Server
 from tensorgate.server.signals import run_to_the_end, stop_on_signals, unless_stopped
 from tensorgate.server.supervisor import SupervisorMethods, WorkerConfig, WorkerMethods
 from tensorgate.telemetry import logs
@@ -32,7 +34,8 @@ async def _work(connection: socket.socket) -> None:
     logs.configure(settings.log_level, settings.log_format)
 
     server, start_transports = prepare(settings)
-    worker = _Worker(rpc, server.engine, stop)
+    server.api.shared_memory.control = Remote[RegionControl](rpc).proxy
+    worker = _Worker(rpc, server, stop)
     async with server.run_under(Remote[Control](rpc).proxy, worker.totals):
         obeying = asyncio.create_task(worker.obey())
         try:
@@ -49,12 +52,13 @@ async def _work(connection: socket.socket) -> None:
 class _Worker:
     """This process's end of its connection to the supervisor. It implements `WorkerMethods`."""
 
-    def __init__(self, rpc: RpcConnection, engine: Engine, stop: asyncio.Event) -> None:
+    def __init__(self, rpc: RpcConnection, server: Server, stop: asyncio.Event) -> None:
         """`stop` is set when this worker should drain and end, so that another replaces it."""
         self.may_accept = asyncio.Event()
         self._rpc = rpc
         self._supervisor = Remote[SupervisorMethods](rpc)
-        self._engine = engine
+        self._engine = server.engine
+        self._shared_memory = server.api.shared_memory
         self._stop = stop
 
     async def obey(self) -> None:
@@ -79,6 +83,9 @@ class _Worker:
 
     async def report(self) -> None:
         self._supervisor.notify(SupervisorMethods.heartbeat, self._engine.samples())
+
+    async def set_regions(self, regions: Mapping[str, Region]) -> None:
+        await self._shared_memory.set_regions(regions)
 
     async def totals(self) -> MetricValues:
         return await self._supervisor.call(SupervisorMethods.totals)

@@ -1,4 +1,4 @@
-"""KServe v2: health, metadata, inference and the repository."""
+"""KServe v2: health, metadata, inference, the repository and shared memory."""
 
 import asyncio
 import contextlib
@@ -42,6 +42,7 @@ def add_routes(router: APIRouter, api: Api, handler: InferenceHandler) -> None:
     _add_health(Routes(router, "Health"), api.models)
     _add_models(Routes(router, "KServe v2"), api.models, handler)
     _add_repository(Routes(router, "Repository"), api)
+    _add_shared_memory(Routes(router, "Shared memory"), api)
 
 
 def _add_health(routes: Routes, models: ModelsApi) -> None:
@@ -77,7 +78,7 @@ def _add_models(routes: Routes, models: ModelsApi, handler: InferenceHandler) ->
     @routes.add("GET", ["/v2"], "Server metadata", reply="ServerMetadata")
     async def server_metadata(request: Request) -> Response:
         about = {"name": "tensorgate", "version": version("tensorgate")}
-        return json_response({**about, "extensions": metadata.EXTENSIONS})
+        return json_response({**about, "extensions": metadata.extensions(models.settings)})
 
     @routes.add("GET", V2_MODEL, "Model metadata", reply="ModelMetadata")
     async def model_metadata(request: Request) -> Response:
@@ -137,18 +138,53 @@ def _add_repository(routes: Routes, api: Api) -> None:
         return Response()
 
 
+def _add_shared_memory(routes: Routes, api: Api) -> None:
+    memory = api.shared_memory
+    every, one = "/v2/systemsharedmemory", "/v2/systemsharedmemory/region/{region}"
+
+    @routes.add("GET", [f"{every}/status", f"{one}/status"], "Registered regions", reply="Regions")
+    async def status(request: Request) -> Response:
+        return json_response(memory.status(request.path_params.get("region", "")))
+
+    @routes.add(
+        "POST",
+        [f"{one}/register"],
+        "Register a region (with --allow-shared-memory)",
+        body="RegisterRequest",
+    )
+    async def register(request: Request) -> Response:
+        memory.check_allowed()
+        _check_origin(request, api, "register shared memory")
+        body = await _small_body(request, api)
+        offset, size = (member(body, name, int) or 0 for name in ("offset", "byte_size"))
+        key = member(body, "key", str) or ""
+        await memory.register(request.path_params["region"], key, offset, size)
+        return Response()
+
+    @routes.add("POST", [f"{every}/unregister", f"{one}/unregister"], "Unregister regions")
+    async def unregister(request: Request) -> Response:
+        _check_origin(request, api, "unregister shared memory")
+        await memory.unregister(request.path_params.get("region", ""))
+        return Response()
+
+
 def _admin_headers(request: Request, api: Api) -> Headers:
     """Refuse, before its body is read, a request that may not load or unload."""
     headers = dict(request.scope["headers"])
     api.keys.check_admin(headers)
+    _check_origin(request, api, "load or unload models")
+    return headers
+
+
+def _check_origin(request: Request, api: Api, action: str) -> None:
     # A browser posts a form for any page, with no preflight. It never adds a key by itself.
     origin = request.headers.get("origin", "").lower()
-    if origin and not api.keys.are_configured and not _is_trusted(origin, request, api):
+    has_key = api.keys.are_configured and "authorization" in request.headers
+    if origin and not has_key and not _is_trusted(origin, request, api):
         raise Forbidden(
-            f"a page from {quote(origin)} may not load or unload models; to allow it, name that "
-            "origin in --cors-origins"
+            f"a page from {quote(origin)} may not {action}; to allow it, name that origin in "
+            "--cors-origins"
         )
-    return headers
 
 
 def _is_trusted(origin: str, request: Request, api: Api) -> bool:

@@ -18,7 +18,7 @@ from tensorgate.http.routes.schemas import Schema, ref
 Handler = Callable[[Request], Awaitable[Response]]
 
 # The examples run against `tensorgate serve --demo`.
-_PATH_EXAMPLES = {"name": "iris", "version": "1", "label": "stable"}
+_PATH_EXAMPLES = {"name": "iris", "version": "1", "label": "stable", "region": "inputs"}
 _ERROR = {"content": {"application/json": {"schema": ref("Error")}}}
 
 

@@ -117,6 +117,10 @@ SCHEMAS: dict[str, Schema] = {
         {"model_name": _TEXT, "model_version": _TEXT, "outputs": _list(ref("Tensor"))},
         {"id": _TEXT},
     ),
+    "RegisterRequest": _object({"key": _TEXT, "byte_size": _COUNT}, {"offset": _COUNT}),
+    "Regions": _list(
+        _object({"name": _TEXT, "key": _TEXT, "offset": _COUNT, "byte_size": _COUNT}, {})
+    ),
     "IndexRequest": _object({}, {"ready": _about(_FLAG, "List only versions that are serving.")}),
     "Index": _list(
         _object(

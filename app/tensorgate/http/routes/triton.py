@@ -12,8 +12,7 @@ from tensorgate.protocols.kserve import metadata
 
 _GENERATE_EXAMPLES = {"One flower": {"measurements": [5.1, 3.5, 1.4, 0.2]}}
 _NOT_SUPPORTED = {
-    "/v2/systemsharedmemory/{rest:path}": "shared memory is not supported; send binary tensors",
-    "/v2/cudasharedmemory/{rest:path}": "shared memory is not supported; send binary tensors",
+    "/v2/cudasharedmemory/{rest:path}": "CUDA shared memory is not supported; send binary tensors",
     "/v2/trace/setting": "trace settings are not supported; see --tracing",
     "/v2/models/{name}/trace/setting": "trace settings are not supported; see --tracing",
     "/v2/logging": "log settings are not supported; see --log-level",

@@ -71,7 +71,8 @@ class GrpcInferCall:
                 parts += _nested(5, [_entry(name, array.dtype, array.shape), *contents])
         else:
             for name, array in outputs.items():
-                entry, values = _entry(name, array.dtype, array.shape), write_binary(array)
+                entry = _entry(name, array.dtype, array.shape)
+                values = b"" if self.call.is_in_region(name) else write_binary(array)
                 parts += prefix(5, len(entry)), entry, prefix(6, len(values)), values
         return b"".join(parts)
 
@@ -91,6 +92,8 @@ def decode(message: InferMessage, description: Description, always_raw: bool) ->
         )
         if (contents := message.contents(index)) is None:
             builder.add_input(name, entry.datatype, shape, options, _read_raw, raw)
+        elif options.get("shared_memory_region"):
+            raise InvalidInput(f"input {quote(name)} has both contents and a shared_memory_region")
         elif message.raw:
             raise InvalidInput(
                 f"input {quote(name)} has contents, but the request has raw_input_contents; "
@@ -107,6 +110,8 @@ def decode(message: InferMessage, description: Description, always_raw: bool) ->
     for entry in envelope.outputs:
         builder.add_output(entry.name, parameter_values(entry.parameters))
     call = builder.finish()
+    if call.request.regions and call.request.regions.outputs:  # Each needs its empty raw part.
+        is_typed = False
     return GrpcInferCall(call.request, call, is_typed and not always_raw, wants_empty_final)
 
 

@@ -50,6 +50,8 @@ def _interpret(
             )
         parameters = member(entry, "parameters", dict, name)
         size = member(parameters, "binary_data_size", int, name) if parameters else None
+        if parameters and parameters.get("shared_memory_region") and entry.get("data") is not None:
+            raise InvalidInput(f"input {quote(name)} has both data and a shared_memory_region")
         if size is None:
             builder.add_input(name, datatype, shape, parameters, _read_data, entry)
         elif entry.get("data") is None:

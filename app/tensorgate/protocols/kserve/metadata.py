@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from tensorgate.config.model_toml import ModelConfig
+from tensorgate.config.settings import Settings
 from tensorgate.contract import DEFAULT_SIGNATURE, Description, Signature
 from tensorgate.lifecycle.status import State, VersionStatus
 from tensorgate.telemetry.metrics import VersionStatistics
@@ -24,6 +25,10 @@ _STATES = {
     State.RETIRED: "UNAVAILABLE",
     State.FAILED: "UNAVAILABLE",
 }
+
+
+def extensions(settings: Settings) -> list[str]:
+    return [*EXTENSIONS, "system_shared_memory"] if settings.allow_shared_memory else EXTENSIONS
 
 
 def model_metadata(name: str, versions: Iterable[int], description: Description) -> dict[str, Any]:

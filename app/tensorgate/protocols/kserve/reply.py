@@ -30,6 +30,10 @@ class InferCall:
     classes: dict[str, int] | None = None
     """How many of its best classes are wanted in place of each of these outputs."""
 
+    def is_in_region(self, output: str) -> bool:
+        """Whether the API has written it to shared memory, so that the reply has no values."""
+        return self.request.regions is not None and output in self.request.regions.outputs
+
     def reply(self, response: Response) -> Reply:
         head = _head(response.model, response.version)
         if self.request.id:
@@ -42,7 +46,9 @@ class InferCall:
             if self.classes and name in self.classes:
                 array = top_classes(name, array, self.classes[name], self.description)
             entry = comma + _entry(name, array.dtype, array.shape)
-            if name in self.binary_outputs:
+            if self.request.regions and self.is_in_region(name):
+                out.write(entry)
+            elif name in self.binary_outputs:
                 if part := write_binary(array):
                     parts.append(part)
                 out.write(b'%b,"parameters":{"binary_data_size":%d}' % (entry, len(part)))

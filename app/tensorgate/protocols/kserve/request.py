@@ -3,10 +3,18 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias, TypeVar
 
-from tensorgate.contract import Description, Request, SequenceStep, Signature
+from tensorgate.contract import (
+    Description,
+    RegionInput,
+    RegionPart,
+    RegionTensors,
+    Request,
+    SequenceStep,
+    Signature,
+)
 from tensorgate.errors import InvalidInput
 from tensorgate.protocols.kserve.reply import InferCall, check_classifiable
-from tensorgate.tensors.datatypes import Array, Datatype
+from tensorgate.tensors.datatypes import Array, Datatype, object_array
 from tensorgate.tensors.json.document import describe, each, is_list
 from tensorgate.tensors.limits import element_count
 from tensorgate.util.text import counted, quote
@@ -26,6 +34,7 @@ _SERVER_PARAMETERS = {
     *("binary_data_output", "priority", "timeout", "signature_name"),
     *("sequence_id", "sequence_start", "sequence_end"),
 }
+_UNREAD = object_array([])  # Holds the name of an input in shared memory, until `finish`.
 _LONGEST_TIMEOUT_US = 2**63
 _LONGEST_SEQUENCE_ID = 128
 _LONGEST_ID = 2**16
@@ -67,14 +76,18 @@ class RequestBuilder:
         read: Read,
         source: Any,
     ) -> None:
-        """`read` is called only after the name, the datatype and the shape have passed."""
+        """`read` is called only after the name, the datatype and the shape have passed, and never
+        for an input in shared memory."""
         inputs = self._request.inputs
         if name in inputs:
             raise InvalidInput(f"input {quote(name)} is given twice")
         _check_sizes(shape, name)
         count = element_count(name, shape)
         accepted = self._signature.accept(name, datatype, shape)
-        self._check_entry(name, parameters)
+        if part := self._check_entry(name, parameters):
+            self._regions().inputs.append(RegionInput(len(inputs), name, datatype, shape, part))
+            inputs[name] = _UNREAD
+            return
         array = read(source, name, accepted, shape, self._signature)
         if array.size != count:
             raise InvalidInput(
@@ -85,8 +98,12 @@ class RequestBuilder:
 
     def add_output(self, name: str, parameters: Mapping[str, Any]) -> None:
         spec = self._signature.output(name)
-        self._check_entry(name, parameters)
         binary = member(parameters, "binary_data", bool, name)
+        if part := self._check_entry(name, parameters):
+            self._regions().outputs.setdefault(name, part)
+        regions = self._request.regions
+        if name in self._is_binary and regions and name in regions.outputs:
+            raise InvalidInput(f"output {quote(name)} is in shared memory, and is asked for twice")
         self._is_binary.setdefault(name, self._all_binary if binary is None else binary)
         if count := member(parameters, "classification", int, name):
             check_classifiable(name, spec.datatype, count)
@@ -94,7 +111,10 @@ class RequestBuilder:
 
     def finish(self) -> InferCall:
         request, is_binary = self._request, self._is_binary
-        request.inputs = self._signature.complete(request.inputs)
+        if request.regions and request.regions.inputs:  # The API completes it, once it has them.
+            request.inputs = {x: y for x, y in request.inputs.items() if y is not _UNREAD}
+        else:
+            request.inputs = self._signature.complete(request.inputs)
         if is_binary:
             request.outputs = tuple(is_binary)
             binary = tuple(filter(is_binary.get, is_binary))
@@ -103,14 +123,35 @@ class RequestBuilder:
             binary = request.outputs if self._all_binary else ()
         return InferCall(request, self._description, binary, self._classes)
 
-    def _check_entry(self, name: str, parameters: Mapping[str, Any] | None) -> None:
+    def _regions(self) -> RegionTensors:
+        self._request.regions = self._request.regions or RegionTensors([], {})
+        return self._request.regions
+
+    def _check_entry(self, name: str, parameters: Mapping[str, Any] | None) -> RegionPart | None:
+        """Returns where the tensor is, if that is in shared memory."""
         self._entries += 1
         if self._entries > _MOST_TENSORS:
             raise InvalidInput(
                 f"the request is past the limit of {_MOST_TENSORS} inputs and outputs"
             )
         if parameters and parameters.get("shared_memory_region"):
-            raise InvalidInput(f"tensor {quote(name)}: shared memory is not supported")
+            return _region_part(name, parameters)
+        return None
+
+
+def _region_part(name: str, parameters: Mapping[str, Any]) -> RegionPart:
+    for other in ("binary_data", "binary_data_size", "classification"):
+        if parameters.get(other):
+            raise InvalidInput(f"tensor {quote(name)} has both a shared_memory_region and {other}")
+    region = member(parameters, "shared_memory_region", str, name) or ""
+    offset = member(parameters, "shared_memory_offset", int, name) or 0
+    size = member(parameters, "shared_memory_byte_size", int, name)
+    if size is None or not (0 <= size < 2**63 and 0 <= offset < 2**63):
+        raise InvalidInput(
+            f"tensor {quote(name)}: shared_memory_byte_size and shared_memory_offset count bytes, "
+            f"0 or more; got {describe(size)} and {describe(offset)}"
+        )
+    return RegionPart(region, offset, size)
 
 
 def _check_sizes(shape: list[Any], name: str) -> None:
