@@ -40,7 +40,9 @@ class Column(NamedTuple):
 
 def write_tensor(out: BytesIO, name: str, array: Array, always_b64: bool = False) -> None:
     """Write the output `name`, nested as its shape is. A scalar is a bare value."""
-    if _is_small(array):
+    if array.dtype.hasobject and not always_b64 and (text := _write_as_one_string(array)):
+        out.write(text)
+    elif _is_small(array):
         out.write(_text(array, always_b64))
     elif array.ndim == 0:
         _write_long_string(out, array.item(), always_b64)
@@ -86,11 +88,7 @@ def _is_small(array: Array) -> bool:
     """Whether one call writes it in a few milliseconds."""
     if (array.size or empty_rows(array.shape)) * array.ndim > _SLICE_ELEMENTS:
         return False
-    if array.dtype.kind != "O" or not (items := array.ravel().tolist()):
-        return True
-    # Short strings are joined three times as fast as their lengths are added.
-    size = len(b"".join(items)) if len(items[0]) < 100 else sum(map(len, items))
-    return size <= SLICE_BYTES
+    return array.dtype.kind != "O" or sum(map(len, array.ravel().tolist())) <= SLICE_BYTES
 
 
 def _slices(arrays: list[Array]) -> Iterator[list[Array]]:
@@ -128,7 +126,7 @@ def _text(array: Array, always_b64: bool) -> bytes:
     if array.size == 0:
         return orjson.dumps(array.tolist())
     if (kind := array.dtype.kind) == "O":
-        if array.ndim == 1 and not always_b64 and (text := _write_as_one_string(array.tolist())):
+        if not always_b64 and (text := _write_as_one_string(array)):
             return text
         return orjson.dumps(_nested_elements(array, always_b64))
     if kind == "V":
@@ -167,14 +165,18 @@ def _restore_non_finite(text: bytes, array: Array) -> bytes:
     return b"".join(chain.from_iterable(zip_longest(text.split(b"null"), tokens, fillvalue=b"")))
 
 
-def _write_as_one_string(items: list[bytes]) -> bytes | None:
-    """Decode and escape them all in one call. None unless all are UTF-8 and free of the joint."""
+def _write_as_one_string(array: Array) -> bytes | None:
+    """Escape a small, flat list in one call. None unless all is UTF-8 and free of the joint."""
+    if array.ndim != 1 or array.size > _SLICE_ELEMENTS:
+        return None
+    if len(content := _JOINT.join(array.tolist())) > SLICE_BYTES:
+        return None
     try:
-        joined = orjson.dumps([_JOINT.join(items).decode()])
+        joined = orjson.dumps([content.decode()])
     except UnicodeDecodeError:
         return None
     text = joined.replace(_JOINT, b'","')
-    return text if len(text) - len(joined) == 2 * (len(items) - 1) else None
+    return text if len(text) - len(joined) == 2 * (array.size - 1) else None
 
 
 def _text_elements(items: list[bytes], always_b64: bool) -> list[Any]:
