@@ -61,6 +61,8 @@ class Server:
         self._log_file = Path(folder) / f"server-{time.monotonic_ns()}.log"
         inherited = {k: v for k, v in os.environ.items() if not k.startswith("TENSORGATE_")}
         inherited.pop("PYTHONDONTWRITEBYTECODE", None)  # Or each start compiles every module.
+        if command[0] in ("triton", "tfserving"):  # Or each would want the same default port.
+            inherited["TENSORGATE_GRPC_PORT"] = "0"
         with self._log_file.open("wb") as output:
             self.process = subprocess.Popen(
                 [sys.executable, *program, *command, *map(str, arguments)],

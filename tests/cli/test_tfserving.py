@@ -40,7 +40,7 @@ def test_the_images_variables_and_flags(repository, serve):
         port = free.getsockname()[1]
     server = serve(
         *("--port=8500", "--rest_api_port=1", f"--rest_api_port={port}", "--grpc_max_threads=4"),
-        *("--enable_batching=false", "--rest_api_enable_cors_support", "--port=8500", "--novel"),
+        *("--enable_batching=false", "--rest_api_enable_cors_support", "--port=0", "--novel"),
         command=["tfserving"],
         env={"MODEL_NAME": "ranker", "MODEL_BASE_PATH": str(repository)},
     )
@@ -50,8 +50,8 @@ def test_the_images_variables_and_flags(repository, serve):
     assert [
         line.split(" WARNING ")[1] for line in server.log.splitlines() if "WARNING" in line
     ] == [
-        "--port has no meaning here: gRPC is not served",
-        "--grpc_max_threads has no meaning here: gRPC is not served",
+        "--grpc_max_threads has no meaning here: requests share one event loop; for more cores, "
+        "use --workers",
         "--novel has no meaning here",
     ]
 
@@ -59,7 +59,9 @@ def test_the_images_variables_and_flags(repository, serve):
 @pytest.mark.parametrize(
     ("flags", "text", "message"),
     [
-        (["--model_base_path=m", "--port=8500"], "", "no REST port, and gRPC is not served"),
+        (["--model_base_path=m", "--port=0"], "", "nothing to answer"),
+        (["--use_alts_credentials"], "", "--use_alts_credentials is not supported"),
+        (["--ssl_config_file=f"], "server_cert: 'cert.pem'", "server_cert must hold PEM text"),
         (["--rest_api_port=1"], "", "give --model_base_path"),
         (["--rest_api_port=1", "--batching_parameters_file=f"], "", "needs --enable_batching"),
         (["--rest_api_port=1", "--model_config_file=absent"], "", "absent: No such file"),

@@ -46,7 +46,25 @@ def settings_for(monkeypatch):
             "--model-control-mode explicit --load-model=a --load-model b",
             {"model_control_mode": "explicit", "load_model": ["a", "b"]},
         ),
-        ("--grpc-port 8001 --workers 2", {"workers": 2}),
+        ("--grpc-port 8001 --workers 2", {"workers": 2, "grpc_optional": False}),
+        ("", {"grpc_port": 8001, "grpc_optional": True, "grpc_raw_replies": True}),
+        ("--allow-grpc=false --grpc-port=9 --grpc-restricted-protocol=x", {"grpc_port": None}),
+        ("--allow-http=false --grpc-address=::1", {"allow_http": False, "grpc_host": "::1"}),
+        ("--allow-client-shm=true", {"allow_shared_memory": True}),
+        ("--grpc-server-cert=c --grpc-root-cert=r", {"grpc_tls_cert": None}),
+        (
+            "--grpc-keepalive-time=5 --grpc-keepalive-permit-without-calls=true "
+            "--grpc-max-connection-age=0 --grpc-infer-response-compression-level=high "
+            "--grpc-options=a=b",
+            {
+                "grpc_options": [
+                    "grpc.keepalive_time_ms=5",
+                    "grpc.keepalive_permit_without_calls=1",
+                    "grpc.default_compression_level=3",
+                    "a=b",
+                ]
+            },
+        ),
     ],
 )
 def test_flags(settings_for, flags, expected):
@@ -63,7 +81,11 @@ def test_the_environment_comes_between_flags_and_defaults(settings_for, monkeypa
 @pytest.mark.parametrize(
     ("flags", "words"),
     [
-        ("--allow-http=false", "nothing to answer"),
+        ("--allow-http=false --allow-grpc=false", "nothing to answer"),
+        ("--grpc-restricted-protocol=inference:key=value", "--admin-keys-file"),
+        ("--grpc-use-ssl=1 --grpc-server-key=k", "needs --grpc-server-cert"),
+        ("--grpc-use-ssl-mutual --grpc-server-key=k --grpc-server-cert=c", "--grpc-root-cert"),
+        ("--grpc-header-forward-pattern=(", "regular expression"),
         ("--load-model=a", "explicit"),
         ("--http-restricted-api=model-repository:key=value", "--admin-keys-file"),
         ("--model-config-name=big", "not supported"),
@@ -84,11 +106,16 @@ def triton(serve, repository):
 def test_several_repositories_and_notices(triton, repository, tmp_path):
     write_python(repository, "a")
     write_python(tmp_path / "more", "b", config="response_cache { enable: true }")
-    flags = "--grpc-port=1", "--strict-model-config=false", "--workers=2", "--allow-metrics=false"
+    flags = (
+        "--grpc-root-cert=r",
+        "--strict-model-config=false",
+        "--workers=2",
+        "--allow-metrics=false",
+    )
     server = triton("--model-repository", tmp_path / "more", *flags)
     index = server.http.post("/v2/repository/index").json()
     assert [(row["name"], row["state"]) for row in index] == [("a", "READY"), ("b", "READY")]
-    assert server.log.count("gRPC is not served") == 1
+    assert server.log.count("--grpc-root-cert has no effect without") == 1
     assert server.log.count("config.pbtxt:2:18: enable has no effect") == 1
     assert "--strict-model-config has no meaning here" in server.log
     assert "metrics are also" not in server.log

@@ -115,6 +115,17 @@ class InFlightCalls:
             call.held += more
             self.held += more
 
+    def hold_until_task_ends(self, size: int) -> None:
+        """Charge a reply whose call has ended, for a library that sends it in the current task."""
+
+        def release(_: object) -> None:
+            self.held -= size
+
+        task = asyncio.current_task()
+        assert task
+        self.held += size
+        task.add_done_callback(release)
+
     def _full(self) -> Fault:
         return Unavailable(
             f"the server is holding its limit of {self._limit_text} of requests and replies "

@@ -25,7 +25,7 @@ def announce(
     settings: Settings, url: str, models: Mapping[str, Description], failures: int
 ) -> None:
     logging.getLogger("tensorgate").info("ready, serving %s", list(models))
-    if settings.log_format == "json":
+    if settings.log_format == "json" or not url:
         return
     url = reachable(url)
     lines = [

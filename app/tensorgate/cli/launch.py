@@ -3,8 +3,9 @@
 import difflib
 import logging
 import os
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -14,6 +15,7 @@ from tensorgate.config.settings import Settings, read_settings
 from tensorgate.errors import ConfigError
 from tensorgate.telemetry import logs
 from tensorgate.util.host import size_native_pools
+from tensorgate.util.text import how_to_install
 
 if TYPE_CHECKING:
     from tensorgate.repository.scan import Source
@@ -31,9 +33,29 @@ class Launch:
     own: dict[str, Any]
     translated: dict[str, Any] = field(default_factory=dict)
     defaults: dict[str, Any] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+    """For the log, once that is set up."""
 
     def is_set(self, name: str) -> bool:
         return name in self.own or bool(os.environ.get(f"TENSORGATE_{name.upper()}"))
+
+    def offer_grpc(self, default_port: int | None, is_asked_for: bool) -> bool:
+        """For a program whose gRPC port is open by default. Returns whether it can be here."""
+        if not (find_spec("grpc") and find_spec("google") and find_spec("google.protobuf")):
+            self.warnings.append(f"gRPC is not served; {how_to_install('grpc')}")
+            self.no_grpc()
+            return False
+        is_asked_for = is_asked_for or self.is_set("grpc_port")
+        self.defaults.update(grpc_port=default_port, grpc_optional=not is_asked_for)
+        return True
+
+    def add_grpc_options(self, options: Iterable[str]) -> None:
+        """Those of our own flag come last, and so they win."""
+        if added := ",".join(options):
+            self.own["grpc_options"] = f"{added},{self.own.get('grpc_options', '')}"
+
+    def no_grpc(self) -> None:
+        self.own.update(grpc_port=None, grpc_socket=None)
 
     def settings(self) -> Settings:
         defaults = {name: value for name, value in self.defaults.items() if not self.is_set(name)}
@@ -45,6 +67,8 @@ def run(launch: Launch, make_source: Callable[[Settings], "Source"]) -> None:
     _open_standard_streams()
     settings = launch.settings()
     logs.configure(settings.log_level, settings.log_format)
+    for warning in launch.warnings:
+        log.warning("%s", warning)
     if os.environ.get("PREDICT_PROBA", "").lower() == "true":  # KServe's scikit-learn server.
         log.warning("PREDICT_PROBA has no effect here; ask for the output predict_proba instead")
     size_native_pools(settings.threads_per_worker)

@@ -1,6 +1,7 @@
 """The server's settings. Each is a flag, a `create_app` argument and a `TENSORGATE_` variable."""
 
 import os
+import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -32,6 +33,7 @@ _AnyCase = BeforeValidator(lambda value: value.lower() if isinstance(value, str)
 _PathOrUrl = BeforeValidator(lambda value: path_or_url(value) if isinstance(value, str) else value)
 _Names = Annotated[list[str], NoDecode, _Commas]
 _Keys = Annotated[list[SecretStr], NoDecode, _Commas]
+_Option = Annotated[str, Field(pattern=r"^[^=]+=")]
 _Seconds = Annotated[float, Field(gt=0, le=86_400)]
 _Size = Annotated[ByteSize, Field(gt=0)]
 
@@ -99,6 +101,9 @@ class Settings(BaseSettings):
     http_port: int = Field(8000, ge=0, le=65535)
     """The port to listen on; 0 picks a free one."""
 
+    allow_http: bool = True
+    """Open that port. Without it, only gRPC answers."""
+
     grpc_port: int | None = Field(None, ge=0, le=65535)
     """A port for gRPC; 0 picks a free one. It needs the grpc extra."""
 
@@ -107,6 +112,27 @@ class Settings(BaseSettings):
 
     grpc_raw_replies: bool = False
     """Answer a typed v2 request with raw tensors, as Triton does."""
+
+    grpc_optional: bool = False
+    """If that port is taken, warn and go on without it."""
+
+    grpc_socket: Path | None = None
+    """A UNIX socket for gRPC. Only the first worker answers on it."""
+
+    grpc_options: Annotated[list[_Option], NoDecode, _Commas] = []
+    """One of gRPC's channel arguments, as in grpc.keepalive_time_ms=60000."""
+
+    grpc_forward_headers: re.Pattern[str] | None = None
+    """A regular expression. gRPC metadata whose names match it become request parameters."""
+
+    grpc_tls_cert: SecretStr | None = None
+    """A certificate chain for gRPC alone, in place of tls_cert_file: a PEM file, or its text."""
+
+    grpc_tls_key: SecretStr | None = None
+    """That certificate's private key, in either form, if the chain does not hold it."""
+
+    grpc_tls_client_ca: SecretStr | None = None
+    """Authorities, in either form. Every gRPC client must show a certificate that one signed."""
 
     tfserving_tensor_content: bool = False
     """Answer TF-Serving's Predict with tensor_content, in place of float_val and its like."""
@@ -169,7 +195,7 @@ class Settings(BaseSettings):
     """An origin whose pages may call the server; * is any."""
 
     tls_cert_file: Path | None = None
-    """A PEM certificate chain. With it, the port speaks HTTPS."""
+    """A PEM certificate chain. With it, the HTTP and gRPC ports use TLS."""
 
     tls_key_file: Path | None = None
     """The certificate's private key, if it is in a file of its own."""
@@ -230,7 +256,17 @@ class Settings(BaseSettings):
             raise ValueError("load_model needs model_control_mode to be explicit")
         if self.tls_key_file and not self.tls_cert_file:
             raise ValueError("tls_key_file needs tls_cert_file")
+        if self.grpc_tls_key and not self.grpc_tls_cert:
+            raise ValueError("grpc_tls_key needs grpc_tls_cert")
+        if self.grpc_tls_client_ca and not (self.grpc_tls_cert or self.tls_cert_file):
+            raise ValueError("grpc_tls_client_ca needs grpc_tls_cert or tls_cert_file")
+        if not self.allow_http and not self.has_grpc:
+            raise ValueError("with neither HTTP nor gRPC, there would be nothing to answer")
         return self
+
+    @property
+    def has_grpc(self) -> bool:
+        return self.grpc_port is not None or self.grpc_socket is not None
 
     @property
     def threads_per_worker(self) -> int:

@@ -3,9 +3,9 @@
 import asyncio
 from typing import Any
 
-from tensorgate.grpc.methods import Methods
+from tensorgate.grpc.methods import Methods, parse_small
 from tensorgate.grpc.rpc import Rpc
-from tensorgate.protocols.messages import Message, message_class, parse
+from tensorgate.protocols.messages import Message, message_class
 
 _REQUEST = message_class("grpc.health.v1.HealthCheckRequest")
 _REPLY = message_class("grpc.health.v1.HealthCheckResponse")
@@ -26,7 +26,7 @@ def register(methods: Methods) -> None:
     async def watch(rpc: Rpc) -> None:
         if (data := await rpc.read()) is None:
             return
-        service, sent = parse(_REQUEST, data).service, ""
+        service, sent = parse_small(_REQUEST, data).service, ""
         while True:
             if (status := status_of(service)) != sent:
                 await rpc.write(_REPLY(status=status).SerializeToString())

@@ -14,8 +14,9 @@ import grpc
 from tensorgate.api.api import Api
 from tensorgate.api.caller import Endpoint, In
 from tensorgate.api.faults import status_of
-from tensorgate.errors import Fault, HungUp, UploadTimeout
-from tensorgate.grpc.rpc import Locate, Rpc, Shutdown
+from tensorgate.errors import Fault, HungUp, TooLarge, UploadTimeout
+from tensorgate.grpc.rpc import Locate, Rpc, error_text
+from tensorgate.grpc.shutdown import Shutdown
 from tensorgate.protocols.messages import POOL, Message, message_class, parse
 from tensorgate.telemetry import logs
 
@@ -25,7 +26,17 @@ PlainHandler: TypeAlias = Callable[[Message, Rpc], Awaitable[Message | dict[str,
 StreamHandler: TypeAlias = Callable[[Rpc], Awaitable[None]]
 """Reads and writes until the stream is over. A Fault that it raises is the stream's status."""
 
+_LARGEST_PLAIN_REQUEST = 1 << 20
+_SENT_AT_ONCE = 16 << 10  # Well within the window that HTTP/2 gives a new stream.
+
 _Handler: TypeAlias = Callable[[Rpc], Awaitable[bytes | None]]
+
+
+def parse_small(kind: Any, data: bytes) -> Message:
+    """For a request with no tensors. Once parsed, a message may take many times its size."""
+    if len(data) > _LARGEST_PLAIN_REQUEST:
+        raise TooLarge(f"this method takes at most 1 MiB, got {len(data)} bytes")
+    return parse(kind, data)
 
 
 class Methods:
@@ -49,8 +60,7 @@ class Methods:
                     data = await rpc.only_request()
             except TimeoutError:
                 raise UploadTimeout("the request did not arrive in time") from None
-            request = await self.api.inference.codec.run(len(data), parse, request_class, data)
-            reply = await handler(request, rpc)
+            reply = await handler(parse_small(request_class, data), rpc)
             if isinstance(reply, dict):
                 reply = reply_class(**reply)
             return reply if isinstance(reply, bytes) else bytes(reply.SerializeToString())
@@ -63,9 +73,22 @@ class Methods:
         async def answer(rpc: Rpc) -> bytes:
             with rpc.begin(endpoint) as call:
                 await rpc.accept(call, await rpc.only_request(), locate)
-                return await call.result()
+                reply = await call.result()
+                call.begin_sending(len(reply))
+                return reply
 
-        self._add(name, answer, grpc.stream_unary_rpc_method_handler)
+        self.unary(name, answer)
+
+    def unary(self, name: str, answer: Callable[[Rpc], Awaitable[bytes]]) -> None:
+        """Add a unary method that begins its own inference calls, which check the key."""
+
+        async def answer_and_hold(rpc: Rpc) -> bytes:
+            reply = await answer(rpc)
+            if len(reply) > _SENT_AT_ONCE:
+                self.api.inference.in_flight.hold_until_task_ends(len(reply))  # It sends the reply.
+            return reply
+
+        self._add(name, answer_and_hold, grpc.stream_unary_rpc_method_handler)
 
     def stream(self, name: str, handler: StreamHandler, is_open: bool = False) -> None:
         """Add a method with a stream of replies. An open one needs no key."""
@@ -99,18 +122,24 @@ class Methods:
         return guarded
 
     def _add(self, name: str, answer: _Handler, make_handler: Callable[[Any], Any]) -> None:
-        path = f"/{name}"
+        path, shutdown = f"/{name}", self.shutdown
 
         async def handle(requests: object, context: object) -> bytes | None:
-            rpc = Rpc(self.api, self.shutdown, path, context)
+            shutdown.arrivals += 1
+            rpc, reply, status = Rpc(self.api, shutdown, path, context), None, None
             try:
-                return await answer(rpc)
+                reply = await answer(rpc)
             except Fault as fault:
-                rpc.fail(fault)
+                status = fault.code, error_text(fault)
             except Exception as error:  # grpcio would show its text to the caller.
                 request_id = rpc.caller.request_id.decode()
-                rpc.fail(self.api.inference.faults.report(error, "", request_id))
-            return None
+                shown = self.api.inference.faults.report(error, "", request_id)
+                status = shown.code, error_text(shown)
+            if shutdown.has_begun:
+                await shutdown.may_reply.wait()
+            if status:  # Not above, where the traceback holds the whole request.
+                await rpc.abort(*status)
+            return reply
 
         service, _, method = name.partition("/")
         self.handlers.setdefault(service, {})[method] = make_handler(handle)

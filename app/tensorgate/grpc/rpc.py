@@ -2,7 +2,9 @@
 
 import asyncio
 import math
+import re
 from collections.abc import Callable
+from dataclasses import replace
 from time import monotonic
 from typing import Any, TypeAlias
 from urllib.parse import unquote
@@ -10,10 +12,12 @@ from urllib.parse import unquote
 import grpc
 
 from tensorgate.api.api import Api
-from tensorgate.api.caller import GRPC, Caller, Endpoint, In, Out
+from tensorgate.api.caller import GRPC, Caller, Endpoint, Headers, In, Out
 from tensorgate.api.inference import Call
-from tensorgate.contract import Address
-from tensorgate.errors import Fault, HungUp, InvalidInput, Unavailable, UploadTimeout
+from tensorgate.contract import Address, Description
+from tensorgate.errors import Code, Fault, HungUp, InvalidInput, Unavailable, UploadTimeout
+from tensorgate.grpc.shutdown import Shutdown
+from tensorgate.protocols.base import Decoded
 
 Locate: TypeAlias = Callable[[bytes, Callable[[int], None]], tuple[Address, In]]
 """Finds which model a request is for. It may run on any thread.
@@ -24,21 +28,6 @@ It is also given `Call.reserve`, for a decoder that makes far more bytes than it
 # The text travels in a header of at most 8 KiB, where a byte that is not ASCII takes three.
 _LONGEST_ERROR_BYTES = 2000
 _STATUS_CODES = {code.value[0]: code for code in grpc.StatusCode}
-
-
-class Shutdown:
-    """Tells the calls of one server that it takes no more requests."""
-
-    def __init__(self) -> None:
-        self.has_begun = False
-        self.waits: set[asyncio.Timeout] = set()
-        """The streams' waits for their next requests."""
-
-    def begin(self) -> None:
-        self.has_begun = True
-        for wait in self.waits:
-            if not wait.expired():
-                wait.reschedule(0)
 
 
 class Rpc:
@@ -97,7 +86,12 @@ class Rpc:
 
     def begin(self, endpoint: Endpoint[In, Out]) -> Call[In, Out]:
         """Begin an inference call. Enter it with `with`, and then call `accept`."""
-        return self._api.inference.begin(endpoint, self.caller)
+        settings = self._api.settings
+        if settings.grpc_forward_headers:
+            endpoint = _forwarding(endpoint, self.caller.headers, settings.grpc_forward_headers)
+        call = self._api.inference.begin(endpoint, self.caller)
+        call.deadline = call.started_at + settings.timeout_s  # grpcio shows no upload's progress.
+        return call
 
     async def accept(self, call: Call[In, Out], data: bytes, locate: Locate[In]) -> None:
         """Charge a request to the byte budget, find its version, and apply the deadline."""
@@ -112,10 +106,23 @@ class Rpc:
         if self.was_cut_short:
             raise Unavailable("the server is shutting down")
 
-    def fail(self, fault: Fault) -> None:
-        """Set the status that the call ends with."""
-        self._context.set_code(_STATUS_CODES[fault.code])
-        self._context.set_details(error_text(fault))
+    async def abort(self, code: Code, text: str) -> None:
+        """End the call with this status. It raises, and grpcio expects that exception."""
+        await self._context.abort(_STATUS_CODES[code], text)
+
+
+def _forwarding(
+    endpoint: Endpoint[In, Out], headers: Headers, pattern: re.Pattern[str]
+) -> Endpoint[In, Out]:
+    """The same endpoint, with the headers that match added to each request's parameters."""
+    chosen = {k.decode(): v.decode() for k, v in headers.items() if pattern.search(k.decode())}
+
+    def decode(message: In, description: Description) -> Decoded[Out]:
+        decoded = endpoint.decode(message, description)
+        decoded.request.parameters = decoded.request.parameters | chosen
+        return decoded
+
+    return replace(endpoint, decode=decode)
 
 
 def error_text(fault: Fault) -> str:

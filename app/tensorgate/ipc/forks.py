@@ -15,6 +15,13 @@ from pathlib import Path
 
 _SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
+_later_ports: set[int] = set()
+
+
+def close_in_forks(port: int) -> None:
+    """For a port of ours that opens after `isolate_forks`."""
+    _later_ports.add(port)
+
 
 def isolate_forks(applies: Callable[[], bool] | None = None, has_listeners: bool = False) -> None:
     """From now on, reset each fork for which `applies`, as asked on the forking thread.
@@ -38,7 +45,7 @@ def isolate_forks(applies: Callable[[], bool] | None = None, has_listeners: bool
         if state.mask is not None:
             try:
                 _reset_signals(handlers)
-                _drop_sockets(ports)
+                _drop_sockets(ports | _later_ports)
             finally:
                 unblock()
 

@@ -13,12 +13,18 @@ from tensorgate.util.text import how_to_install, quote, suggestion
 __all__ = ["build"]
 
 _IN_ITS_PLACE = {
-    **dict.fromkeys(("host", "http_port"), "Ray's proxy listens; see Serve's http_options"),
+    **dict.fromkeys(
+        ("host", "http_port", "allow_http"), "Ray's proxy listens; see Serve's http_options"
+    ),
     **dict.fromkeys(
         ("tls_cert_file", "tls_key_file", "keep_alive_s", "max_connections"),
         "Ray's proxy holds the connections; see Serve's http_options",
     ),
     **dict.fromkeys(("metrics_host", "metrics_port"), "a replica has no port of its own"),
+    **dict.fromkeys(
+        (name for name in Settings.model_fields if name.startswith("grpc_")),
+        "gRPC is not served under Ray; use tensorgate serve",
+    ),
     "drain_delay_s": "Ray stops routing to a replica before it stops it",
     "path": "call it repository",
     "route_prefix": "give it to serve.run, or beside import_path in a config file",

@@ -18,7 +18,7 @@ from tensorgate.server.server import Server
 _COMMAND_ONLY = {
     *("host", "http_port", "workers", "tls_cert_file", "tls_key_file", "keep_alive_s"),
     *("drain_delay_s", "log_level", "log_format", "metrics_port", "metrics_host"),
-    "max_connections",
+    *("max_connections", "allow_http"),
 }
 
 
@@ -61,6 +61,8 @@ def create_app(path: str | os.PathLike[str] | None = None, **settings: Any) -> A
     `settings` are the command's, by their Python names. Raises ValueError if one is wrong, as does
     the app's lifespan if models are found and none loads.
     """
+    if grpc := sorted(name for name in settings if name.startswith("grpc_")):
+        raise ConfigError(f"{grpc[0]}: an ASGI app cannot serve gRPC; use tensorgate serve")
     if foreign := sorted(settings.keys() & _COMMAND_ONLY):
         raise ConfigError(
             f"{foreign[0]} belongs to whichever server runs this app, not to create_app"

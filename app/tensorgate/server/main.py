@@ -26,7 +26,7 @@ from tensorgate.util.text import how_to_install
 log = logging.getLogger("tensorgate")
 
 Announce = Callable[[str, Mapping[str, Description], int], None]
-"""Takes the URL, the models that are served, and how many versions failed."""
+"""Takes the URL (empty with no HTTP), the models that are served, and how many versions failed."""
 
 StartTransports = Callable[[list[socket.socket], ConnectionCounts | None, str], Awaitable[None]]
 """Takes HTTP's listeners, the workers' counts of connections, and gRPC's address."""
@@ -34,25 +34,25 @@ StartTransports = Callable[[list[socket.socket], ConnectionCounts | None, str], 
 _WORKER_MODULE = "tensorgate.server.worker"
 
 
-def prepare(settings: Settings) -> tuple[Server, StartTransports]:
+def prepare(settings: Settings, worker_index: int = 0) -> tuple[Server, StartTransports]:
     """Make this process's server and its transports. Raises ConfigError if a setting is wrong."""
     server = Server(Engine(settings))
     app = HttpApp(server.api)
     http = HttpServer(settings, app.with_middleware(app), FastPath(server.api))
     grpc = None
-    if settings.grpc_port is not None:
+    if settings.has_grpc:
         try:
             from tensorgate.grpc.server import GrpcServer
         except ModuleNotFoundError as error:
             raise ConfigError(f"gRPC needs {error.name}; {how_to_install('grpc')}") from None
-        grpc = GrpcServer(server.api)
+        grpc = GrpcServer(server.api, None if worker_index else settings.grpc_socket)
 
     async def start(
         listeners: list[socket.socket], counts: ConnectionCounts | None, grpc_address: str
     ) -> None:
         http.start(listeners, counts)
         server.transports.append(http)
-        if grpc:
+        if grpc and (grpc_address or grpc.socket_path):
             await grpc.start(grpc_address)
             server.transports.append(grpc)
 
@@ -65,19 +65,26 @@ def serve(settings: Settings, source: Source, announce: Announce) -> None:
     """Return after a clean shutdown. Raises ConfigError if the server cannot start."""
     # With several workers, this is only to find a wrong setting first.
     server, start_transports = prepare(settings)
-    listeners = [_listen(settings.host, settings.http_port, "--host and --http-port")]
+    listeners, url = [], ""
+    if settings.allow_http:
+        listeners.append(_listen(settings.host, settings.http_port, "--host and --http-port"))
+        url = f"{'https' if settings.tls_cert_file else 'http'}://{_address_of(listeners[0])}"
     if settings.metrics_port is not None:
         metrics_host = settings.metrics_host or settings.host
         listeners.append(_listen(metrics_host, settings.metrics_port, "--metrics-port"))
-        log.info("metrics are also on port %d", listeners[1].getsockname()[1])
-    if grpc_port := reserve_port(settings):
-        log.info("gRPC is on %s", _address_of(grpc_port))
+        log.info("metrics are also on port %d", listeners[-1].getsockname()[1])
+    grpc_port = reserve_port(settings)
     grpc_address = _address_of(grpc_port) if grpc_port else ""
-    address = listeners[0].getsockname()[0]
-    url = f"{'https' if settings.tls_cert_file else 'http'}://{_address_of(listeners[0])}"
-    log.info("listening on %s", url)
-    if not ipaddress.ip_address(address).is_loopback and not settings.has_api_keys:
-        log.warning("anyone who can reach %s may use the models, as no API keys are set", url)
+    if grpc_port:
+        log.info("gRPC is on %s", grpc_address)
+        _warn_if_open(
+            grpc_port, grpc_address, settings.has_api_keys or bool(settings.grpc_tls_client_ca)
+        )
+    if settings.has_grpc and settings.record_requests:
+        log.warning("record_requests keeps HTTP requests only; gRPC calls are not recorded")
+    if url:
+        log.info("listening on %s", url)
+        _warn_if_open(listeners[0], url, settings.has_api_keys)
 
     async def main() -> None:
         stop = stop_on_signals()
@@ -89,6 +96,8 @@ def serve(settings: Settings, source: Source, announce: Announce) -> None:
             else:
                 controller = await stack.enter_async_context(server.run(source))
                 start = controller.start
+                if grpc_port:
+                    grpc_port.close()  # So that grpcio can have the port to itself.
                 await start_transports(listeners, None, grpc_address)
             if await unless_stopped(start(), stop):
                 reconciler = controller.reconciler
@@ -97,6 +106,11 @@ def serve(settings: Settings, source: Source, announce: Announce) -> None:
             log.info("shutting down")
 
     run_to_the_end(main)
+
+
+def _warn_if_open(bound: socket.socket, name: str, is_guarded: bool) -> None:
+    if not is_guarded and not ipaddress.ip_address(bound.getsockname()[0]).is_loopback:
+        log.warning("anyone who can reach %s may use the models, as no API keys are set", name)
 
 
 def _address_of(bound: socket.socket) -> str:

@@ -33,7 +33,7 @@ async def _work(connection: socket.socket) -> None:
     counts = ConnectionCounts(config.counts_descriptor, settings.workers, config.index)
     logs.configure(settings.log_level, settings.log_format)
 
-    server, start_transports = prepare(settings)
+    server, start_transports = prepare(settings, config.index)
     server.api.shared_memory.control = Remote[RegionControl](rpc).proxy
     worker = _Worker(rpc, server, stop)
     async with server.run_under(Remote[Control](rpc).proxy, worker.totals):

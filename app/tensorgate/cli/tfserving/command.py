@@ -12,19 +12,29 @@ from tensorgate.cli.options import foreign_flag
 from tensorgate.config.settings import Settings
 from tensorgate.errors import ConfigError
 from tensorgate.runtimes.tensorflow.monitoring import read_metrics_path
+from tensorgate.runtimes.tensorflow.ssl_config import read_tls_settings
 from tensorgate.storage.url import path_or_url
+from tensorgate.util.text import how_to_install
 
 if TYPE_CHECKING:
     from tensorgate.repository.scan import Source
 
 log = logging.getLogger("tensorgate")
 
+_GRPC_PORT = 8500
 _DOCKER_PORT = 8501
 _COUNT = click.IntRange(min=0)
 _FILE = click.Path(dir_okay=False)
 
 _FLAGS = [
-    foreign_flag("rest_api_port", click.IntRange(0, 65535), "The port to listen on."),
+    foreign_flag("rest_api_port", click.IntRange(0, 65535), "The REST port; 0 is none."),
+    foreign_flag("port", click.IntRange(0, 65535), "The gRPC port; 0 is none.  [default: 8500]"),
+    foreign_flag("grpc_socket_path", str, "A UNIX socket for gRPC."),
+    foreign_flag("grpc_channel_arguments", str, "Comma-separated, each as KEY=VALUE."),
+    foreign_flag("ssl_config_file", _FILE, "Certificates and a key for gRPC."),
+    foreign_flag("use_alts_credentials", bool, "Not supported; use --ssl_config_file."),
+    foreign_flag("enable_grpc_healthcheck_service", bool, "It is always on."),
+    foreign_flag("enable_serialization_as_tensor_content", bool, "Reply with tensor_content."),
     foreign_flag("model_name", str, "The one model's name."),
     foreign_flag("model_base_path", str, "The folder or URL that holds its versions."),
     foreign_flag("model_config_file", _FILE, "Several models; overrides the two flags above."),
@@ -46,14 +56,10 @@ _FLAGS = [
     foreign_flag("max_num_load_retries", _COUNT, "[default: 5]"),
     foreign_flag("load_retry_interval_micros", int, "[default: 60000000]"),
 ]
-_NO_GRPC = "gRPC is not served"
+_ONE_LOOP = "requests share one event loop; for more cores, use --workers"
 _NO_MEANING = {
-    "port": _NO_GRPC,
-    "grpc_": _NO_GRPC,
-    "enable_grpc_": _NO_GRPC,
-    "use_alts_credentials": _NO_GRPC,
-    "ssl_config_file": f"{_NO_GRPC}; for HTTPS, use --tls-cert-file",
-    "rest_api_num_threads": "requests share one event loop; for more cores, use --workers",
+    "grpc_max_threads": _ONE_LOOP,
+    "rest_api_num_threads": _ONE_LOOP,
     "num_load_threads": "the loads of one process take turns",
     "num_unload_threads": "models always unload side by side",
 }
@@ -70,7 +76,7 @@ def _translate(flags: dict[str, Any], launch: Launch) -> None:
             "model_base_path", f"{os.environ.get('MODEL_BASE_PATH', '/models')}/{name}"
         )
         launch.defaults["http_port"] = _DOCKER_PORT
-    _choose_port(flags, launch)
+    _choose_rest_port(flags, launch, has_grpc=_translate_grpc(flags, launch))
     _choose_polling(flags, launch)
     chosen = launch.translated
     if "rest_api_timeout_in_ms" in flags:
@@ -85,16 +91,39 @@ def _translate(flags: dict[str, Any], launch: Launch) -> None:
         chosen["tfserving_metrics_path"] = read_metrics_path(Path(flags["monitoring_config_file"]))
 
 
-def _choose_port(flags: dict[str, Any], launch: Launch) -> None:
+def _translate_grpc(flags: dict[str, Any], launch: Launch) -> bool:
+    """Returns whether gRPC is served."""
+    port, socket_path = flags.get("port", _GRPC_PORT), flags.get("grpc_socket_path")
+    is_wanted = port or socket_path or launch.is_set("grpc_port") or launch.is_set("grpc_socket")
+    if not is_wanted or not launch.offer_grpc(port or None, is_asked_for="port" in flags):
+        return False
+    if flags.get("use_alts_credentials"):
+        raise ConfigError("--use_alts_credentials is not supported; use --ssl_config_file")
+    chosen = launch.translated
+    if "port" in flags:
+        chosen["grpc_port"] = port or None
+    if socket_path:
+        chosen["grpc_socket"] = socket_path
+    if flags.get("ssl_config_file"):
+        chosen.update(read_tls_settings(Path(flags["ssl_config_file"])))
+    if flags.get("enable_serialization_as_tensor_content"):
+        chosen["tfserving_tensor_content"] = True
+    launch.add_grpc_options([flags.get("grpc_channel_arguments", "")])
+    return True
+
+
+def _choose_rest_port(flags: dict[str, Any], launch: Launch, has_grpc: bool) -> None:
     if flags.get("rest_api_port"):
         launch.translated["http_port"] = flags["rest_api_port"]
     elif not launch.is_set("http_port") and (
         "rest_api_port" in flags or "http_port" not in launch.defaults
     ):
-        raise ConfigError(
-            f"there is no REST port, and {_NO_GRPC}, so nothing would answer; "
-            f"add --rest_api_port={_DOCKER_PORT}"
-        )
+        if not has_grpc:
+            raise ConfigError(
+                "there is no REST port, and gRPC is not served, so nothing would answer; "
+                f"add --rest_api_port={_DOCKER_PORT}, or, for gRPC, {how_to_install('grpc')}"
+            )
+        launch.translated["allow_http"] = False
 
 
 def _choose_polling(flags: dict[str, Any], launch: Launch) -> None:
@@ -118,11 +147,12 @@ def _source(flags: dict[str, Any], settings: Settings) -> "Source":
         overrides |= read_batching(Path(batching_file) if batching_file else None)
     elif batching_file:
         raise ConfigError("--batching_parameters_file needs --enable_batching")
+    allows_absent = flags.get("allow_version_labels_for_unavailable_models", False)
     if flags.get("model_config_file"):
         return ModelConfigFile(
             Path(flags["model_config_file"]),
             flags.get("model_config_file_poll_wait_seconds", 0),
-            flags.get("allow_version_labels_for_unavailable_models", False),
+            allows_absent,
             overrides,
             settings,
         )
@@ -130,7 +160,9 @@ def _source(flags: dict[str, Any], settings: Settings) -> "Source":
     if not base_path:
         raise ConfigError("give --model_base_path, --model_config_file, or MODEL_NAME")
     entry = ModelEntry(path_or_url(base_path), {})
-    return BasePaths({flags.get("model_name", "default"): entry}, overrides, settings)
+    return BasePaths(
+        {flags.get("model_name", "default"): entry}, overrides, settings, allows_absent
+    )
 
 
 def _saved_model_options(flags: dict[str, Any]) -> dict[str, Any]:

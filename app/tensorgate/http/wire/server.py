@@ -75,11 +75,13 @@ class HttpServer:
         self._uvicorn = _Uvicorn(config, self._shared)
 
     def start(self, listeners: list[socket.socket], counts: ConnectionCounts | None) -> None:
-        """Any listener after the first is for the metrics alone. Several workers share `counts`."""
+        """The listeners are HTTP's and the metrics', if open. Several workers share `counts`."""
         shared = self._shared
         for_all = partial(Connection, shared=shared, app=self._app, fast_path=self._fast_path)
         for_metrics = partial(Connection, shared=shared, app=self._only_metrics, fast_path=None)
-        factories = {listeners[0]: for_all} | dict.fromkeys(listeners[1:], for_metrics)
+        factories = dict.fromkeys(listeners, for_metrics)
+        if self._settings.allow_http:
+            factories[listeners[0]] = for_all
         limit = connection_limit(self._settings.max_connections)
         self._acceptor = Acceptor(factories, limit, shared, counts)
         self._running = asyncio.create_task(self._uvicorn.host(self._acceptor))
