@@ -12,7 +12,8 @@ from tests.support import PATIENCE_S, Server
 def test_a_hang_up_drains_and_unloads(repository, workers):
     gate = Gate(repository)
     gate.write()
-    with Server(repository.parent, repository, f"--workers={workers}") as server:
+    setup = "import signal; signal.signal(signal.SIGHUP, signal.SIG_DFL)"  # Even under nohup.
+    with Server(repository.parent, repository, f"--workers={workers}", setup=setup) as server:
         with gate.held(server) as (held,):
             server.process.send_signal(signal.SIGHUP)
             server.wait_for_log("shutting down")
