@@ -83,6 +83,12 @@ def test_a_raw_input_is_writable_and_aligned(size, padding):
     assert answer.raw_output_contents == [values[::-1].tobytes()]
 
 
+@pytest.mark.parametrize("size", [3, 100_000])
+def test_empty_contents_may_stand_beside_raw_values(size):
+    call = decode(request(entry("UINT8", size, contents={}), raw_input_contents=[b"\7" * size]))
+    assert reply(call, call.request.inputs).raw_output_contents == [b"\7" * size]
+
+
 def test_a_large_raw_tensor_is_copied_once_each_way():
     size = 4 << 20
     data = request(entry("UINT8", size), raw_input_contents=[bytes(size)])

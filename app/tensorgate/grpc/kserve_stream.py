@@ -119,7 +119,10 @@ class InferStream:
         call.begin_sending(len(reply))
         self._count(size=len(reply))
         try:
-            await _finished(previous)
+            if previous and not previous.done():
+                call.transfer_began_at = math.inf  # This wait is not the reader's doing.
+                await _finished(previous)
+                call.begin_sending(len(reply))
             await self._write(reply)
         finally:
             self._count(size=-len(reply))

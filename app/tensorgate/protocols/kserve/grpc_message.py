@@ -49,11 +49,16 @@ class InferMessage:
         return address_of(self.envelope.model_name, self.envelope.model_version)
 
     def contents(self, index: int) -> Iterator[Any] | None:
-        """An input's typed values, as one `InferTensorContents` or more. None if it has none."""
+        """An input's typed values, as one `InferTensorContents` or more. None if it has none.
+
+        MLServer's clients leave an empty `contents` beside raw values, and that counts as none.
+        """
         if self.typed:
-            return _slices(self.typed[index]) if self.typed[index] else None
+            pieces = self.typed[index]
+            return _slices(pieces) if (any(pieces) if self.raw else pieces) else None
         entry = self.envelope.inputs[index]
-        return iter([entry.contents]) if entry.HasField("contents") else None
+        is_typed = entry.HasField("contents") and (not self.raw or entry.contents.ByteSize())
+        return iter([entry.contents]) if is_typed else None
 
 
 def address_of(name: str, version: str) -> Address:
