@@ -23,7 +23,7 @@ def test_only_probes_and_the_api_s_description_are_open(repository):
     with serving(repository, api_keys="k") as client:
         opened = set()
         for template, methods in client.get("/openapi.json").json()["paths"].items():
-            path = template.format(name="echo", version="1", label="ready")
+            path = template.format(name="echo", version="1", label="ready", region="r")
             for method in methods:
                 reply = client.request(method, path)
                 assert (methods[method].get("security") != []) == (reply.status_code == 401)

@@ -4,6 +4,7 @@ import contextlib
 import json
 import mmap
 import os
+import queue
 import signal
 import uuid
 from pathlib import Path
@@ -16,7 +17,8 @@ import tritonclient.utils.shared_memory as shm
 from tritonclient.utils import InferenceServerException, serialize_byte_tensor
 
 from tests.gates import HOLD, Gate, Pending, children_of, metric, outputs, tensor
-from tests.support import Server, eventually, write_model
+from tests.runtimes.triton.folders import X_TO_Y, write_python
+from tests.support import PATIENCE_S, Server, eventually, write_model
 
 PAGE = mmap.PAGESIZE
 ROUTE = "/v2/systemsharedmemory"
@@ -30,6 +32,14 @@ class Mixed(Model):
         inputs["x"] += 1
         return inputs
 """
+STREAMING = """
+class TritonPythonModel:
+    def execute(self, requests):
+        sender = requests[0].get_response_sender()
+        for value in read(requests[0], "x"):
+            sender.send(respond(y=np.int64([value])))
+        sender.send(flags=pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
+"""
 
 
 @pytest.fixture(scope="module")
@@ -38,6 +48,8 @@ def site(tmp_path_factory):
     gate = Gate(models)
     gate.write(factor=2)
     write_model(models, "mixed", MIXED, config='execution = "process"')
+    config = X_TO_Y.replace("FP32", "INT64") + "model_transaction_policy { decoupled: true }"
+    write_python(models, "streaming", STREAMING, config)
     with Server(models.parent, models, *FLAGS, "--max-body-size=8MiB") as server:
         yield server, gate
 
@@ -131,6 +143,23 @@ def test_strings(server, library):
         client.infer("mixed", [shared, x], outputs=[asked])
         client.unregister_system_shared_memory()
         assert shm.get_contents_as_numpy(memory, np.object_, [3], 64).tolist() == words.tolist()
+
+
+def test_a_stream_writes_an_output_once(server, file):
+    file.write_bytes(np.int64([3, 4, 0]).tobytes())
+    x, y = (
+        tritonclient.grpc.InferInput("x", [2], "INT64"),
+        tritonclient.grpc.InferRequestedOutput("y"),
+    )
+    x.set_shared_memory("r", 16)
+    y.set_shared_memory("r", 8, offset=16)
+    errors = queue.Queue()
+    with connect(server, tritonclient.grpc) as client:
+        client.start_stream(lambda result, error: errors.put(error))
+        client.async_stream_infer("streaming", [x], outputs=[y])
+        assert errors.get(timeout=PATIENCE_S) is None
+        assert "second response" in str(errors.get(timeout=PATIENCE_S))
+    assert file.read_bytes() == np.int64([3, 4, 3]).tobytes()
 
 
 def test_both_transports_see_the_same_regions(server, file):

@@ -91,6 +91,7 @@ def test_variables_meant_for_the_command_are_left_out(monkeypatch):
         ({"http_port": 80}, "see Serve's http_options"),
         ({"route_prefix": "/a"}, "give it to serve.run"),
         ({"num_gpus": 1}, "num_gpus belongs inside ray_actor_options"),
+        ({"allow_shared_memory": True}, "does not work under Ray"),
         ({"num_replicas": 0}, "num_replicas"),
         ({"num_replicas": "many"}, "num_replicas"),
         ({"ray_actor_options": {"cpus": 1}}, "cpus"),

@@ -3,15 +3,19 @@
 import json
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
+from tensorgate import TensorSpec
+from tensorgate.contract import Signature
 from tensorgate.errors import InvalidInput
 from tensorgate.runtimes.triton.pb_utils.messages import Tensor
 from tensorgate.tensors.conform import conform
 from tensorgate.tensors.datatypes import BF16, DATATYPES
 from tensorgate.tensors.json.reader import read_tensor
+from tensorgate.tensors.table import Table
 from tests.runtimes.triton.folders import X_TO_Y, write_python
 from tests.support import Server, write_model
 
@@ -28,7 +32,8 @@ class TritonPythonModel:
     def execute(self, requests):
         x = pb_utils.get_input_tensor_by_name(requests[0], "x")
         assert pb_utils.triton_to_numpy_type(x.triton_dtype()) == x.as_numpy().dtype
-        return [pb_utils.InferenceResponse([pb_utils.Tensor.from_dlpack("y", x.to_dlpack())])]
+        y = pb_utils.Tensor.from_dlpack("y", x.to_dlpack())
+        return [pb_utils.InferenceResponse([y], parameters={"pickled": True})]
 """
 MODELS = ["thread", "process", "triton"]
 
@@ -93,6 +98,13 @@ def test_nothing_overflows_silently():
         conform(np.float32([3.4e38]), BF16)
     with pytest.raises(ValueError, match="does not fit FP16"):
         conform(BF16.cast([1e6]), DATATYPES["FP16"])
+
+
+def test_a_tabular_model_refuses_it():
+    spec = TensorSpec("x", "FP64", [-1])
+    signature = replace(Signature.of([spec], []), table=Table({"x": spec}))
+    with pytest.raises(InvalidInput, match="takes no BF16; send FP32"):
+        signature.accept("x", "BF16", [1])
 
 
 def test_ml_dtypes_is_optional():

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tensorgate.cli.compare.client import Reply
-from tensorgate.errors import InvalidInput
+from tensorgate.errors import Fault
 from tensorgate.tensors.binary import read_binary
 from tensorgate.tensors.datatypes import DATATYPES
 from tensorgate.tensors.json import b64
@@ -68,7 +68,7 @@ def read_answer(path: str, reply: Reply) -> Any:
             return _generated(_parse(reply.body))
         if ":" in verb or (reply.body and "json" in reply.content_type):
             return _parse(reply.body)
-    except (InvalidInput, ValueError, RecursionError, OverflowError) as error:
+    except (Fault, ValueError, RecursionError, OverflowError) as error:
         raise Unreadable(f"{error}, in {shorten(repr(reply.body[:100]))}") from None
     except (LookupError, TypeError, AttributeError):
         raise Unreadable(f"not of this route's form: {shorten(repr(reply.body[:100]))}") from None
