@@ -7,6 +7,7 @@ It loads into a session, as TF-Serving does. `tf.saved_model.load` refuses some 
 import logging
 import os
 import re
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -37,6 +38,7 @@ log = logging.getLogger("tensorgate")
 
 _VARIABLES_INDEX = "variables/variables.index"
 _NODE_MARKUP = re.compile(r"^\s*\[\[.*\]\]$", re.MULTILINE)
+_MOST_SUBSETS = 32
 _INTERNAL_PREFIX = "__saved_model_"
 _FAULTS: dict[int, type[Fault]] = {
     tf.errors.INVALID_ARGUMENT: errors.InvalidInput,
@@ -106,8 +108,7 @@ class SavedModelRuntime(Runtime):
         )
 
     def run(self, request: Request) -> Tensors:
-        outputs = self._functions[request.signature](request.inputs)
-        return {name: outputs[name] for name in request.outputs}
+        return self._functions[request.signature](request.inputs, request.outputs)
 
     async def close(self) -> None:
         self._functions.clear()
@@ -127,18 +128,34 @@ class _Function:
         )
         self._feeds = {key: info.name for key, info in inputs}
         self._outputs = {key: info.name for key, info in outputs}
-        # A callable refuses to fetch a tensor that it is fed, so those are passed through.
-        self._fetches = sorted(set(self._outputs.values()) - set(self._feeds.values()))
-        options = CallableOptions(feed=self._feeds.values(), fetch=self._fetches)
+        self._session = session
+        self._subsets: dict[frozenset[str], tuple[list[str], Any]] = {}
         try:
-            self._call = session._make_callable_from_options(options) if self._fetches else None
+            self._whole = self._prepare(self._outputs)
         except tf.errors.OpError as error:
             raise ValueError(_message(error)) from None
 
-    def __call__(self, inputs: Tensors) -> Tensors:
+    def _prepare(self, outputs: Iterable[str]) -> tuple[list[str], Any]:
+        """The tensors to fetch, and a callable that computes only those."""
+        # A callable refuses to fetch a tensor that it is fed, so those are passed through.
+        fetches = sorted({self._outputs[key] for key in outputs} - set(self._feeds.values()))
+        options = CallableOptions(feed=self._feeds.values(), fetch=fetches)
+        return fetches, self._session._make_callable_from_options(options) if fetches else None
+
+    def _prepared(self, outputs: frozenset[str]) -> tuple[list[str], Any]:
+        if len(outputs) in (0, len(self._outputs)):  # A warm-up names none, and computes all.
+            return self._whole
+        if outputs not in self._subsets:
+            if len(self._subsets) == _MOST_SUBSETS:
+                del self._subsets[next(iter(self._subsets))]
+            self._subsets[outputs] = self._prepare(outputs)
+        return self._subsets[outputs]
+
+    def __call__(self, inputs: Tensors, outputs: Sequence[str]) -> Tensors:
         values = {tensor: inputs[key] for key, tensor in self._feeds.items()}
         try:
-            results = self._call(*values.values()) if self._call else ()
+            fetches, call = self._prepared(frozenset(outputs))
+            results = call(*values.values()) if call else ()
         except tf.errors.OpError as error:
             kind = _FAULTS.get(error.error_code, ModelFailure)
             # TensorFlow quotes a request's strings only under other codes.
@@ -148,9 +165,9 @@ class _Function:
             hint = self._shape_hint(inputs) if kind is errors.InvalidInput else ""
             message = f"signature {quote(self.signature.name)}: {_message(error)}{hint}"
             raise framework_fault(kind, message, error, Code(error.error_code)) from None
-        for tensor, result in zip(self._fetches, results, strict=True):
+        for tensor, result in zip(fetches, results, strict=True):
             values[tensor] = np.asarray(result, object if isinstance(result, bytes) else None)
-        return {key: values[tensor] for key, tensor in self._outputs.items()}
+        return {key: values[self._outputs[key]] for key in outputs}
 
     def _shape_hint(self, inputs: Tensors) -> str:
         """Once the graph has refused, a shape unlike the declared one is the likely cause."""
