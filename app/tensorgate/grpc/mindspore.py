@@ -7,7 +7,7 @@ from tensorgate.contract import Address
 from tensorgate.errors import Code, InvalidInput
 from tensorgate.grpc.methods import Methods
 from tensorgate.grpc.rpc import Rpc
-from tensorgate.grpc.tfserving import STREAM_ADVICE, add_unary
+from tensorgate.grpc.tfserving import STREAM_ADVICE
 from tensorgate.protocols.messages import Message
 from tensorgate.protocols.mindspore.predict import decode
 from tensorgate.protocols.protobuf import WEIGHT
@@ -40,5 +40,5 @@ def register(methods: Methods) -> None:
     async def test(request: Message, rpc: Rpc) -> bytes:
         return b""
 
-    add_unary(methods, "ms_serving.MSService/Predict", predict)
+    methods.unary("ms_serving.MSService/Predict", predict)
     methods.plain("ms_serving.MSService/Test", test)

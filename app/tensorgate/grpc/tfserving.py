@@ -1,7 +1,7 @@
 """TF-Serving's `PredictionService` and `ModelService`."""
 
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -38,7 +38,7 @@ def register(methods: Methods) -> None:
     for name, decode in decoders.items():
         endpoint = Endpoint(decode, "tfserving-grpc", name.lower(), STREAM_ADVICE, WEIGHT)
         methods.inference(f"{_PREDICTION}/{name}", endpoint, services.locate)
-    add_unary(methods, f"{_PREDICTION}/MultiInference", services.multi_inference)
+    methods.unary(f"{_PREDICTION}/MultiInference", services.multi_inference)
     methods.plain(f"{_PREDICTION}/GetModelMetadata", services.metadata)
     methods.plain(f"{_MODELS}/GetModelStatus", services.status)
     methods.plain(f"{_MODELS}/HandleReloadConfigRequest", services.reload_config)
@@ -101,10 +101,3 @@ class _Services:
         if request.metric_names:
             log.warning("a config reload asked for metric_names, which are not reported")
         return {"status": {}}
-
-
-def add_unary(methods: Methods, name: str, answer: Callable[[Rpc], Awaitable[bytes]]) -> None:
-    async def write(rpc: Rpc) -> None:
-        await rpc.write(await answer(rpc))
-
-    methods.stream(name, write)

@@ -96,7 +96,7 @@ def _read_images(message: Message, signature: Signature) -> Tensors:
         name = specs[index].name
         if signature.variant(specs[index], "BYTES").datatype != "BYTES":
             raise InvalidInput(
-                f"input {quote(name)} takes a {specs[index].datatype} tensor, not images; send it "
+                f"input {quote(name)} takes {specs[index].datatype} values, not images; send it "
                 "in data, or give the input an [images] table in model.toml"
             )
         if name in inputs:

@@ -141,9 +141,7 @@ class TensorReader:
             )
         self._request.reserve(size)
         filled = np.empty(count, values.dtype)
-        filled[: len(values)] = values
-        # From an array, since NumPy would drop the NULs at the end of a lone bytes object.
-        filled[len(values) :] = values[-1:] if len(values) else last
+        filled[: len(values)], filled[len(values) :] = values, last
         return filled
 
 
