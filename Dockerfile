@@ -1,5 +1,5 @@
 ARG BASE=docker.io/library/python:3.11-slim
-# Comma-separated, as in pip's brackets; empty for none.
+# Comma-separated, as in pip's brackets. The extra grpc is always installed.
 ARG EXTRAS=onnx
 
 FROM ${BASE} AS build
@@ -7,7 +7,7 @@ ARG EXTRAS
 COPY pyproject.toml README.md /source/
 COPY app /source/app
 RUN python3 -m venv /opt/tensorgate \
-    && /opt/tensorgate/bin/pip install --no-cache-dir "/source${EXTRAS:+[$EXTRAS]}"
+    && /opt/tensorgate/bin/pip install --no-cache-dir "/source[grpc${EXTRAS:+,$EXTRAS}]"
 
 FROM ${BASE}
 ARG EXTRAS
@@ -26,7 +26,7 @@ ENV PATH=/opt/tensorgate/bin:$PATH \
     TENSORGATE_HTTP_PORT=8000
 # A number, so that Kubernetes can verify runAsNonRoot.
 USER 10001
-EXPOSE 8000
+EXPOSE 8000 8001
 # http.client, because the base has no curl and urllib would obey HTTP_PROXY.
 HEALTHCHECK --interval=10s --timeout=5s --start-period=120s CMD ["python3", "-c", "\
 import http.client, os, sys; \
@@ -34,4 +34,4 @@ server = http.client.HTTPConnection('127.0.0.1', int(os.environ['TENSORGATE_HTTP
 server.request('GET', '/v2/health/ready'); \
 sys.exit(server.getresponse().status != 200)"]
 ENTRYPOINT ["tensorgate"]
-CMD ["serve", "/models"]
+CMD ["serve", "/models", "--grpc-port=8001"]

@@ -14,3 +14,5 @@ spec:
       storageUri: pvc://models/churn
       # These follow the runtime's arguments, and so win over them.
       args: [--timeout-s=10]
+      # For gRPC in place of HTTP:
+      # ports: [{name: h2c, containerPort: 8081, protocol: TCP}]

@@ -7,7 +7,7 @@ spec:
   annotations:
     prometheus.kserve.io/port: "8080"
     prometheus.kserve.io/path: /metrics
-  protocolVersions: [v1, v2]
+  protocolVersions: [v1, v2, grpc-v2]
   # Only our own format selects this runtime by itself, so that installing it moves no service
   # off another. For the rest, say "runtime: tensorgate". The files decide how a model is run.
   supportedModelFormats:
@@ -31,6 +31,7 @@ spec:
         - --model-name={{.Name}}
         - --host=0.0.0.0
         - --http-port=8080
+        - --grpc-port=8081
         - --kserve-status
         - --log-format=json
         # A runtime cannot set the pod's grace period. These two and the 10 s that unloading may

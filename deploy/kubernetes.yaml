@@ -31,11 +31,14 @@ spec:
             - /models
             - --host=0.0.0.0
             - --http-port=8000
+            - --grpc-port=8001
             - --drain-delay-s=10
             - --log-format=json
           ports:
             - name: http
               containerPort: 8000
+            - name: grpc
+              containerPort: 8001
           # Liveness answers while models load, so this waits only for Python to start.
           startupProbe:
             httpGet: {path: /v2/health/live, port: http}
@@ -79,6 +82,7 @@ spec:
     app.kubernetes.io/name: tensorgate
   ports:
     - {name: http, port: 8000, targetPort: http}
+    - {name: grpc, port: 8001, targetPort: grpc, appProtocol: kubernetes.io/h2c}
 ---
 apiVersion: autoscaling/v2
 kind: HorizontalPodAutoscaler

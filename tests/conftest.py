@@ -42,7 +42,7 @@ def server(site):
 
 @pytest.fixture(scope="session")
 def demo(tmp_path_factory):
-    with Server(tmp_path_factory.mktemp("demo"), "--demo") as server:
+    with Server(tmp_path_factory.mktemp("demo"), "--demo", "--grpc-port=0") as server:
         yield server
 
 

@@ -1,6 +1,8 @@
 """The README's and the manual's examples, run as they are written."""
 
+import json
 import re
+import shutil
 import subprocess
 import sys
 
@@ -28,6 +30,27 @@ def assert_curls_answer_as_shown(server, text):
 def test_the_demos_requests(demo):
     assert_curls_answer_as_shown(demo, blocks("README.md", "sh")[1])
     assert_curls_answer_as_shown(demo, "".join(blocks("docs/protocols.md", "sh")))
+
+
+@pytest.mark.heavy
+def test_the_grpcurl_commands(demo):
+    if not shutil.which("grpcurl"):
+        pytest.skip("grpcurl is not installed")
+
+    def run(commands):
+        commands = commands.replace("localhost:8001", demo.grpc_address)
+        return subprocess.check_output(["sh", "-ec", commands], text=True, timeout=40)
+
+    command, _, shown = blocks("README.md", "sh")[2].partition("\n# ")
+    assert json.loads(run(command)) == json.loads(shown)
+    output = run(blocks("docs/grpc.md", "sh")[1])
+    assert all(x in output for x in ("PredictionService", "raw_input_contents", "measurements"))
+
+
+def test_the_grpc_page(demo):
+    source = blocks("docs/grpc.md", "python")[0].replace("localhost:8001", demo.grpc_address)
+    output = subprocess.check_output([sys.executable, "-c", source], text=True, timeout=40)
+    assert source.endswith(f"# {output}")
 
 
 def test_the_line_that_the_server_prints_works(demo):

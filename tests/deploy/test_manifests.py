@@ -42,6 +42,7 @@ def start(container, models, *more):
         container["args"][1]: str(models),
         "--host=0.0.0.0": "--host=127.0.0.1",
         f"--http-port={flags(container)['http-port']}": "--http-port=0",
+        f"--grpc-port={flags(container)['grpc-port']}": "--grpc-port=0",
     }
     assert in_their_place.keys() <= set(container["args"])
     words = [in_their_place.get(x, x).replace("{{.Name}}", NAME) for x in container["args"]]
@@ -73,11 +74,11 @@ def test_the_plain_objects_find_each_other():
     assert PLAIN["PodDisruptionBudget"]["spec"]["selector"]["matchLabels"] == labels
     target = PLAIN["HorizontalPodAutoscaler"]["spec"]["scaleTargetRef"]
     assert target["name"] == deployment["metadata"]["name"]
-    (port,) = PLAIN_CONTAINER["ports"]
-    assert port["containerPort"] == int(flags(PLAIN_CONTAINER)["http-port"])
-    assert PLAIN["Service"]["spec"]["ports"][0]["targetPort"] == port["name"]
+    ports = {x["name"]: x["containerPort"] for x in PLAIN_CONTAINER["ports"]}
+    assert ports == {x: int(flags(PLAIN_CONTAINER)[f"{x}-port"]) for x in ("http", "grpc")}
+    assert [x["targetPort"] for x in PLAIN["Service"]["spec"]["ports"]] == list(ports)
     probes = [value for key, value in PLAIN_CONTAINER.items() if key.endswith("Probe")]
-    assert [x["httpGet"]["port"] for x in probes] == [port["name"]] * 3
+    assert [x["httpGet"]["port"] for x in probes] == ["http"] * 3
     assert PLAIN_CONTAINER["args"][1] in [x["mountPath"] for x in PLAIN_CONTAINER["volumeMounts"]]
 
 

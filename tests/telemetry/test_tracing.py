@@ -7,6 +7,7 @@ from unittest.mock import patch
 import pytest
 
 from tensorgate.telemetry import tracing
+from tests.grpc.support import connect, failure_of, infer
 from tests.http.fixtures import ECHO, PREDICT, RAISES, ROWS
 from tests.support import write_model
 
@@ -62,6 +63,19 @@ def test_spans_continue_the_caller_s_trace(serve, repository, collector, workers
     assert moments == sorted(moments)
     status = by_name["predict raises"].status
     assert status.code == status.STATUS_CODE_ERROR
+
+
+def test_a_grpc_call_has_rpc_attributes(serve, collector):
+    url, spans = collector
+    env = {"OTEL_EXPORTER_OTLP_ENDPOINT": url, "no_proxy": "127.0.0.1"}
+    server = serve("--demo", "--grpc-port=0", env=env)
+    with connect(server.grpc_address) as channel:
+        failure_of(infer, channel, [1], metadata=[("traceparent", f"00-{TRACE}-{PARENT}-01")])
+    server.stop()
+    (span,) = spans
+    found = {x.key: x.value.string_value or x.value.int_value for x in span.attributes}
+    assert (span.trace_id.hex(), found["rpc.method"]) == (TRACE, "ModelInfer")
+    assert (found["rpc.grpc.status_code"], "http.route" in found) == (5, False)
 
 
 def test_without_the_extra_only_asking_for_tracing_is_an_error(monkeypatch):

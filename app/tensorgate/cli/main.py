@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
 @click.version_option(package_name="tensorgate")
 def main() -> None:
-    """Serve models over KServe v2 and TensorFlow Serving's REST API."""
+    """Serve models over KServe v2 and TensorFlow Serving's API, by HTTP and gRPC."""
 
 
 @main.command(cls=Command, params=[click.Argument(["path"], required=False), *setting_options()])
