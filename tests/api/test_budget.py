@@ -98,3 +98,37 @@ def test_a_reply_that_nobody_reads_gives_way(server):
     with ask_and_do_not_read(server, 30 * LIMIT) as connection:
         eventually(lambda: server.http.post(PREDICT, json=ROWS).status_code == 200)
         assert sum(map(len, iter(lambda: connection.recv(1 << 20), b""))) < 30 * LIMIT
+
+
+COUNTS_CALLS = """
+import gc
+from tensorgate.api.inference import Call
+
+class Counts(Model):
+    outputs = [TensorSpec("y", "INT64", [])]
+
+    def load(self):
+        gc.disable()
+
+    def predict(self, inputs):
+        return {"y": sum(type(x) is Call for x in gc.get_objects())}
+"""
+
+
+def test_an_ended_call_is_freed_without_the_garbage_collector(tmp_path):
+    """Or its bytes would stay in memory after they have left the budget."""
+    gate = Gate(tmp_path / "models")
+    gate.write()
+    write_model(gate.repository, "counts", COUNTS_CALLS)
+    with Server(gate.folder, gate.repository) as server:
+
+        def post(model, body):
+            return server.http.post(f"/v1/models/{model}:predict", content=body)
+
+        for size in (10, 5 << 20):
+            assert post("m", b"[" + b" " * size).status_code == 400
+            assert post("m", b'{"instances": [1]}' + b" " * size).status_code == 200
+        eventually(
+            lambda: post("counts", b'{"inputs": {}}').json() == {"outputs": 1},
+            "only the counting call to be left",
+        )

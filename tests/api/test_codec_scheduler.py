@@ -3,7 +3,9 @@
 import asyncio
 import itertools
 import threading
+import weakref
 
+import numpy as np
 import pytest
 
 from tensorgate.api import codec_scheduler
@@ -70,3 +72,24 @@ def test_large_work_leaves_the_event_loop():
     scheduler = CodecScheduler()
     assert not scheduler.may_run_now(8 * MEDIUM)
     assert asyncio.run(scheduler.run(8 * MEDIUM, threading.get_ident)) != threading.get_ident()
+
+
+def test_large_work_that_is_given_up_frees_its_body_at_once():
+    scheduler, may_end = CodecScheduler(), threading.Event()
+
+    async def main():
+        first = asyncio.create_task(scheduler.run(8 * MEDIUM, may_end.wait))
+        body = np.zeros(1)
+        second = asyncio.create_task(scheduler.run(8 * MEDIUM, len, body))
+        held = weakref.ref(body)
+        await asyncio.sleep(0)
+        second.cancel()
+        await asyncio.wait([second])
+        del body, second
+        await asyncio.sleep(0)
+        is_held = held() is not None
+        may_end.set()
+        await first
+        return is_held
+
+    assert not asyncio.run(main())

@@ -8,6 +8,7 @@ of it waits in line while the loop attends to its sockets.
 import asyncio
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from time import monotonic
 from typing import TypeVar, TypeVarTuple
 
@@ -43,7 +44,12 @@ class CodecScheduler:
         if size <= SMALL_WORK:
             return work(*arguments)
         if size >= LARGE_WORK:
-            return await asyncio.get_running_loop().run_in_executor(self._thread, work, *arguments)
+            # The pool keeps cancelled work in its queue, and must not keep the body with it.
+            jobs = [partial(work, *arguments)]
+            try:
+                return await asyncio.wrap_future(self._thread.submit(lambda: jobs.pop()()))
+            finally:
+                jobs.clear()
         async with self._line:
             if self._spent_s >= _SHARE_S:
                 for _ in range(_FREE_TURNS):

@@ -378,6 +378,7 @@ class Call(Interruptible, Generic[In, Out]):
             # A copy: raised again, the original would be a cycle that holds the whole body.
             fault = counted = copy.copy(self._reported(error))
             job = None
+            vars(self).pop("_message", None)  # It points back here, through `reserve`.
         if caller := self.caller:
             times = self.started_at, self.accepted_at, self._replied_at or monotonic()
             api.observer.observe(self._endpoint, caller, self.model, counted, times, job)

@@ -104,6 +104,7 @@ class _HangUpListener:
         self._call.reminder = None
         if self._task:
             self._task.cancel()
+            self._task = None  # Its traceback points back here, and the cycle would hold the call.
 
     async def _listen(self) -> None:
         if (await self._receive())["type"] == "http.disconnect":
