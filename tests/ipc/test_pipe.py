@@ -1,7 +1,9 @@
 """What crosses to a model's process and back arrives whole, and stays so."""
 
 import os
+import pickle
 import socket
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -42,6 +44,18 @@ def test_a_request_keeps_every_field(ends, array):
     assert exactly(came.inputs["x"]) == exactly(array)
     assert came.inputs.pop("x").flags.carray
     assert came == Request({}, *rest)
+
+
+def test_many_short_strings_take_little_memory_to_pack():
+    strings = np.array([b"%d" % number for number in range(200_000)], object).reshape(-1, 2)
+    tracemalloc.start()
+    try:
+        packed = pickle.dumps(pack_outcome({"y": strings}))
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 30 * strings.size
+    assert unpack_outcome(pickle.loads(packed))["y"].tolist() == strings.tolist()
 
 
 def test_a_default_timeout_that_a_model_sets_is_not_for_these_sockets():

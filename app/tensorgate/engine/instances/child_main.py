@@ -11,12 +11,12 @@ import faulthandler
 import gc
 import logging
 import os
+import pickle
 import signal
 import socket
 import sys
 from dataclasses import dataclass, fields
 from operator import attrgetter
-from pickle import PickleBuffer
 from time import monotonic
 from typing import Any, TypeAlias
 
@@ -33,12 +33,13 @@ from tensorgate.ipc.spawn import adopt
 from tensorgate.runtimes.base import holds_one_model
 from tensorgate.runtimes.server_client import ServerClient, Services
 from tensorgate.telemetry import logs
-from tensorgate.tensors.datatypes import BF16, object_array
+from tensorgate.tensors.datatypes import BF16, Array, object_array
 from tensorgate.util.host import reuse_large_buffers
 from tensorgate.util.text import shorten
 
 # After this, the rest of a list goes back to the queue, where what has been given up is dropped.
 _LONGEST_LIST_S = 0.02
+_STRINGS_AT_ONCE = 1 << 14
 _MOST_FORWARDED = 16
 _LONGEST_FORWARDED = 2000
 _FORWARD_TIMEOUT_S = 1.0
@@ -157,16 +158,30 @@ def _pack(tensors: Tensors) -> Packed:
         code, flat = array.dtype.char, array.ravel()
         if code == _BF16_CODE:
             flat = flat.view(np.uint16)
-        packed.append(
-            (name, code, array.shape, flat.tolist() if code == "O" else PickleBuffer(flat.data))
-        )
+        data = _pack_strings(flat) if code == "O" else pickle.PickleBuffer(flat.data)
+        packed.append((name, code, array.shape, data))
     return packed
+
+
+def _pack_strings(strings: Array) -> list[Any]:
+    """Many go in slices: pickle keeps a table of all that it sees, and lets no other thread run."""
+    if len(strings) <= _STRINGS_AT_ONCE:
+        return [strings.tolist()]
+    starts = range(0, len(strings), _STRINGS_AT_ONCE)
+    return [pickle.dumps(strings[start : start + _STRINGS_AT_ONCE].tolist()) for start in starts]
+
+
+def _unpack_strings(slices: list[Any]) -> Array:
+    strings = []
+    for data in slices:
+        strings += data if type(data) is list else pickle.loads(data)
+    return object_array(strings)
 
 
 def _unpack(packed: Packed) -> Tensors:
     tensors = {}
     for name, code, shape, data in packed:
         dtype = BF16.dtype if code == _BF16_CODE else code
-        flat = object_array(data) if code == "O" else np.frombuffer(data, dtype)
+        flat = _unpack_strings(data) if code == "O" else np.frombuffer(data, dtype)
         tensors[name] = flat.reshape(shape)
     return tensors
