@@ -105,9 +105,22 @@ def test_a_table_may_be_a_data_frame_with_missing_text(repository):
     joblib.dump(fitted, repository / "people.joblib")
     lists = {"age": [30, 40, 50, 65], "city": ["Oslo", None, "Rome", "Oslo"]}
     with tensorgate.load(repository / "people.joblib") as models:
-        for inputs in (frame, frame[["age", "city"]], lists, {"rows": frame}):
+        for inputs in (
+            frame,
+            frame[["age", "city"]],
+            lists,
+            {"rows": frame},
+            frame.to_dict("records"),
+        ):
             (answer,) = models.infer("people", inputs).values()
             np.testing.assert_allclose(answer, fitted.predict(frame))
+
+
+def test_inputs_may_be_named_rows(models):
+    assert models.infer("twice", [{"x": 1}, {"x": 2}])["y"].tolist() == [4, 8]
+    for nameless in (np.int64([1, 2]), [1, 2], [{"x": 1}, {"z": 2}]):
+        with pytest.raises(tensorgate.InvalidInput, match="expected inputs by name"):
+            models.infer("twice", nameless)
 
 
 def test_an_ensemble_of_triton_models(models):

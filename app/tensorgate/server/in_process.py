@@ -7,7 +7,7 @@ import threading
 from collections.abc import Coroutine, Iterator, Mapping, Sequence
 from dataclasses import replace
 from time import monotonic
-from typing import Any, Self, TypeVar, cast
+from typing import Any, Self, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from tensorgate.config.settings import read_settings
 from tensorgate.contract import Address, Request, Tensors
 from tensorgate.engine.engine import Engine
 from tensorgate.engine.stream import Stream
-from tensorgate.errors import Fault, Unavailable
+from tensorgate.errors import Fault, InvalidInput, Unavailable
 from tensorgate.protocols.kserve.request import start_request
 from tensorgate.repository.scan import Repository
 from tensorgate.repository.wanted import VersionSpec, Wanted
@@ -23,6 +23,7 @@ from tensorgate.runtimes.event_loops import run_until_done
 from tensorgate.server.server import Server
 
 T = TypeVar("T")
+Inputs: TypeAlias = Mapping[str, Any] | Sequence[Mapping[str, Any]]
 
 _OUTSIDE = ""  # No model has this name.
 _TIME_AT_A_BREAKPOINT_S = 86_400
@@ -74,7 +75,7 @@ class LoadedModels:
     def infer(
         self,
         model: str,
-        inputs: Mapping[str, Any],
+        inputs: Inputs,
         *,
         outputs: Sequence[str] = (),
         parameters: Mapping[str, Any] | None = None,
@@ -86,7 +87,7 @@ class LoadedModels:
     def stream(
         self,
         model: str,
-        inputs: Mapping[str, Any],
+        inputs: Inputs,
         *,
         outputs: Sequence[str] = (),
         parameters: Mapping[str, Any] | None = None,
@@ -141,7 +142,7 @@ class LoadedModels:
 
 
 def _request(
-    inputs: Mapping[str, Any], outputs: Sequence[str], parameters: Mapping[str, Any] | None
+    inputs: Inputs, outputs: Sequence[str], parameters: Mapping[str, Any] | None
 ) -> Request:
     """The parameters mean what they do in v2. The inputs become arrays once the model is found."""
     given = {
@@ -150,9 +151,20 @@ def _request(
     }
     given |= {name: bool(given[name]) for name in given.keys() & {"sequence_start", "sequence_end"}}
     request = start_request({"parameters": given})
-    request.inputs, request.outputs = cast(Tensors, inputs), tuple(outputs)
+    request.inputs, request.outputs = _by_name(inputs), tuple(outputs)
     request.deadline = monotonic() + _TIME_AT_A_BREAKPOINT_S
     return request
+
+
+def _by_name(inputs: Any) -> Any:
+    if hasattr(inputs, "items"):
+        return inputs
+    rows = inputs if isinstance(inputs, Sequence) else ()
+    if rows and all(isinstance(row, Mapping) and row.keys() == rows[0].keys() for row in rows):
+        return {name: [row[name] for row in rows] for name in rows[0]}
+    raise InvalidInput(
+        'expected inputs by name, as in {"x": values}, or a list of such rows with the same names'
+    )
 
 
 def _with_its_trace(fault: Fault) -> Fault:
