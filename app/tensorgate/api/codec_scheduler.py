@@ -45,7 +45,7 @@ class CodecScheduler:
             return work(*arguments)
         if size >= LARGE_WORK:
             # The pool keeps cancelled work in its queue, and must not keep the body with it.
-            jobs = [partial(work, *arguments)]
+            jobs: list[Callable[[], T]] = [partial(work, *arguments)]
             try:
                 return await asyncio.wrap_future(self._thread.submit(lambda: jobs.pop()()))
             finally:

@@ -172,7 +172,7 @@ def _pack_strings(strings: Array) -> list[Any]:
 
 
 def _unpack_strings(slices: list[Any]) -> Array:
-    strings = []
+    strings: list[bytes | None] = []
     for data in slices:
         strings += data if type(data) is list else pickle.loads(data)
     return object_array(strings)
