@@ -160,7 +160,11 @@ def test_a_pickle_prefers_the_module_beside_it(repository, tmp_path, monkeypatch
     monkeypatch.delitem(sys.modules, "utils", raising=False)  # Another test's stand-in.
     name = "b'cutils\\nOWNER\\n.'"
     with serving(repository) as client:
-        for code in (f"pickle.loads({name})", f"pickle._loads({name})"):  # joblib uses the second.
+        for code in (
+            f"pickle.loads({name})",
+            f"pickle._loads({name})",  # As joblib does.
+            "pickle._loads(b'ccloudpickle.cloudpickle\\nsubimport\\n(Vutils\\ntR.').OWNER",
+        ):
             assert predict(client, "m", code).json() == {"outputs": "m"}
     assert "utils" not in sys.modules
 

@@ -392,7 +392,12 @@ _find_class = pickle._Unpickler.find_class
 
 
 def _find_own_class(unpickler: Any, module: str, name: str) -> Any:
-    """For the unpickler that is written in Python, which joblib extends."""
+    """For the unpickler that is written in Python, which joblib extends.
+
+    cloudpickle stores a whole module as a call to its `subimport`.
+    """
+    if name == "subimport" and "cloudpickle" in module and (running := running_package()):
+        return lambda x: running.module(x) if running.owns(x) else importlib.import_module(x)
     package = _owner_of(module)
     return _find_class(unpickler, f"{package.name}.{module}" if package else module, name)
 
