@@ -101,7 +101,8 @@ class ModelPackage:
             if _packages.pop(self.name, None) is None:
                 return
             _forget(self.name)
-            sys.path[:] = [x for x in sys.path if not self.has_added(x) or _is_added(x)]
+            if unused := [x for x in sys.path if self.has_added(x) and not _is_added(x)]:
+                sys.path = [x for x in sys.path if x not in unused]  # As in `_remove_hooks`.
             for name in list(_stand_ins):
                 if not any(package._owned.get(name) for package in _packages.values()):
                     _forget_stand_in(name)
