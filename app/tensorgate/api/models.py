@@ -13,6 +13,7 @@ from tensorgate.engine.statistics import by_version
 from tensorgate.errors import Fault, Forbidden, Origin
 from tensorgate.lifecycle.status import VersionStatus
 from tensorgate.lifecycle.view import ModelView
+from tensorgate.storage.url import parse_url
 from tensorgate.telemetry.compat_metrics import triton_samples
 from tensorgate.telemetry.metrics import MetricValues, Series, VersionStatistics
 from tensorgate.util.text import quote
@@ -69,6 +70,24 @@ class ModelsApi:
         if must_be_all and not self.is_started:
             raise StillLoading
         return self._engine.table.served_names()
+
+    def names_that(
+        self, fit: Callable[[Description], object], must_be_all: bool = False
+    ) -> list[str]:
+        """The models that fit. Those that cannot answer now count only with `must_be_all`."""
+        return [
+            address.name
+            for address in map(Address, self.served_names(must_be_all))
+            if must_be_all or self.is_model_ready(address)
+            if fit(self._engine.find(address).description)
+        ]
+
+    def served_name(self, name: str) -> str:
+        """A model from the hub also goes by its full name there, which is OWNER/NAME."""
+        path = self.settings.path
+        if "/" in name and isinstance(path, str) and parse_url(path).container == name:
+            return self.settings.model_name or name.rpartition("/")[2]
+        return name
 
     def describe(self, address: Address) -> ModelInfo:
         version = self._engine.find(address)

@@ -16,7 +16,7 @@ from tensorgate.errors import Fault, InternalError
 from tensorgate.http import console
 from tensorgate.http.errors import error_response, fault_response
 from tensorgate.http.inference.handler import InferenceHandler
-from tensorgate.http.inference.table import local_path
+from tensorgate.http.inference.table import is_openai, local_path
 from tensorgate.http.middleware import (
     OPEN_PATHS,
     AccessLog,
@@ -24,7 +24,7 @@ from tensorgate.http.middleware import (
     InferenceRouter,
     RequireKey,
 )
-from tensorgate.http.routes import docs, kserve, tfserving, triton
+from tensorgate.http.routes import docs, kserve, openai, tfserving, triton
 from tensorgate.http.routes.openapi import Routes
 from tensorgate.http.routes.schemas import SCHEMAS, Schema
 from tensorgate.telemetry import prometheus
@@ -32,6 +32,7 @@ from tensorgate.util.text import quote
 
 _DESCRIPTION = (
     "Every model answers both KServe v2 and TensorFlow Serving's REST API. "
+    "Text models also answer OpenAI's. "
     "The examples run against `tensorgate serve --demo`."
 )
 _BEARER = {"type": "http", "scheme": "bearer", "description": "If the server has API keys."}
@@ -61,6 +62,7 @@ class HttpApp(FastAPI):
         triton.add_routes(self.router, api.models, handler)
         kserve.add_routes(self.router, api, handler)
         tfserving.add_routes(self.router, api.models, handler)
+        openai.add_routes(self.router, api.models, handler)
         docs.add_routes(self.router)
         console.add_routes(self.router, api.models)
         Routes(self.router, "Health").add(
@@ -69,7 +71,7 @@ class HttpApp(FastAPI):
         if path := api.settings.tfserving_metrics_path:
             self.add_api_route(path, self._metrics, include_in_schema=False)
         routes = [route for route in self.routes if isinstance(route, APIRoute)]
-        self._own_operations = [(x.path, y.lower()) for x in routes for y in x.methods or ()]
+        self._own_operations = [(x.path_format, y.lower()) for x in routes for y in x.methods or ()]
         for route in routes:
             if route.methods == {"GET"}:  # FastAPI's GET routes do not take HEAD.
                 self.head(route.path, include_in_schema=False)(route.endpoint)
@@ -127,18 +129,19 @@ def _renamed(schema: Schema, names: dict[str, str]) -> Schema:
 
 
 async def _on_fault(request: Request, fault: Fault) -> Response:
-    return fault_response(fault)
+    return fault_response(fault, is_openai(request.scope))
 
 
 async def _on_crash(request: Request, error: Exception) -> Response:
-    return fault_response(InternalError())
+    return fault_response(InternalError(), is_openai(request.scope))
 
 
 async def _on_unrouted(request: Request, error: HTTPException) -> Response:
     path = local_path(request.scope)
     message = f"no route for {request.method} {quote(path)}; {_USUAL_ROUTES}"
-    if not path.lower().startswith("/v1/"):
-        response = error_response(error.status_code, message)
+    as_openai = is_openai(request.scope)
+    if as_openai or not path.lower().startswith("/v1/"):
+        response = error_response(error.status_code, message, as_openai)
         response.headers.update(error.headers or {})
         return response
     # TF-Serving answers any web page's OPTIONS, and gives 400 for all that it does not know.

@@ -6,6 +6,7 @@ from starlette.responses import Response
 
 from tensorgate.api.faults import status_of
 from tensorgate.errors import Fault
+from tensorgate.protocols.openai import documents
 
 _HEADERS = {
     401: {"www-authenticate": "Bearer"},
@@ -15,11 +16,15 @@ _HEADERS = {
 }
 
 
-def error_response(status: int, message: str) -> Response:
+def error_response(
+    status: int, message: str, as_openai: bool = False, fault: Fault | None = None
+) -> Response:
+    message = message.encode(errors="replace").decode()
+    error = documents.error(status, message, fault) if as_openai else message
     # No charset in the type: KServe's client shows the text only on an exact match.
-    body = json.dumps({"error": message.encode(errors="replace").decode()}, ensure_ascii=False)
+    body = json.dumps({"error": error}, ensure_ascii=False)
     return Response(body, status, _HEADERS.get(status), "application/json")
 
 
-def fault_response(fault: Fault) -> Response:
-    return error_response(status_of(fault), str(fault))
+def fault_response(fault: Fault, as_openai: bool = False) -> Response:
+    return error_response(status_of(fault), str(fault), as_openai, fault)

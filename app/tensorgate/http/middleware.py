@@ -10,7 +10,12 @@ from tensorgate.api.caller import request_id
 from tensorgate.errors import Unauthorized
 from tensorgate.http.errors import fault_response
 from tensorgate.http.inference.handler import OBSERVED, InferenceHandler
-from tensorgate.http.inference.table import local_path, match_route, with_fixed_words_lowered
+from tensorgate.http.inference.table import (
+    is_openai,
+    local_path,
+    match_route,
+    with_fixed_words_lowered,
+)
 from tensorgate.telemetry import logs
 
 OPEN_PATHS = re.compile(
@@ -63,7 +68,7 @@ class RequireKey:
             try:
                 self._keys.check_caller(dict(scope["headers"]))
             except Unauthorized as fault:
-                app = fault_response(fault)
+                app = fault_response(fault, is_openai(scope))
         await app(scope, receive, send)
 
 

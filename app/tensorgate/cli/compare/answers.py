@@ -18,6 +18,8 @@ from tensorgate.util.text import shorten
 
 # These say who answered, which is what a migration or a rollout changes.
 _ENVELOPE = ("id", "model_name", "model_version")
+_OPENAI_ENVELOPE = ("id", "created", "model", "system_fingerprint")
+_OPENAI = re.compile(r".*/v1/(embeddings|rerank|completions|chat/completions)")
 # A probe answers by its status. Triton adds no body, and other servers each their own.
 _PROBE = re.compile(r".*/v2/(health/(live|ready)|models/[^/]+(/versions/[^/]+)?/ready)")
 
@@ -61,9 +63,10 @@ def read_answer(path: str, reply: Reply) -> Any:
     try:
         if verb == "infer":
             return _outputs(reply)
-        if reply.content_type.startswith("text/event-stream"):
-            lines = (x for x in reply.body.splitlines() if x.startswith(b"data:"))
-            return {"events": [_generated(_parse(x.removeprefix(b"data:"))) for x in lines]}
+        if _OPENAI.fullmatch(route):
+            return _chunks(_events(reply)) if _is_stream(reply) else _openai(_parse(reply.body))
+        if _is_stream(reply):
+            return {"events": [_generated(_parse(x)) for x in _events(reply)]}
         if verb.startswith("generate"):
             return _generated(_parse(reply.body))
         if ":" in verb or (reply.body and "json" in reply.content_type):
@@ -78,7 +81,8 @@ def read_answer(path: str, reply: Reply) -> Any:
 def error_text(reply: Reply) -> str:
     text = reply.body[:10_000].decode(errors="replace")
     try:
-        text = str(json.loads(text)["error"])
+        error = json.loads(text)["error"]
+        text = str(error["message"] if isinstance(error, dict) else error)
     except (ValueError, LookupError, TypeError, RecursionError):
         text = text.strip()
     return shorten(text, 200)
@@ -91,6 +95,37 @@ def _parse(data: bytes) -> Any:
 
 def _bytes_if_b64(value: dict[str, Any]) -> Any:
     return b64.decode(value["b64"]) if b64.is_element(value) else value
+
+
+def _is_stream(reply: Reply) -> bool:
+    return reply.content_type.startswith("text/event-stream")
+
+
+def _events(reply: Reply) -> list[bytes]:
+    lines = (x for x in reply.body.splitlines() if x.startswith(b"data:"))
+    return [x.removeprefix(b"data:").strip() for x in lines]
+
+
+def _openai(document: dict[str, Any]) -> dict[str, Any]:
+    """Embeddings in base64 become numbers, so that the tolerance applies to them."""
+    for item in document.get("data", ()):
+        if isinstance(item["embedding"], str):
+            item["embedding"] = np.frombuffer(b64.decode(item["embedding"]), "<f4").tolist()
+    return {key: value for key, value in document.items() if key not in _OPENAI_ENVELOPE}
+
+
+def _chunks(events: list[bytes]) -> dict[str, Any]:
+    """A streamed generation as one answer. Where its text was split does not matter."""
+    whole: dict[str, Any] = {"text": "", "is_done": b"[DONE]" in events}
+    for chunk in (_parse(x) for x in events if x != b"[DONE]"):
+        if chunk.get("error"):
+            whole["error"] = Failure(shorten(str(chunk["error"]), 200))
+        if chunk.get("usage"):
+            whole["usage"] = chunk["usage"]
+        for choice in chunk.get("choices", ()):
+            whole["text"] += choice.get("text") or choice.get("delta", {}).get("content") or ""
+            whole["finish_reason"] = choice.get("finish_reason") or whole.get("finish_reason")
+    return whole
 
 
 def _generated(document: dict[str, Any]) -> Any:

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import copy
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from starlette.types import Receive, Scope, Send
 
@@ -12,14 +12,16 @@ from tensorgate.api.caller import Caller
 from tensorgate.api.in_flight import SWEEP_EVERY_S
 from tensorgate.api.inference import Call
 from tensorgate.contract import Address
-from tensorgate.errors import Fault, HungUp, InvalidInput
+from tensorgate.errors import Fault, HungUp, InvalidInput, NotFound
 from tensorgate.http.inference.body import BodyReader
 from tensorgate.http.inference.response import Responder, compressed, frame
 from tensorgate.http.inference.table import RouteMatch, local_path
 from tensorgate.protocols.base import Body, Reply
+from tensorgate.protocols.openai.members import refusal
+from tensorgate.protocols.openai.query import Query
 from tensorgate.util.text import listing
 
-HttpCall: TypeAlias = Call[Body, Reply]
+HttpCall: TypeAlias = Call[Any, Reply]
 
 BEGUN_CALL = "tensorgate.call"
 """The key in the scope under which the fast path hands over its call."""
@@ -39,23 +41,30 @@ class InferenceHandler:
         scope[OBSERVED] = True
         call: HttpCall = scope.pop(BEGUN_CALL, None) or self._begin(match, scope)
         assert call.caller
-        headers, responder = call.caller.headers, Responder(send, call.caller.request_id)
+        headers, route = call.caller.headers, match.route
+        responder = Responder(send, call.caller.request_id, route.query is not None)
         hang_ups = _HangUpListener(call, receive)
-        error = None
+        error = query = None
         try:
             with call, contextlib.closing(hang_ups):
-                if not call.accepted_at:
+                if route.query:
+                    body = await self._bodies.read(call, headers, receive, local_path(scope))
+                    query = await self._accept_query(call, route.query, body)
+                    del body
+                elif not call.accepted_at:
                     address = match.address or self._only_model()
                     path = local_path(scope)
                     call.accept(address, await self._bodies.read(call, headers, receive, path))
                 elif (await receive())["type"] == "http.disconnect":  # Or it is the body's end.
                     raise HungUp("the caller left")
                 call.remind_at, call.reminder = call.accepted_at + SWEEP_EVERY_S, hang_ups.start
-                if match.route.streams:
+                if route.streams:
                     await _relay(call, responder)
+                elif query and query.streams:
+                    error = await _relay_chunks(call, responder, query)
                 else:
                     reply_headers, parts = frame(await call.result())
-                    if match.route.compresses and b"accept-encoding" in headers:
+                    if route.compresses and b"accept-encoding" in headers:
                         parts = await compressed(parts, reply_headers, headers)
                     hang_ups.close()
                     call.begin_sending(sum(map(len, parts)))
@@ -72,6 +81,20 @@ class InferenceHandler:
             match.route.endpoint, caller, match.parameters.get("name", "")
         )
 
+    async def _accept_query(self, call: HttpCall, kind: type[Query], body: Body) -> Query:
+        query = await self._api.inference.codec.run(call.held, kind.read, body)
+        query.model = self._api.models.served_name(query.model) or self._only_model_for(query)
+        call.accept(Address(query.model), query)
+        return query
+
+    def _only_model_for(self, query: Query) -> str:
+        names = self._api.models.names_that(query.task.find, must_be_all=True)
+        if not names:
+            raise NotFound(f"no served model answers this route, which needs {query.needs()}")
+        if len(names) > 1:
+            raise refusal("model", f"is required, as several answer this route: {listing(names)}")
+        return names[0]
+
     def _only_model(self) -> Address:
         names = self._api.models.served_names(must_be_all=True)
         if len(names) != 1:
@@ -86,6 +109,21 @@ async def _relay(call: HttpCall, responder: Responder) -> None:
         await responder.begin_events()
         while (reply := await call.next_reply(stream)) is not None:
             await responder.send_event(reply)
+
+
+async def _relay_chunks(call: HttpCall, responder: Responder, query: Query) -> Fault | None:
+    """The 200 waits for the model's first response, so that a refusal keeps its own status."""
+    with contextlib.closing(await call.open_stream()) as stream:
+        reply = await call.next_reply(stream)
+        if not isinstance(reply, Fault):
+            await responder.begin_events()
+        while isinstance(reply, Reply):
+            await responder.send_event(reply)
+            reply = await call.next_reply(stream)
+    if reply is None:
+        for event in query.last_events():
+            await responder.send_event(event)
+    return reply
 
 
 class _HangUpListener:

@@ -43,9 +43,10 @@ async def compressed(parts: Parts, headers: Headers, asked: Mapping[bytes, bytes
 class Responder:
     """Sends the one HTTP response of a call. `end` comes last, whatever was sent before."""
 
-    __slots__ = ("_has_begun", "_is_streaming", "_request_id", "_send")
+    __slots__ = ("_as_openai", "_has_begun", "_is_streaming", "_request_id", "_send")
 
-    def __init__(self, send: Send, request_id: bytes) -> None:
+    def __init__(self, send: Send, request_id: bytes, as_openai: bool) -> None:
+        self._as_openai = as_openai
         self._send = send
         self._request_id = request_id
         self._has_begun = self._is_streaming = False
@@ -71,7 +72,9 @@ class Responder:
         await self._send({"type": "http.response.start", "status": 200, "headers": headers})
 
     async def send_event(self, reply: Reply | Fault) -> None:
-        json = fault_response(reply).body if isinstance(reply, Fault) else reply.json
+        json = (
+            fault_response(reply, self._as_openai).body if isinstance(reply, Fault) else reply.json
+        )
         event = b"".join((b"data: ", json, b"\n\n"))
         await self._send({"type": "http.response.body", "body": event, "more_body": True})
 
@@ -82,6 +85,6 @@ class Responder:
                 await self.send_event(fault)
             await self._send({"type": "http.response.body", "body": b""})
         elif fault and not self._has_begun:
-            response = fault_response(fault)
+            response = fault_response(fault, self._as_openai)
             headers = [x for x in response.raw_headers if x[0] != b"content-length"]
             await self.send_whole(response.status_code, headers, [response.body])

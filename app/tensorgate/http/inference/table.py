@@ -4,14 +4,18 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
+from typing import Any
 
 from starlette.types import Scope
 
 from tensorgate.api.caller import Endpoint
 from tensorgate.contract import Address
 from tensorgate.errors import NotFound
-from tensorgate.protocols.base import Body, Decoder, Reply
+from tensorgate.protocols.base import Decoder, Reply
 from tensorgate.protocols.kserve import generate, infer
+from tensorgate.protocols.openai.completions import Chat, Completion
+from tensorgate.protocols.openai.embeddings import Embeddings, Reranking
+from tensorgate.protocols.openai.query import Query
 from tensorgate.protocols.tfserving import example, predict
 from tensorgate.util.text import quote
 
@@ -31,14 +35,16 @@ class Route:
     """One kind of inference request over HTTP. Each is a POST."""
 
     paths: Sequence[str]
-    """A path with no {name} is for the server's only model."""
+    """A path with no {name} is for the server's only model, unless the route has a `query`."""
 
-    endpoint: Endpoint[Body, Reply]
+    endpoint: Endpoint[Any, Reply]
     streams: bool = False
     compresses: bool = False
+    query: type[Query] | None = None
+    """Reads a body that names its model. The endpoint then takes that, in place of the `Body`."""
 
 
-def _v2(verb: str, decode: Decoder, advice: str = "", **options: bool) -> Route:
+def _v2(verb: str, decode: Decoder, advice: str = "", **options: Any) -> Route:
     endpoint = Endpoint(decode, "v2", verb, advice)
     return Route([f"{path}/{verb}" for path in V2_MODEL], endpoint, **options)
 
@@ -46,6 +52,11 @@ def _v2(verb: str, decode: Decoder, advice: str = "", **options: bool) -> Route:
 def _tf(verb: str, decode: Decoder, models: Sequence[str] = TF_MODEL, weight: int = 1) -> Route:
     endpoint = Endpoint(decode, "tfserving", verb, _STREAM_ADVICE, weight)
     return Route([f"{path}:{verb}" for path in models], endpoint)
+
+
+def _openai(verb: str, query: type[Query]) -> Route:
+    paths = [f"/v1/{verb}", f"/openai/v1/{verb}"]
+    return Route(paths, Endpoint(query.bind, "openai", verb), query=query)
 
 
 ROUTES = (
@@ -56,6 +67,10 @@ ROUTES = (
     TF_PREDICT_ONLY_MODEL := _tf("predict", predict.decode, ["/v1/models"]),
     TF_CLASSIFY := _tf("classify", example.decode_classify, weight=16),
     TF_REGRESS := _tf("regress", example.decode_regress, weight=16),
+    EMBEDDINGS := _openai("embeddings", Embeddings),
+    RERANK := _openai("rerank", Reranking),
+    CHAT := _openai("chat/completions", Chat),
+    COMPLETIONS := _openai("completions", Completion),
 )
 _PATTERNS = [
     (re.compile(re.sub(r"{(\w+)}", r"(?P<\1>[^/]+)", path)), route, path)
@@ -91,6 +106,13 @@ def _match(path: str) -> RouteMatch | None:
 
 
 _match_cached = lru_cache(maxsize=4096)(_match)
+
+
+def is_openai(scope: Scope) -> bool:
+    """Whether a request's errors take OpenAI's form."""
+    path = local_path(scope)
+    match = match_route(path)
+    return bool(match.route.query) if match else path.startswith("/openai/")
 
 
 def local_path(scope: Scope) -> str:

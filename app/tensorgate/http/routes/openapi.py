@@ -19,7 +19,6 @@ Handler = Callable[[Request], Awaitable[Response]]
 
 # The examples run against `tensorgate serve --demo`.
 _PATH_EXAMPLES = {"name": "iris", "version": "1", "label": "stable", "region": "inputs"}
-_ERROR = {"content": {"application/json": {"schema": ref("Error")}}}
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,6 +27,8 @@ class Routes:
 
     router: APIRouter
     tag: str
+    error: str = "Error"
+    """The schema of their error body."""
 
     def add_inference(
         self, route: Route, handler: InferenceHandler, summary: str, **details: Any
@@ -54,6 +55,8 @@ class Routes:
     ) -> Callable[[Handler], Handler]:
         """`reply` and `body` name a JSON schema, or give a schema for each media type."""
 
+        error = {"content": _content(self.error)}
+
         def declare(endpoint: Handler) -> Handler:
             for path in paths:
                 extra: dict[str, Any] = {"parameters": [*_path_parameters(path), *headers]}
@@ -73,8 +76,8 @@ class Routes:
                     response_class=Response,
                     responses={
                         200: {"description": "Success", "content": _content(reply or {})},
-                        "4XX": {"description": "The request is at fault", **_ERROR},
-                        "5XX": {"description": "The model failed, or is busy or slow", **_ERROR},
+                        "4XX": {"description": "The request is at fault", **error},
+                        "5XX": {"description": "The model failed, or is busy or slow", **error},
                     },
                     openapi_extra=extra,
                 )
@@ -98,7 +101,7 @@ def _path_parameters(path: str) -> list[Schema]:
             "schema": {"type": "string", **({"pattern": "^[0-9]+$"} if name == "version" else {})},
             "example": _PATH_EXAMPLES[name],
         }
-        for name in re.findall(r"{(\w+)}", path)
+        for name in re.findall(r"{(\w+)", path)
     ]
 
 

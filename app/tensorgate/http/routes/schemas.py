@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from tensorgate.protocols.openai.members import MAX_ITEMS
 from tensorgate.tensors.datatypes import DATATYPES
 from tensorgate.tensors.limits import MAX_RANK
 
@@ -50,6 +51,36 @@ _TF_TENSOR = _object(
     },
     {"name": _TEXT},
 )
+_NUMBER: Schema = {"type": "number"}
+_POSITIVE: Schema = {"type": "integer", "minimum": 1}
+_TEXT_OR_NULL: Schema = {"type": ["string", "null"]}
+_TEXTS = {"anyOf": [_TEXT, _list(_TEXT, minItems=1, maxItems=MAX_ITEMS)]}
+_MODEL = {"model": _about(_TEXT, "May be left out if only one model answers this route.")}
+_GENERATION = _MODEL | {
+    "max_tokens": _POSITIVE,
+    "max_completion_tokens": _POSITIVE,
+    "temperature": _NUMBER | {"minimum": 0, "maximum": 2},
+    "top_p": _NUMBER | {"minimum": 0, "maximum": 1},
+    "seed": {"type": "integer"},
+    "stop": _TEXTS,
+    "stream": _FLAG,
+    "stream_options": _object({}, {"include_usage": _FLAG}),
+}
+_MESSAGE = _object(
+    {
+        "role": {"enum": ["system", "developer", "user", "assistant"]},
+        "content": {"anyOf": [_TEXT, _list(_object({"type": {"const": "text"}, "text": _TEXT}))]},
+    }
+)
+_DOCUMENT = _object({"text": _TEXT})
+_USAGE = _object({"total_tokens": _COUNT}, {"prompt_tokens": _COUNT, "completion_tokens": _COUNT})
+_EMBEDDING = _object(
+    {"object": _TEXT, "index": _COUNT, "embedding": {"anyOf": [_list(_NUMBER), _TEXT]}}
+)
+_RANKED = _object({"index": _COUNT, "relevance_score": _NUMBER}, {"document": _DOCUMENT})
+_CHOICE = _object({"index": _COUNT, "finish_reason": _TEXT}, {"message": _MESSAGE, "text": _TEXT})
+_OPENAI_MODELS = {"object": _TEXT, "data": _list(ref("OpenAiModel"))}
+_OPENAI_ERROR = {"message": _TEXT, "type": _TEXT, "param": _TEXT_OR_NULL, "code": _TEXT_OR_NULL}
 
 SCHEMAS: dict[str, Schema] = {
     "Error": _object({"error": _TEXT}),
@@ -166,7 +197,7 @@ SCHEMAS: dict[str, Schema] = {
             )
         }
     ),
-    "ModelList": _object({"models": _list(_TEXT)}),
+    "ModelList": _object({"models": _list(_TEXT)}, _OPENAI_MODELS),
     "PredictRequest": {
         "oneOf": [
             _object(
@@ -189,6 +220,32 @@ SCHEMAS: dict[str, Schema] = {
         {"context": _map(ref("Values")), "signature_name": _SIGNATURE_NAME},
     ),
     "ExamplesReply": _object({"results": _list(ref("Values"))}),
+    "OpenAiError": _object({"error": _object(_OPENAI_ERROR)}),
+    "OpenAiModel": _object({"id": _TEXT, "object": _TEXT, "created": _COUNT, "owned_by": _TEXT}),
+    "OpenAiModels": _object(_OPENAI_MODELS),
+    "EmbeddingsRequest": _object(
+        {"input": _TEXTS},
+        _MODEL
+        | {
+            "encoding_format": {"enum": ["float", "base64"]},
+            "dimensions": _POSITIVE,
+            "prompt_name": _TEXT,
+        },
+    ),
+    "EmbeddingsReply": _object(
+        {"object": _TEXT, "data": _list(_EMBEDDING), "model": _TEXT, "usage": _USAGE}
+    ),
+    "RerankRequest": _object(
+        {"query": _TEXT, "documents": _list({"anyOf": [_TEXT, _DOCUMENT]}, minItems=1)},
+        _MODEL | {"top_n": _POSITIVE, "return_documents": _FLAG},
+    ),
+    "RerankReply": _object({"model": _TEXT, "results": _list(_RANKED), "usage": _USAGE}),
+    "ChatRequest": _object({"messages": _list(_MESSAGE, minItems=1)}, _GENERATION),
+    "CompletionRequest": _object({"prompt": _TEXT}, _GENERATION),
+    "Completion": _object(
+        {"id": _TEXT, "object": _TEXT, "created": _COUNT, "model": _TEXT}
+        | {"choices": _list(_CHOICE), "usage": _USAGE}
+    ),
     "ModelStatus": _object(
         {
             "model_version_status": _list(

@@ -18,6 +18,7 @@ from tensorgate.http.inference.table import (
     match_route,
 )
 from tensorgate.http.routes.openapi import Routes, address_in, json_response
+from tensorgate.protocols.openai import documents
 from tensorgate.protocols.tfserving import metadata
 
 _FLOWERS = [[5.1, 3.5, 1.4, 0.2], [6.7, 3.0, 5.2, 2.3]]
@@ -32,7 +33,9 @@ def add_routes(router: APIRouter, models: ModelsApi, handler: InferenceHandler) 
 
     @routes.add("GET", ["/v1/models"], "The models that are served", reply="ModelList")
     async def names(request: Request) -> Response:
-        return json_response({"models": models.served_names()})
+        text_models = models.names_that(documents.answers_a_route)
+        for_openai = documents.model_list(text_models) if text_models else {}
+        return json_response({"models": models.served_names(), **for_openai})
 
     @routes.add("GET", TF_MODEL, "The state of each version", reply="ModelStatus")
     async def status(request: Request) -> Response:
