@@ -8,17 +8,36 @@ from pathlib import Path
 
 from scripts.benchmark import chart, report
 from scripts.benchmark.errors import InvalidRun
-from scripts.benchmark.sections import Plan, comparisons, forms, memory, minilm, start_up
+from scripts.benchmark.sections import (
+    Plan,
+    comparisons,
+    embeddings,
+    forms,
+    grpc,
+    memory,
+    minilm,
+    start_up,
+)
 from scripts.benchmark.servers import BASELINES, SERVERS
+from scripts.benchmark.servers.base import Server
 from scripts.benchmark.workloads import WORKLOADS
 
 _ROOT = Path(__file__).parents[2]
-_OTHER_SECTIONS = {"forms": forms, "minilm": minilm, "memory": memory, "start-up": start_up}
+_OTHER_SECTIONS = {
+    "grpc": grpc,
+    "embeddings": embeddings,
+    "forms": forms,
+    "minilm": minilm,
+    "memory": memory,
+    "start-up": start_up,
+}
+_HTTP = "http"  # The block of the docs that the comparisons share. Other sections have their own.
+_PACKAGES = {"wrk": "wrk", "h2load": "nghttp2-client"}
 _COMPARISONS = comparisons.COMPARISONS | comparisons.AGAINST_BASELINE
 _CHOICES = {
     "sections": [*_COMPARISONS, *_OTHER_SECTIONS],
-    "workloads": list(WORKLOADS | forms.SUBJECTS),
-    "servers": [*SERVERS, *BASELINES.values()],
+    "workloads": [*(WORKLOADS | forms.SUBJECTS), *embeddings.TRAFFIC],
+    "servers": [*SERVERS, *BASELINES.values(), *(kind.name for kind in embeddings.SERVERS)],
 }
 
 
@@ -31,7 +50,7 @@ def positive(text: str) -> int:
 def parse(arguments: Sequence[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="scripts/bench",
-        description="Compares inference servers with wrk, and prints Markdown tables.",
+        description="Compares inference servers, and prints Markdown tables.",
     )
     parser.add_argument("--rounds", type=positive, default=7, help="turns each (default: 7)")
     parser.add_argument("--seconds", type=positive, default=1, help="of a turn (default: 1)")
@@ -58,30 +77,47 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
     parser.add_argument(
         "--write-docs",
         action="store_true",
-        help="rewrite the results in docs/benchmarks.md, and draw docs/benchmarks.svg",
+        help="rewrite the results of the sections that are run, in docs/benchmarks.md",
     )
     options = parser.parse_args(arguments)
-    for option in (*_CHOICES, "baseline"):
+    for option in ("workloads", "servers", "baseline"):
         if options.write_docs and getattr(options, option):
-            parser.error(f"the docs hold one whole run, so --write-docs cannot go with --{option}")
+            parser.error(f"the docs hold whole sections, so --write-docs cannot go with --{option}")
     usual = ["baseline"] if options.baseline else [*comparisons.COMPARISONS, *_OTHER_SECTIONS]
     for option, names in (_CHOICES | {"sections": usual}).items():
         setattr(options, option, getattr(options, option) or names)
     if not options.baseline and comparisons.AGAINST_BASELINE.keys() & options.sections:
         parser.error("the baseline sections need --baseline")
+    missing = [name for name in comparisons.COMPARISONS if name not in options.sections]
+    if options.write_docs and 0 < len(missing) < len(comparisons.COMPARISONS):
+        parser.error(f"the HTTP results are written together; add the sections {' '.join(missing)}")
     return options
 
 
-def prepare(plan: Plan, sections: Collection[str], may_install: bool) -> str:
-    """Install the peers that will run, and give the conditions of the run."""
-    if not shutil.which("wrk"):
-        raise InvalidRun("wrk is not on PATH; on Debian or Ubuntu, run: apt-get install wrk")
-    chosen = [comparison for name, comparison in _COMPARISONS.items() if name in sections]
-    used = SERVERS if "start-up" in sections else [x for m in chosen for x in m.servers]
-    names = ["tensorgate", *(name for name in used if name in plan.servers)]
-    servers = {
-        SERVERS[name].program: SERVERS[name](plan.peers) for name in names if name in SERVERS
-    }.values()
+def blocks_of(sections: Collection[str]) -> list[str]:
+    others = [name for name in _OTHER_SECTIONS if name in sections]
+    return [_HTTP, *others] if _COMPARISONS.keys() & sections else others
+
+
+def servers_of(block: str, sections: Collection[str]) -> Sequence[type[Server]]:
+    compared = [x for name in sections if name in _COMPARISONS for x in _COMPARISONS[name].servers]
+    kinds: dict[str, Sequence[type[Server]]] = {
+        _HTTP: [SERVERS[name] for name in compared if name in SERVERS],
+        "grpc": grpc.SERVERS,
+        "embeddings": embeddings.SERVERS,
+        "start-up": list(SERVERS.values()),
+    }
+    return kinds.get(block, [SERVERS["tensorgate"]])
+
+
+def prepare(plan: Plan, block: str, sections: Collection[str], may_install: bool) -> str:
+    """Install the peers that a block needs, and give the conditions of its run."""
+    tool = {_HTTP: "wrk", "forms": "wrk", "minilm": "wrk", "grpc": "h2load"}.get(block)
+    if tool and not shutil.which(tool):
+        advice = f"on Debian or Ubuntu, run: apt-get install {_PACKAGES[tool]}"
+        raise InvalidRun(f"{tool} is not on PATH; {advice}")
+    kinds = [kind for kind in servers_of(block, sections) if kind.name in plan.servers]
+    servers = {kind.program: kind(plan.peers) for kind in kinds}.values()
     if may_install:
         for server in servers:
             server.install()
@@ -91,30 +127,32 @@ def prepare(plan: Plan, sections: Collection[str], may_install: bool) -> str:
     return report.conditions(versions, plan.rounds, plan.seconds)
 
 
-def run(plan: Plan, sections: Collection[str]) -> tuple[list[str], comparisons.Results]:
-    """Tables are printed as they come, so that a late failure does not lose them."""
-    tables = []
-
-    def show(table: str) -> None:
-        print(table, end="\n\n", flush=True)
-        tables.append(table)
-
+def compare(plan: Plan, sections: Collection[str], picture: Path | None) -> str:
     chosen = [comparison for name, comparison in _COMPARISONS.items() if name in sections]
-    if results := comparisons.measure(plan, chosen):
-        for comparison in chosen:
-            show(comparisons.ratios(comparison, results))
-        show(comparisons.details(results))
-    for name, section in _OTHER_SECTIONS.items():
-        if name in sections:
-            show(section.run(plan))
-    return tables, results
+    results = comparisons.measure(plan, chosen)
+    tables = [*(comparisons.ratios(each, results) for each in chosen), comparisons.details(results)]
+    if picture:
+        picture.write_text(chart.draw(results), "utf-8")
+        tables.insert(0, f"![Requests a second for each server and workload]({picture.name})")
+    return "\n\n".join(tables)
 
 
-def publish(page: Path, tables: Sequence[str], results: comparisons.Results) -> None:
-    picture = page.with_suffix(".svg")
-    picture.write_text(chart.draw(results), "utf-8")
-    image = f"![Requests a second for each server and workload]({picture.name})"
-    report.rewrite(page, "\n\n".join([image, *tables]))
+def run(plan: Plan, sections: Collection[str], may_install: bool, page: Path | None) -> None:
+    """Each block is printed and written as it ends, so that a later failure does not lose it."""
+    conditions = {}
+    for block in blocks_of(sections):
+        if page:
+            report.around_results(page, block)  # Better to miss the marks now than after the run.
+        conditions[block] = prepare(plan, block, sections, may_install)
+    for block in conditions:
+        if block == _HTTP:
+            tables = compare(plan, sections, page.with_suffix(".svg") if page else None)
+        else:
+            tables = _OTHER_SECTIONS[block].run(plan)
+        results = f"{tables}\n\n{conditions[block]}"
+        print(results, end="\n\n", flush=True)
+        if page:
+            report.rewrite(page, block, results)
 
 
 def main() -> None:
@@ -125,17 +163,11 @@ def main() -> None:
     page, peers = _ROOT / "docs/benchmarks.md", (options.peers or _ROOT / ".peers").absolute()
     chosen = (options.rounds, options.seconds, options.workloads, options.servers)
     try:
-        if options.write_docs:
-            report.around_results(page)  # Better to miss the marks now than after the run.
         with tempfile.TemporaryDirectory(prefix="tensorgate-bench-") as scratch:
             plan = Plan(
                 *chosen, peers, Path(scratch), options.baseline and options.baseline.absolute()
             )
-            conditions = prepare(plan, options.sections, may_install=not options.peers)
-            print(conditions, end="\n\n", flush=True)
-            tables, results = run(plan, options.sections)
-        if options.write_docs:
-            publish(page, [conditions, *tables], results)
+            run(plan, options.sections, not options.peers, page if options.write_docs else None)
     except InvalidRun as error:
         sys.exit(f"the run is invalid: {error}")
 

@@ -6,16 +6,24 @@ import signal
 import socket
 import subprocess
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from scripts.benchmark.errors import InvalidRun
 
 _TIMEOUT_S = 120
 # The caller's settings must not tune, or reach into, any server.
-_NOT_INHERITED = ("TENSORGATE_", "MLSERVER_", "KSERVE_", "UVICORN_", "OTEL_", "PYTHONPATH")
+_NOT_INHERITED = (
+    "TENSORGATE_",
+    "MLSERVER_",
+    "KSERVE_",
+    "UVICORN_",
+    "OTEL_",
+    "INFINITY_",
+    "PYTHONPATH",
+)
 
 
 def free_ports(count: int) -> list[int]:
@@ -28,10 +36,15 @@ def free_ports(count: int) -> list[int]:
 
 class ServerProcess:
     def __init__(
-        self, name: str, command: Sequence[str], env: Mapping[str, str], folder: Path, port: int
+        self,
+        name: str,
+        command: Sequence[str],
+        env: Mapping[str, str],
+        folder: Path,
+        ports: Sequence[int],
     ) -> None:
         self.name = name
-        self.port = port
+        self.port, self.grpc_port = ports
         self._log = folder / "server.log"
         inherited = {k: v for k, v in os.environ.items() if not k.startswith(_NOT_INHERITED)}
         self._started = time.perf_counter()
@@ -61,17 +74,15 @@ class ServerProcess:
             reply = connection.getresponse()
             return reply.status, reply.headers, reply.read()
 
-    def wait_until_ready(self, models: Iterable[str]) -> None:
-        # Each model is asked, since a server may call itself ready before it has found them.
-        for model in models:
-            while not self._answers(f"/v2/models/{model}/ready"):
-                is_late = time.perf_counter() - self._started > _TIMEOUT_S
-                if is_late or self._process.poll() is not None:
-                    raise InvalidRun(f"{self.name} did not become ready:\n{self.log_tail}")
-                time.sleep(0.01)
+    def wait_until(self, is_ready: Callable[[Self], bool]) -> None:
+        while not is_ready(self):
+            is_late = time.perf_counter() - self._started > _TIMEOUT_S
+            if is_late or self._process.poll() is not None:
+                raise InvalidRun(f"{self.name} did not become ready:\n{self.log_tail}")
+            time.sleep(0.01)
         self.ready_s = time.perf_counter() - self._started
 
-    def _answers(self, path: str) -> bool:
+    def answers(self, path: str) -> bool:
         try:
             return self.request("GET", path)[0] == 200
         except OSError:

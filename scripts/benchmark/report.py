@@ -9,7 +9,7 @@ from pathlib import Path
 from scripts.benchmark.errors import InvalidRun
 from scripts.benchmark.rounds import Turn, typical
 
-_START, _END = "<!-- scripts/bench --write-docs: start -->", "<!-- scripts/bench: end -->"
+_END = "<!-- scripts/bench: end -->"
 TURN_COLUMNS = ("requests a second", "slowest to fastest", "p50 (ms)", "p99 (ms)", "CPU (µs)")
 
 
@@ -36,15 +36,16 @@ def table(title: str, caption: str, head: Sequence[str], rows: Iterable[Sequence
     return "\n".join([f"### {title}", "", caption, "", *lines])
 
 
-def around_results(page: Path) -> tuple[str, str]:
-    """The text that comes before the page's results, and after them."""
-    before, _, rest = page.read_text("utf-8").partition(_START)
+def around_results(page: Path, block: str) -> tuple[str, str]:
+    """The text that comes before one block of the page's results, and after it."""
+    start = f"<!-- scripts/bench: {block} -->"
+    before, _, rest = page.read_text("utf-8").partition(start)
     _, end, after = rest.partition(_END)
     if not end:
-        raise InvalidRun(f"{page} must hold {_START}, and then {_END}")
-    return f"{before}{_START}\n\n", f"\n\n{_END}{after}"
+        raise InvalidRun(f"{page} must hold {start}, and then {_END}")
+    return f"{before}{start}\n\n", f"\n\n{_END}{after}"
 
 
-def rewrite(page: Path, results: str) -> None:
-    before, after = around_results(page)
+def rewrite(page: Path, block: str, results: str) -> None:
+    before, after = around_results(page, block)
     page.write_text(before + results + after, "utf-8")

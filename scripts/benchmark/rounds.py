@@ -49,6 +49,9 @@ class UnderLoad:
         workload = self.workload
         workload.check(*self.server.request("POST", workload.path, *workload.request))
 
+    def load(self, seconds: int) -> wrk.Load:
+        return wrk.run(self.server.port, self.workload, seconds)
+
     def warm_up(self) -> None:
         """Also the proof that replies are right when requests overlap, which wrk cannot give."""
         end = time.perf_counter() + WARM_UP_S
@@ -70,7 +73,7 @@ class UnderLoad:
             tree = ProcessTree(self.server.pid)
             tree.reset_peak()
             before_s = tree.cpu_s()
-            load = wrk.run(self.server.port, self.workload, seconds)
+            load = self.load(seconds)
             cpu_us = (tree.cpu_s() - before_s) / load.requests * 1e6
             # This one also waits out the requests that wrk abandoned, before the next turn.
             self.check()

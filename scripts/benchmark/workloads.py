@@ -4,7 +4,7 @@ import base64
 import json
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
 
@@ -16,7 +16,7 @@ from scripts.benchmark.models.functions import MODELS
 JSON_LENGTH = "Inference-Header-Content-Length"
 IMAGE_SIZE = 224 * 224 * 3
 
-Form = Literal["v2-flat", "v2-nested", "v2-binary", "tf-rows", "tf-columns"]
+Form = Literal["v2-flat", "v2-nested", "v2-binary", "v2-grpc", "tf-rows", "tf-columns"]
 
 _DATATYPES = {"float32": "FP32", "int64": "INT64", "object": "BYTES"}
 _TF_KEYS = {"tf-rows": ("instances", "predictions"), "tf-columns": ("inputs", "outputs")}
@@ -127,4 +127,8 @@ WORKLOADS = {
         calling("image-binary", "echo", floats(1, IMAGE_SIZE), connections=4, form="v2-binary"),
         calling("strings", "echo_text", _sentences(1, 1000), connections=8),
     )
+}
+GRPC_WORKLOADS = {
+    name: replace(WORKLOADS[name], form="v2-grpc")
+    for name in ("small-1", "small", "embed", "image-binary", "strings")
 }

@@ -4,19 +4,21 @@ import shutil
 import subprocess
 import sys
 from dataclasses import replace
+from itertools import islice
 from xml.etree import ElementTree
 
 import pytest
 
 from scripts.benchmark import __main__ as command_line
-from scripts.benchmark import report, rounds, wrk
+from scripts.benchmark import chart, grpc_calls, h2load, report, rounds, wrk
 from scripts.benchmark.errors import InvalidRun
 from scripts.benchmark.rounds import Turn, UnderLoad
-from scripts.benchmark.sections import Plan, comparisons, forms, memory, minilm
+from scripts.benchmark.sections import Plan, comparisons, embeddings, forms, grpc, memory, minilm
 from scripts.benchmark.servers.floor import Floor
+from scripts.benchmark.servers.grpc_floor import GrpcFloor
 from scripts.benchmark.servers.tensorgate import AllModels, AsTriton
 from scripts.benchmark.usage import ProcessTree
-from scripts.benchmark.workloads import WORKLOADS
+from scripts.benchmark.workloads import GRPC_WORKLOADS, WORKLOADS
 from tests.support import ROOT
 
 needs_wrk = pytest.mark.skipif(not shutil.which("wrk"), reason="wrk is not on PATH")
@@ -27,7 +29,7 @@ SMALL = WORKLOADS["small"]
 @pytest.fixture(scope="module")
 def ours(tmp_path_factory):
     scratch = tmp_path_factory.mktemp("bench")
-    with AllModels(scratch).start(scratch) as server:
+    with AllModels(scratch, serves_grpc=True).start(scratch) as server:
         yield server
 
 
@@ -115,6 +117,48 @@ def test_error_replies_during_timing_invalidate_the_run(ours):
         wrk.run(ours.port, replace(SMALL, model="absent"), seconds=1)
 
 
+def test_grpc_replies_are_checked(ours, tmp_path):
+    with GrpcFloor(tmp_path).start(tmp_path) as floor:
+        for workload in GRPC_WORKLOADS.values():
+            grpc_calls.UnderGrpcLoad(ours, workload).check()
+            grpc_calls.UnderGrpcLoad(floor, workload).check()
+    with pytest.raises(InvalidRun, match="wrong reply"):
+        grpc_calls.UnderGrpcLoad(ours, replace(SMALL, expected=SMALL.expected * 2)).check()
+
+
+@pytest.mark.heavy
+@pytest.mark.skipif(not shutil.which("h2load"), reason="h2load is not on PATH")
+def test_failed_grpc_calls_during_timing_invalidate_the_run(ours):
+    assert grpc_calls.UnderGrpcLoad(ours, SMALL).load(seconds=1).requests > 0
+    url = f"http://127.0.0.1:{ours.grpc_port}/inference.GRPCInferenceService/ModelInfer"
+    with pytest.raises(InvalidRun, match="calls failed during timing"):
+        h2load.run(url, grpc_calls.request(replace(SMALL, model="absent")), 40, 2, seconds=1)
+
+
+def test_a_grpc_column_takes_its_best_server():
+    rates = {"tensorgate": 300, "mlserver": 100, "triton": 400, "triton-tuned": 600}
+    summary = grpc.summary({"small": {name: turns_at(rate) for name, rate in rates.items()}})
+    assert "| small | 300 | 3.00x (1.00x) | 0.50x (1.00x) | not run |" in summary
+
+
+def test_sentences_are_the_same_for_each_server_and_never_repeat():
+    ours, theirs = (list(islice(embeddings.sentences("text-32"), 3000)) for _ in range(2))
+    assert ours == theirs
+    assert len(set(ours)) == len(ours)
+    assert {len(text.split()) for text in ours} == set(range(4, 121))
+
+
+@pytest.mark.parametrize("vectors", [[[0.101] * 384], [[0.1] * 383], []])
+def test_servers_must_agree_on_a_vector(vectors):
+    def reply(vectors):
+        return json.dumps({"data": [{"embedding": vector} for vector in vectors]}).encode()
+
+    known = {}
+    embeddings.check(["a cat"], reply([[0.1] * 384]), known)
+    with pytest.raises(InvalidRun):
+        embeddings.check(["a cat"], reply(vectors), known)
+
+
 _SPENDER = """
 import sys, time
 len(b"x" * 100_000_000)
@@ -200,16 +244,21 @@ def test_batching_is_compared_with_the_best_loop():
     assert "`batched-16` against `loop-16`: 0.75x" in summary
 
 
-def test_publishing_replaces_the_results_and_nothing_else(tmp_path):
+@pytest.mark.parametrize("block", command_line.blocks_of(command_line.parse([]).sections))
+def test_publishing_replaces_one_block_and_nothing_else(tmp_path, block):
     page = tmp_path / "benchmarks.md"
     shutil.copy(ROOT / "docs/benchmarks.md", page)
-    before, after = report.around_results(page)
+    marks = re.findall("<!--.*-->", page.read_text("utf-8"))
+    before, after = report.around_results(page, block)
+    report.rewrite(page, block, "older")
+    report.rewrite(page, block, "newer")
+    assert page.read_text("utf-8") == f"{before}newer{after}"
+    assert re.findall("<!--.*-->", before + after) == marks
+
+
+def test_the_chart_draws_bars_to_scale():
     results = {"small": {"tensorgate": turns_at(4000), "triton": turns_at(1000)}}
-    command_line.publish(page, ["older"], results)
-    command_line.publish(page, ["one", "two"], results)
-    written = page.read_text("utf-8").removeprefix(before).removesuffix(after)
-    assert re.fullmatch(r"!\[.*\]\(benchmarks.svg\)\n\none\n\ntwo", written)
-    picture = ElementTree.parse(tmp_path / "benchmarks.svg")
+    picture = ElementTree.fromstring(chart.draw(results))
     long, short = (float(bar.get("width")) for bar in picture.iterfind(".//{*}rect"))
     assert long == 4 * short
     labels = [label.text for label in picture.iterfind(".//{*}text")]
@@ -219,7 +268,7 @@ def test_publishing_replaces_the_results_and_nothing_else(tmp_path):
 def test_a_page_without_the_marks_is_left_alone(tmp_path):
     (page := tmp_path / "page.md").write_text("# Page")
     with pytest.raises(InvalidRun, match="must hold"):
-        report.rewrite(page, "results")
+        report.rewrite(page, "grpc", "results")
     assert page.read_text() == "# Page"
 
 
@@ -227,3 +276,6 @@ def test_part_of_a_run_is_not_published(capsys):
     with pytest.raises(SystemExit):
         command_line.parse(["--write-docs", "--workloads", "small"])
     assert "cannot go with --workloads" in capsys.readouterr().err
+    with pytest.raises(SystemExit):
+        command_line.parse(["--write-docs", "--sections", "one-worker", "grpc"])
+    assert "add the sections two-workers" in capsys.readouterr().err

@@ -113,9 +113,9 @@ def _ratio_rows(comparison: Comparison, results: Results) -> Iterator[list[str]]
             ]
 
 
-def details(results: Results) -> str:
+def details(results: Results, title: str = "Every server") -> str:
     return report.table(
-        "Every server",
+        title,
         "CPU time is for one request. It and peak memory cover all of a server's processes.",
         ["workload", "server", *report.TURN_COLUMNS, "peak RSS (MB)"],
         [

@@ -36,7 +36,7 @@ class _Serving(Tensorgate):
         super().__init__(peers)
         self._file = file
 
-    def prepare(self, repository: Path, port: int, spare_port: int) -> list[str]:
+    def prepare(self, repository: Path, port: int, grpc_port: int) -> list[str]:
         for model, (size, instances) in _SERVED.items():
             (repository / model).mkdir(parents=True)
             shutil.copyfile(self._file, repository / model / "model.onnx")

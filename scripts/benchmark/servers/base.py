@@ -17,7 +17,7 @@ from scripts.benchmark.workloads import Workload
 _MODEL_FILES = Path(__file__).parents[1] / "models"
 _PRINT_VERSIONS = """
 import importlib.metadata as metadata, json
-print(json.dumps({package.name.lower(): package.version for package in metadata.distributions()}))
+print(json.dumps({x.name.lower().replace("_", "-"): x.version for x in metadata.distributions()}))
 """
 
 
@@ -29,12 +29,13 @@ class Server(ABC):
     requirements: Sequence[str] = ()
     reported_packages: Sequence[str] = ()
 
-    def __init__(self, peers: Path) -> None:
+    def __init__(self, peers: Path, serves_grpc: bool = False) -> None:
+        self.serves_grpc = serves_grpc
         self.venv = peers / self.program
         self.python = self.venv / "bin/python"
 
     @abstractmethod
-    def prepare(self, repository: Path, port: int, spare_port: int) -> list[str]:
+    def prepare(self, repository: Path, port: int, grpc_port: int) -> list[str]:
         """Write the models, and return a command that serves them on loopback alone."""
 
     def environment(self) -> dict[str, str]:
@@ -42,6 +43,10 @@ class Server(ABC):
 
     def can_serve(self, workload: Workload) -> bool:
         return True
+
+    def is_ready(self, process: ServerProcess) -> bool:
+        # Each model is asked, since a server may call itself ready before it has found them.
+        return all(process.answers(f"/v2/models/{model}/ready") for model in self.models)
 
     def install(self) -> None:
         stamp, wanted = self.venv / "installed", "\n".join(self.requirements)
@@ -75,11 +80,11 @@ class Server(ABC):
     @contextmanager
     def start(self, scratch: Path) -> Iterator[ServerProcess]:
         folder = Path(tempfile.mkdtemp(dir=scratch))
-        port, spare_port = free_ports(2)
-        command = self.prepare(folder / "models", port, spare_port)
-        process = ServerProcess(self.name, command, self.environment(), folder, port)
+        ports = free_ports(2)
+        command = self.prepare(folder / "models", *ports)
+        process = ServerProcess(self.name, command, self.environment(), folder, ports)
         try:
-            process.wait_until_ready(self.models)
+            process.wait_until(self.is_ready)
             yield process
         finally:
             process.stop()

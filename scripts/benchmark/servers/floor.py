@@ -14,11 +14,11 @@ class Floor(Server):
     name = program = "floor"
     reported_packages = ("uvicorn", "httptools", "uvloop")
 
-    def __init__(self, peers: Path) -> None:
-        super().__init__(peers)
+    def __init__(self, peers: Path, serves_grpc: bool = False) -> None:
+        super().__init__(peers, serves_grpc)
         self.python = Path(sys.executable)
 
-    def prepare(self, repository: Path, port: int, spare_port: int) -> list[str]:
+    def prepare(self, repository: Path, port: int, grpc_port: int) -> list[str]:
         self.write_adapter(repository)
         replies = {len(workload.request[0]): _reply(workload) for workload in WORKLOADS.values()}
         (repository / "replies.pickle").write_bytes(pickle.dumps(replies))

@@ -10,7 +10,7 @@ class KServe(Server):
     requirements = ("kserve==0.21.0",)
     reported_packages = ("kserve", "numpy", "fastapi", "uvicorn", "httptools", "uvloop")
 
-    def prepare(self, repository: Path, port: int, spare_port: int) -> list[str]:
+    def prepare(self, repository: Path, port: int, grpc_port: int) -> list[str]:
         self.write_adapter(repository)
         return [
             str(self.python),

@@ -58,15 +58,16 @@ class Triton(Server):
             )
             (repository / model / "config.pbtxt").write_text(config)
 
-    def prepare(self, repository: Path, port: int, spare_port: int) -> list[str]:
+    def prepare(self, repository: Path, port: int, grpc_port: int) -> list[str]:
         self.write_repository(repository)
+        grpc_flags = ["--grpc-address=127.0.0.1", f"--grpc-port={grpc_port}"]
         return [
             str(self._home / "bin/tritonserver"),
             f"--model-repository={repository}",
             f"--backend-directory={self._home / 'backends'}",
             "--http-address=127.0.0.1",
             f"--http-port={port}",
-            "--allow-grpc=false",
+            *(grpc_flags if self.serves_grpc else ["--allow-grpc=false"]),
             "--allow-metrics=false",
             "--log-info=false",
             "--disable-auto-complete-config",
@@ -79,9 +80,9 @@ class Tuned(Triton):
     name = "triton-tuned"
     batching, dims = "max_batch_size: 512\ndynamic_batching {}", [-1]
 
-    def prepare(self, repository: Path, port: int, spare_port: int) -> list[str]:
+    def prepare(self, repository: Path, port: int, grpc_port: int) -> list[str]:
         threads = f"--http-thread-count={len(os.sched_getaffinity(0))}"
-        return [*super().prepare(repository, port, spare_port), threads]
+        return [*super().prepare(repository, port, grpc_port), threads]
 
 
 class TwoInstances(Triton):
