@@ -46,7 +46,7 @@ class Forks(Model):
         context = multiprocessing.get_context("fork")
         child = context.Process(target=count_sockets, args=[queue := context.Queue()])
         child.start()
-        count = queue.get()
+        count = queue.get(timeout=20)
         child.join()
         return {"y": np.array([count, child.exitcode])}
 """
@@ -61,6 +61,7 @@ class Tenant(Model):
 FLAGS = (
     *("--grpc-port=0", "--access-log", "--log-format=json", "--hide-model-errors"),
     *("--max-body-size=8MiB", "--max-held-size=10MiB", "--grpc-forward-headers=^x-tenant"),
+    "--tfserving-metrics-path=/tf",
 )
 
 
@@ -160,9 +161,20 @@ def test_a_call_that_is_given_up_never_runs(server, channel, gate):
     assert gate.calls() == [[HOLD], [7]]
 
 
-def test_a_model_may_import_tritons_client_and_fork(channel):
-    for _ in range(3):
-        assert infer(channel, [1], "forks") == [0, 0]
+def test_a_model_may_import_tritons_client_and_fork_while_the_port_is_busy(server, channel):
+    replies = [infer_later(channel, [1], "forks") for _ in range(15)]
+    while not replies[-1].done():
+        with connect(server.grpc_address) as other:
+            call(other, CHECK)
+    assert [reply.result() for reply in replies] == [[0, 0]] * 15
+    assert "fork() handlers" not in server.log
+
+
+def test_tf_servings_series_name_the_entrypoint(server, channel):
+    x = {"dtype": "DT_INT64", "tensor_shape": {"dim": [{"size": 1}]}, "int64_val": [1]}
+    name = "tensorflow.serving.PredictionService/Predict"
+    call(channel, name, model_spec={"name": "m"}, inputs={"x": x})
+    assert 'model_name="m",API="predict",entrypoint="GRPC"} 1' in server.http.get("/tf").text
 
 
 def test_chosen_metadata_become_parameters(channel):

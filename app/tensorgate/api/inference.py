@@ -19,7 +19,7 @@ from types import TracebackType
 from typing import Generic, Self
 
 from tensorgate.api.auth import Keys
-from tensorgate.api.caller import Caller, Endpoint, In, Out
+from tensorgate.api.caller import GRPC, Caller, Endpoint, In, Out
 from tensorgate.api.capture import RequestCapture, Sample
 from tensorgate.api.codec_scheduler import LARGE_WORK, SMALL_WORK, CodecScheduler
 from tensorgate.api.faults import FaultReporter
@@ -398,6 +398,8 @@ class Call(Interruptible, Generic[In, Out]):
                 f"model {name} did not answer within the timeout of {self._allowed_s:.3g} s"
             )
         seconds = self.deadline - self.started_at
+        if self.caller.scheme == GRPC:
+            return UploadTimeout(f"the request did not arrive in {seconds:.3g} s")
         return UploadTimeout(f"only {self.held} bytes of the body came in {seconds:.3g} s")
 
     def __enter__(self) -> Self:
