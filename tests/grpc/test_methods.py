@@ -174,7 +174,8 @@ def test_tf_servings_series_name_the_entrypoint(server, channel):
     x = {"dtype": "DT_INT64", "tensor_shape": {"dim": [{"size": 1}]}, "int64_val": [1]}
     name = "tensorflow.serving.PredictionService/Predict"
     call(channel, name, model_spec={"name": "m"}, inputs={"x": x})
-    assert 'model_name="m",API="predict",entrypoint="GRPC"} 1' in server.http.get("/tf").text
+    (line,) = [x for x in server.http.get("/tf").text.splitlines() if "request_latency_count" in x]
+    assert all(x in line for x in ('API="Predict"', 'entrypoint="GRPC"', "} 1"))
 
 
 def test_chosen_metadata_become_parameters(channel):

@@ -54,7 +54,8 @@ def record_tf_request(
 ) -> None:
     record(samples, _TF_REQUESTS, (model, fault.code.name if fault else "OK"), "add", 1)
     if fault is None:
-        record(samples, _TF_REQUEST_TIME, (model, verb, entrypoint), "observe", whole_s * 1e6)
+        api = verb.title() if entrypoint == "GRPC" else verb  # As TF-Serving spells them.
+        record(samples, _TF_REQUEST_TIME, (model, api, entrypoint), "observe", whole_s * 1e6)
         # TF-Serving gives "TF1" for every SavedModel.
         record(samples, _TF_MODEL_TIME, (model, verb.title(), "TF1"), "observe", model_s * 1e6)
 
