@@ -174,8 +174,9 @@ def test_tf_servings_series_name_the_entrypoint(server, channel):
     x = {"dtype": "DT_INT64", "tensor_shape": {"dim": [{"size": 1}]}, "int64_val": [1]}
     name = "tensorflow.serving.PredictionService/Predict"
     call(channel, name, model_spec={"name": "m"}, inputs={"x": x})
-    (line,) = [x for x in server.http.get("/tf").text.splitlines() if "request_latency_count" in x]
-    assert all(x in line for x in ('API="Predict"', 'entrypoint="GRPC"', "} 1"))
+    lines = server.http.get("/tf").text.splitlines()
+    (line,) = [x for x in lines if "request_latency_count" in x and 'entrypoint="GRPC"' in x]
+    assert all(x in line for x in ('API="Predict"', "} 1"))
 
 
 def test_chosen_metadata_become_parameters(channel):
