@@ -17,7 +17,8 @@ from tensorgate.protocols.messages import message_class
 from tensorgate.protocols.mindspore import predict as mindspore
 from tensorgate.protocols.protobuf import Encoded, Message
 from tensorgate.protocols.tfserving import grpc as codec
-from tensorgate.protocols.tfserving.tensor_proto import TensorReader, write_tensor
+from tensorgate.protocols.tfserving.metadata import signature_defs
+from tensorgate.protocols.tfserving.tensor_proto import _NAMES, TensorReader, write_tensor
 from tensorgate.tensors.datatypes import DATATYPES, object_array
 from tensorgate.tensors.spec import TensorSpec
 from tensorgate.tensors.table import Table
@@ -87,6 +88,13 @@ def test_a_tensor_of_several_slices_is_read_as_it_was_written(name, as_content):
     came = read(TensorProto.FromString(write(array, as_content)).SerializeToString())
     assert_same(came, array)
     assert came.flags.writeable
+
+
+@pytest.mark.parametrize("name", DATATYPES)
+def test_metadata_names_each_datatype_as_tensorflow_does(name):
+    (signature,) = signature_defs(takes(TensorSpec("x", name, None))).values()
+    code = TensorProto(dtype=signature["inputs"]["x"]["dtype"]).dtype
+    assert _NAMES[code] == name
 
 
 def test_the_last_string_repeats_whole():

@@ -15,7 +15,13 @@ _STATES = {
     State.RETIRED: "END",
     State.FAILED: "END",
 }
-_TYPE_NAMES = {"FP16": "HALF", "FP32": "FLOAT", "FP64": "DOUBLE", "BYTES": "STRING"}
+_TYPE_NAMES = {
+    "BF16": "BFLOAT16",
+    "FP16": "HALF",
+    "FP32": "FLOAT",
+    "FP64": "DOUBLE",
+    "BYTES": "STRING",
+}
 
 
 def model_status(statuses: Iterable[VersionStatus]) -> dict[str, Any]:
