@@ -1,6 +1,7 @@
 """`tensorgate check`, on repositories with one model for each thing that can go right or wrong."""
 
 import json
+import shutil
 import signal
 import subprocess
 import sys
@@ -177,6 +178,26 @@ def test_every_printed_command_works_against_the_server(sound):
     assert replies["stream"][0].count(b"data: ") == 100
     assert [json.loads(x)["model_version"] for x in replies["pictures"][::2]] == ["2", "1"]
     assert max(map(len, checked.commands("pictures"))) < 300
+
+
+@pytest.mark.skipif(not shutil.which("grpcurl"), reason="grpcurl is not on PATH")
+@pytest.mark.heavy
+def test_every_printed_grpcurl_command_works_against_the_server(sound):
+    folder, checked = sound
+    replies = {}
+    with Server(folder.parent, folder, "--grpc-port=0") as server:
+        for version in checked.report["models"]:
+            if version["name"] not in ("picky", "router"):
+                line = version["signatures"][0]["grpcurl"]
+                line = line.replace("127.0.0.1:8001", server.grpc_address)
+                reply = subprocess.check_output(line, shell=True, text=True, timeout=PATIENCE_S)
+                assert "errorMessage" not in reply
+                replies.setdefault(version["name"], []).append(reply)
+    assert json.loads(replies[HOSTILE_NAME][0])["outputs"][0]["contents"] == {
+        "fp32Contents": [2] * 3
+    }
+    assert replies["stream"][0].count('"outputs"') == 100
+    assert [json.loads(x)["modelVersion"] for x in replies["pictures"]] == ["2", "1"]
 
 
 @pytest.fixture(scope="module")

@@ -16,7 +16,7 @@ from tensorgate.util.host import size_native_pools
 
 _SETTINGS = {
     *("demo", "model_name", "timeout_s", "load_timeout_s", "refuse_pickles"),
-    *("threads", "host", "http_port", "trust_hub_code", "cache_dir", "cache_size"),
+    *("threads", "host", "http_port", "grpc_port", "trust_hub_code", "cache_dir", "cache_size"),
 }
 _FIXED_SETTINGS: dict[str, Any] = {
     "model_control_mode": "explicit",
@@ -45,8 +45,8 @@ def command(as_json: bool, strict: bool, rtol: float, atol: float, **values: Any
     """Load and try the models in PATH: a repository, one model's folder or one model file.
 
     It prints each signature with requests to try, tests that batching changes no answer, and
-    explains layout mistakes. It exits with 1 on a fault. It opens no port; --host and --http-port
-    are for the curl lines.
+    explains layout mistakes. It exits with 1 on a fault. It opens no port; --host and the two
+    port flags are for the curl and grpcurl lines.
     """
     settings = read_settings(**with_one_source(given(values)), **_FIXED_SETTINGS)
     size_native_pools(settings.threads_per_worker)

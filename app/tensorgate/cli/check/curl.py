@@ -2,6 +2,7 @@
 
 import json
 import shlex
+from collections.abc import Callable
 from typing import Any
 
 from tensorgate.cli.banner import curl
@@ -11,12 +12,16 @@ _LONGEST_PLAIN_BODY = 400
 
 
 def curl_with_body(settings: Settings, url: str, body: dict[str, Any]) -> str:
+    return with_body(body, "@-", lambda data: curl(settings, url, "-d", data))
+
+
+def with_body(body: dict[str, Any], from_stdin: str, command: Callable[[str], str]) -> str:
     """A long body of repeated values is spelt as the Python that prints it."""
     text = json.dumps(body)
     if len(text) > _LONGEST_PLAIN_BODY and len(short := _as_python(body)) < len(text) / 2:
         program = f"import json; print(json.dumps({short}))"
-        return f"python3 -c {shlex.quote(program)} | {curl(settings, url, '-d', '@-')}"
-    return curl(settings, url, "-d", text)
+        return f"python3 -c {shlex.quote(program)} | {command(from_stdin)}"
+    return command(text)
 
 
 def _as_python(value: Any) -> str:

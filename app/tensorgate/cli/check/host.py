@@ -7,14 +7,14 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from copy import deepcopy
 from dataclasses import replace
 from time import monotonic
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from tensorgate.api.caller import Endpoint
 from tensorgate.cli.check.blame import with_its_cause
 from tensorgate.cli.check.loader import Loader
 from tensorgate.cli.check.messages import Called, Step, Task
 from tensorgate.cli.check.model_calls import WatchedCalls
-from tensorgate.contract import Address, Outcome, Request, Response, Tensors
+from tensorgate.contract import Address, Description, Outcome, Request, Response, Tensors
 from tensorgate.engine.engine import Engine
 from tensorgate.engine.queue import Job
 from tensorgate.engine.version import Version
@@ -22,7 +22,7 @@ from tensorgate.errors import DeadlineExceeded, Fault, Reason, Unavailable
 from tensorgate.lifecycle.controller import Controller
 from tensorgate.lifecycle.status import VersionStatus
 from tensorgate.lifecycle.view import ModelView
-from tensorgate.protocols.base import Body, Decoder
+from tensorgate.protocols.base import Decoded
 from tensorgate.repository.wanted import Wanted
 from tensorgate.server.server import Server
 from tensorgate.util.text import quote
@@ -92,7 +92,9 @@ class Host:
     def _view(self, name: str) -> ModelView:
         return self._engine.table.views.get(name, ModelView())
 
-    async def send(self, version: Version, decode: Decoder, body: Body) -> Request:
+    async def send(
+        self, version: Version, decode: Callable[[T, Description], Decoded[Any]], body: T
+    ) -> Request:
         """Answer a body as a transport would, or raise. Returns the request that it holds."""
         address = address_of(version)
         decoded = decode(body, version.description)  # The model may write to the call's arrays.

@@ -36,6 +36,7 @@ class SignatureReport:
     outputs: list[TensorSpec]
     findings: list[Finding] = field(default_factory=list)
     curl: dict[str, str] = field(default_factory=dict)
+    grpcurl: str | None = None
 
 
 @dataclass(slots=True)
@@ -82,7 +83,7 @@ def show(model: VersionReport) -> None:
                 optional = ", optional" if spec.optional else ""
                 echo(f"  {side:8} {spec.name} {spec.datatype} {shape}{optional}")
         _show_findings(signature.findings)
-        for line in signature.curl.values():
+        for line in filter(None, [*signature.curl.values(), signature.grpcurl]):
             echo(f"  {line}")
     echo()
 

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from importlib.util import find_spec
 
 from tensorgate.cli.banner import curl, reachable
 from tensorgate.cli.check import inputs
@@ -97,6 +98,9 @@ class Trial:
             where = "both dialects" if len(offered) > 1 else "v2"
             report.findings.append(Finding("ok", "request", f"it answered {kind} in {where}"))
             report.curl = self._commands(offered)
+            await self._try_grpc(signature, sample, kind, report)
+            if self._host.has_hung(self._version):
+                return
             if len(signature.inputs) == 1 and signature.inputs.keys() & self._spec.config.images:
                 await self._try_a_photo(report)
             request = replace(requests[0], outputs=tuple(signature.outputs))
@@ -132,6 +136,34 @@ class Trial:
             finding = Finding(level, "request", f"{when}: {fault}", fault.trace)
         report.findings.append(finding)
         return finding.level in ("ok", "note")
+
+    async def _try_grpc(
+        self, signature: Signature, sample: inputs.Sample, kind: str, report: SignatureReport
+    ) -> None:
+        if not find_spec("grpc") or not find_spec("google") or not find_spec("google.protobuf"):
+            return
+        from tensorgate.cli.check import grpcurl
+        from tensorgate.cli.compare.grpc_request import infer_request
+
+        # A model that streams takes the same message as any other.
+        unary = replace(self._description, streams=False)
+        body = examples(unary, signature, sample.inputs, sample.parameters)["v2"].body
+        version = "" if self._version_in_url is None else str(self._version_in_url)
+        try:
+            message = infer_request(self._spec.name, version, body)
+        except Fault as fault:
+            report.findings.append(Finding("note", "request", f"gRPC cannot carry {kind}: {fault}"))
+            return
+        grpcurl.make_typed(message)
+        self._announce("request", when := f"on {kind} over gRPC", report)
+        try:
+            await self._host.send(self._version, grpcurl.decode, message.SerializeToString())
+        except Fault as fault:
+            level: Level = "fault" if is_the_models(fault) else "warning"
+            report.findings.append(Finding(level, "request", f"{when}: {fault}", fault.trace))
+            return
+        line = grpcurl.command(self._host.settings, message, self._description.streams)
+        report.grpcurl = line if len(line) <= _LONGEST_COMMAND else None
 
     async def _try_a_photo(self, report: SignatureReport) -> None:
         if report.name != DEFAULT_SIGNATURE:  # A bare file cannot name another.

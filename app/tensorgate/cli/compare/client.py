@@ -6,6 +6,8 @@ import os
 import re
 import select
 import zlib
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from time import monotonic
 from urllib.parse import quote, urlsplit
@@ -17,9 +19,9 @@ _SCHEMES: dict[str, type[http.client.HTTPConnection]] = {
     "http": http.client.HTTPConnection,
     "https": http.client.HTTPSConnection,
 }
-_MOST_REPLY_BYTES = 1 << 30
+MOST_REPLY_BYTES = 1 << 30
 _GZIP_OR_DEFLATE = 32 + zlib.MAX_WBITS
-_JSON_LENGTH = "inference-header-content-length"
+JSON_LENGTH = "inference-header-content-length"
 _MODEL_ROUTE = re.compile(r"/v[12]/models/.+(:(predict|classify|regress)|/infer)/?$")
 
 
@@ -42,12 +44,12 @@ class Unreachable(NoReply):
     """No connection to the server could be made."""
 
 
-class Client:
-    """An HTTP client for one of the two servers."""
+class Client(ABC):
+    """A client for one of the two servers."""
 
     def __init__(self, side: str, url: str, timeout_s: float) -> None:
         """`side` is "old" or "new". Each has its own key, so neither is shown the other's."""
-        self.side = side
+        self.side, self.url = side, url
         self.key_variable = f"TENSORGATE_{side.upper()}_KEY"
         self._timeout_s = timeout_s
         self._key = os.environ.get(self.key_variable, "").strip()
@@ -55,6 +57,23 @@ class Client:
             raise ConfigError(f"{self.key_variable} has characters that no header can hold")
         if "@" in url:
             raise ConfigError(f"{side.upper()}_URL has a user; put a key in {self.key_variable}")
+
+    def check_sendable(self, requests: Sequence[SavedRequest]) -> None:  # noqa: B027
+        """Raise ConfigError if this transport cannot carry one of the requests."""
+
+    @abstractmethod
+    def send(self, request: SavedRequest) -> Reply:
+        """Never twice, since a request may change a model's state."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+
+class HttpClient(Client):
+    """An HTTP client for one of the two servers."""
+
+    def __init__(self, side: str, url: str, timeout_s: float) -> None:
+        super().__init__(side, url, timeout_s)
         try:
             parts = urlsplit(url if "://" in url else f"http://{url}")
             if parts.scheme not in _SCHEMES or not parts.hostname or parts.query or parts.fragment:
@@ -65,7 +84,7 @@ class Client:
         except (ValueError, http.client.InvalidURL):
             raise ConfigError(
                 f"{side.upper()}_URL must be like http://HOST:PORT or https://HOST/PREFIX, "
-                f"got {url!r}"
+                f"or grpc://HOST:PORT; got {url!r}"
             ) from None
         if _MODEL_ROUTE.search(parts.path):
             raise ConfigError(
@@ -88,7 +107,6 @@ class Client:
             raise Unreachable(f"cannot reach the {self.side} server, {self.url}: {error}") from None
 
     def send(self, request: SavedRequest) -> Reply:
-        """Never twice, since a request may change a model's state."""
         self.connect()
         try:
             return self._exchange(request)
@@ -99,7 +117,7 @@ class Client:
             raise NoReply(f"no usable reply ({type(error).__name__}: {error})") from None
 
     def _exchange(self, request: SavedRequest) -> Reply:
-        kind = "application/octet-stream" if _JSON_LENGTH in request.headers else "application/json"
+        kind = "application/octet-stream" if JSON_LENGTH in request.headers else "application/json"
         headers = {"content-type": kind, **request.headers}
         if self._key:
             headers["authorization"] = f"Bearer {self._key}"
@@ -116,19 +134,24 @@ class Client:
                     raise TimeoutError
                 socket.settimeout(left_s)
                 body += response.read1(1 << 20)
-                if len(body) > _MOST_REPLY_BYTES:
+                if len(body) > MOST_REPLY_BYTES:
                     raise http.client.HTTPException("it is larger than 1 GiB")
             if response.length:
                 raise http.client.IncompleteRead(bytes(body), response.length)
         seconds = monotonic() - started_at
         if response.getheader("content-encoding", "").lower() in ("gzip", "deflate"):
-            inflater = zlib.decompressobj(_GZIP_OR_DEFLATE)
-            body = bytearray(inflater.decompress(body, _MOST_REPLY_BYTES))
-            if not inflater.eof:
-                raise zlib.error("it is cut short, or larger than 1 GiB")
+            body = bytearray(inflate(body))
         content_type = response.getheader("content-type", "").lower()
-        json_length = response.getheader(_JSON_LENGTH)
+        json_length = response.getheader(JSON_LENGTH)
         return Reply(response.status, bytes(body), seconds, content_type, json_length)
 
     def close(self) -> None:
         self._connection.close()
+
+
+def inflate(body: bytes | bytearray) -> bytes:
+    inflater = zlib.decompressobj(_GZIP_OR_DEFLATE)
+    whole = inflater.decompress(body, MOST_REPLY_BYTES)
+    if not inflater.eof:
+        raise zlib.error("it is cut short, or larger than 1 GiB")
+    return whole

@@ -47,18 +47,21 @@ def command(
     The file has one request a line; `serve --record-requests FILE` writes one:
       {"path": "/v1/models/NAME:predict", "body": {"instances": [1.0]}}
 
-    API keys go in TENSORGATE_OLD_KEY and TENSORGATE_NEW_KEY. It exits with 0 if the answers are
-    the same, 1 if they differ, and 2 if it cannot tell.
+    A URL starts with http://, https://, grpc:// or grpcs://. API keys go in TENSORGATE_OLD_KEY and
+    TENSORGATE_NEW_KEY. It exits with 0 if the answers are the same,
+    1 if they differ, and 2 if it cannot tell.
     """
     from tensorgate.cli.compare import report
-    from tensorgate.cli.compare.client import Client
+    from tensorgate.cli.compare.connect import client_for
     from tensorgate.cli.compare.replay import Run
     from tensorgate.cli.compare.request_file import read_requests
     from tensorgate.cli.compare.tolerance import Tolerance
 
     try:
-        clients = Client("old", old_url, timeout_s), Client("new", new_url, timeout_s)
+        clients = client_for("old", old_url, timeout_s), client_for("new", new_url, timeout_s)
         requests = read_requests(file)
+        for client in clients:
+            client.check_sendable(requests)
     except ConfigError as error:
         raise _CannotStart(str(error)) from None
     run = Run(clients, len(requests), Tolerance(rtol, atol))
