@@ -349,8 +349,9 @@ class Call(Interruptible, Generic[In, Out]):
         size = 0
         for array in outputs.values():
             size += _ENCODED_ELEMENT * (array.size or empty_rows(array.shape))
-            if array.dtype.hasobject:  # The sample may miss a long text that came in the request.
-                size += max(_text_size(array), self.held)
+            if array.dtype.hasobject and size < LARGE_WORK:
+                # A sample may miss a long text. After a long request, that has likely come with it.
+                size += max(_text_size(array, is_exact=self.held <= SMALL_WORK), self.held)
         return size * self._endpoint.weight
 
     def _response(self, outputs: Tensors) -> Response:
@@ -433,7 +434,7 @@ def _size_in_memory(tensors: Tensors) -> int:
     return size
 
 
-def _text_size(array: Array) -> int:
-    """About the length of all of a BYTES tensor's elements. Measuring each would cost too much."""
-    step = array.size // _MEASURED_ELEMENTS or 1
+def _text_size(array: Array, is_exact: bool = False) -> int:
+    """The length of all of a BYTES tensor's elements, by default estimated from a sample."""
+    step = 1 if is_exact else array.size // _MEASURED_ELEMENTS or 1
     return step * sum(map(len, filter(None, array.ravel()[::step].tolist())))

@@ -110,7 +110,7 @@ def _digest(files: Iterator[os.DirEntry[str]]) -> str:
 
 
 def _walk(folder: Path, seen: set[Path] | None = None) -> Iterator[os.DirEntry[str]]:
-    real = folder.resolve()
+    real = folder.resolve() if seen is None or folder.is_symlink() else folder
     # A link to a folder above this one would bring in other models, or the whole disk.
     seen = set(real.parents) if seen is None else seen
     if real in seen:
