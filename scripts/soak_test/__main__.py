@@ -12,6 +12,7 @@ import signal
 import sys
 import tempfile
 import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -43,13 +44,15 @@ class Soak:
         print(f"after warm-up: {_describe(before)}", flush=True)
         began, broken, kills = time.monotonic(), self._rollouts.broken, self._kills
         self._callers.counts.clear()
+        self._callers.transports.clear()
         after = self._phase(self._options.swaps, self._options.seconds)
         counts = self._callers.counts
         print(
             f"at the end:    {_describe(after)}\n"
             f"{self._options.swaps} swaps ({self._rollouts.broken - broken} broken) and "
             f"{self._kills - kills} kills in {time.monotonic() - began:.0f} s\n"
-            f"{counts.total()} requests: {', '.join(f'{n} {x}' for x, n in counts.most_common())}"
+            f"{counts.total()} requests: {_listed(counts)}\n"
+            f"by transport: {_listed(self._callers.transports)}"
         )
         return _drift(before, after)
 
@@ -101,6 +104,10 @@ class Soak:
         ]
         if problems:
             raise SoakFailure("\n".join([f"{len(problems)} bad replies", *problems[:10]]))
+
+
+def _listed(counts: Counter[str]) -> str:
+    return ", ".join(f"{count} {name}" for name, count in counts.most_common())
 
 
 def _describe(usage: Usage) -> str:

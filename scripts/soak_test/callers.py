@@ -2,56 +2,29 @@
 
 import contextlib
 import itertools
-import json
 import random
 import threading
 from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass
-from http.client import HTTPConnection, HTTPException
-from typing import Any
+from collections.abc import Callable, Iterator
+from http.client import HTTPException
+
+import grpc
 
 from scripts.soak_test.model import ANSWER, RAISE, REFUSE
 from scripts.soak_test.rollouts import MODELS, Rollouts
 from scripts.soak_test.server import Server
+from scripts.soak_test.transports import Call, Connection, Http, Reply, Stream, Unary
 
 _PAUSE_S = 0.004  # Leaves a small machine some CPU for loading versions.
 _MOST_ROWS = 10  # Past the batch limit, so that some requests run alone.
 _WEIGHTS = {"good": 80, "refused": 4, "raising": 2, "malformed": 6, "abandoned": 5, "cut off": 3}
+_CONNECTIONS: tuple[Callable[[Server], Connection], ...] = (Http, Unary, Http, Stream)  # By turns.
 _ORDERS = {"refused": REFUSE, "raising": RAISE}
 _ERRORS = {
     "refused": (400, "told to refuse"),
     "raising": (500, "told to raise"),
-    "malformed": (400, "error"),
+    "malformed": (400, "input"),
 }
-
-
-@dataclass(frozen=True)
-class Call:
-    kind: str
-    model: str
-    is_v2: bool
-    token: int
-    rows: int = 1
-    order: int = ANSWER
-
-    @property
-    def tokens(self) -> range:
-        return range(self.token, self.token + self.rows)
-
-    @property
-    def path(self) -> str:
-        return (
-            f"/v2/models/{self.model}/infer" if self.is_v2 else f"/v1/models/{self.model}:predict"
-        )
-
-    def body(self) -> bytes:
-        rows = [[token, self.order] for token in self.tokens]
-        if self.kind == "malformed":
-            rows[-1].append(0)
-        tensor = {"name": "x", "datatype": "INT64", "shape": [self.rows, 2], "data": rows}
-        document = {"id": str(self.token), "inputs": [tensor]} if self.is_v2 else {"inputs": rows}
-        return json.dumps(document).encode()
 
 
 class Callers:
@@ -59,6 +32,7 @@ class Callers:
 
     def __init__(self, server: Server, rollouts: Rollouts, count: int) -> None:
         self.counts: Counter[str] = Counter()
+        self.transports: Counter[str] = Counter()
         self.problems: list[str] = []
         self.died: set[int] = set()
         """Tokens of the requests that were told that their model's process had died."""
@@ -70,7 +44,7 @@ class Callers:
     def calling(self) -> Iterator[None]:
         done = threading.Event()
         threads = [
-            threading.Thread(target=self._keep_calling, args=[random.Random(seed), done])
+            threading.Thread(target=self._keep_calling, args=[seed, done])
             for seed in range(self._count)
         ]
         for thread in threads:
@@ -84,11 +58,12 @@ class Callers:
 
     def order(self, order: int) -> None:
         """Send the `process` model an order that ends its process."""
-        with contextlib.closing(self._server.connect()) as connection:
+        with contextlib.closing(Http(self._server)) as connection:
             self._make(connection, Call("fatal", "process", True, next(self._tokens), 1, order))
 
-    def _keep_calling(self, chance: random.Random, done: threading.Event) -> None:
-        with contextlib.closing(self._server.connect()) as connection:
+    def _keep_calling(self, seed: int, done: threading.Event) -> None:
+        chance, connect = random.Random(seed), _CONNECTIONS[seed % len(_CONNECTIONS)]
+        with contextlib.closing(connect(self._server)) as connection:
             while not done.wait(_PAUSE_S):
                 (kind,) = chance.choices(list(_WEIGHTS), list(_WEIGHTS.values()))
                 model, is_v2 = chance.choice(MODELS), chance.random() < 0.5
@@ -96,49 +71,40 @@ class Callers:
                 order = _ORDERS.get(kind, ANSWER)
                 self._make(connection, Call(kind, model, is_v2, next(self._tokens), rows, order))
 
-    def _make(self, connection: HTTPConnection, call: Call) -> None:
+    def _make(self, connection: Connection, call: Call) -> None:
+        oldest_allowed, transport = self._rollouts.oldest_allowed[call.model], type(connection)
         try:
-            problem = self._exchange(connection, call)
-        except (OSError, HTTPException) as error:
+            reply = connection.exchange(call)
+            problem = self._judge(call, reply, oldest_allowed) if reply else ""
+        except (OSError, HTTPException, grpc.RpcError, StopIteration) as error:
             problem = f"lost: {error!r}"
-            connection.close()
         except Exception as error:  # A caller must not end in silence.
             problem = f"wrong: the reply cannot be read: {error!r}"
         with self._lock:
             self.counts[call.kind] += 1
+            self.transports[transport.__name__] += 1
             if problem:
-                self.problems.append(f"{problem}; {call}")
+                self.problems.append(f"{problem}; {transport.__name__} {call}")
 
-    def _exchange(self, connection: HTTPConnection, call: Call) -> str:
+    def _judge(self, call: Call, reply: Reply, oldest_allowed: int) -> str:
         """Return what is wrong with the reply, if anything is."""
-        body, oldest_allowed = call.body(), self._rollouts.oldest_allowed[call.model]
-        sent = body[: len(body) // 2] if call.kind == "cut off" else body
-        connection.request("POST", call.path, sent, {"Content-Length": str(len(body))})
-        if call.kind in ("abandoned", "cut off"):
-            connection.close()
-            return ""
-        reply = connection.getresponse()
-        text = reply.read().decode()
-        if reply.status == 500 and "was killed by signal" in text:
+        if reply.status in (500, None) and "was killed by signal" in reply.error:
             with self._lock:
                 self.died.add(call.token)
             return ""
         if call.kind in _ERRORS:
             status, words = _ERRORS[call.kind]
-            is_right = reply.status == status and words in text
+            is_right = reply.status in (status, None) and words in reply.error
         elif reply.status != 200:
-            return f"failed: {reply.status} {text}"
+            return f"failed: {reply}"
         else:
-            is_right = self._is_right(call, json.loads(text), oldest_allowed)
-        return "" if is_right else f"wrong: {reply.status} {text}"
+            is_right = self._is_right(call, reply, oldest_allowed)
+        return "" if is_right else f"wrong: {reply}"
 
-    def _is_right(self, call: Call, reply: dict[str, Any], oldest_allowed: int) -> bool:
-        outputs = reply["outputs"]
-        if call.is_v2:
-            outputs = {output["name"]: output["data"] for output in outputs}
-        version = outputs["version"][0]
-        if call.is_v2 and (reply["id"], reply["model_version"]) != (str(call.token), str(version)):
+    def _is_right(self, call: Call, reply: Reply, oldest_allowed: int) -> bool:
+        version = reply.outputs["version"][0]
+        if reply.id_and_version not in (None, (str(call.token), str(version))):
             return False
         expected = {"y": [3 * x + version for x in call.tokens], "version": [version] * call.rows}
         is_current = version >= oldest_allowed and version in self._rollouts.sound[call.model]
-        return call.order == ANSWER and is_current and outputs == expected
+        return call.order == ANSWER and is_current and reply.outputs == expected

@@ -43,8 +43,8 @@ class Usage:
 class Server:
     def __init__(self, repository: Path, log: Path, workers: int) -> None:
         self._log = log
-        self.port = 0
-        flags = ["--http-port=0", "--poll-interval-s=0.05", f"--workers={workers}"]
+        self.port, self.grpc_address = 0, ""
+        flags = ["--http-port=0", "--grpc-port=0", "--poll-interval-s=0.05", f"--workers={workers}"]
         with log.open("wb") as output:
             self._process = subprocess.Popen(
                 [sys.executable, "-m", "tensorgate", "serve", str(repository), *flags],
@@ -62,6 +62,7 @@ class Server:
             return re.search(r"listening on http://[\d.]+:(\d+).*ready, serving", text, re.DOTALL)
 
         self.port = int(wait_for(port, "the server to start")[1])
+        (self.grpc_address, *_) = re.findall(r"gRPC is on (\S+:\d+)", self._log.read_text("utf-8"))
 
     def connect(self) -> http.client.HTTPConnection:
         return http.client.HTTPConnection("127.0.0.1", self.port, timeout=TIMEOUT_S)
