@@ -8,10 +8,11 @@ import json
 import math
 import random
 import struct
+import time
 from argparse import ArgumentParser, Namespace
 from dataclasses import dataclass
 from typing import Any, NamedTuple
-from urllib.parse import quote
+from urllib.parse import quote, unquote
 
 import gevent
 import numpy as np
@@ -83,6 +84,11 @@ def from_binary(raw: bytes, datatype: str) -> np.ndarray:
     return np.array(items, object)
 
 
+def require_datatype(name: str, datatype: str, specs: dict[str, Spec]) -> None:
+    if datatype != specs[name].datatype:
+        raise WrongReply(f"output {name!r} is {datatype}, not {specs[name].datatype}")
+
+
 class V2:
     def __init__(self, model: str, form: str) -> None:
         self.binary = form == "v2-binary"
@@ -116,8 +122,7 @@ class V2:
         offset = int(reply.headers[JSON_LENGTH]) if self.binary else len(body)
         for entry in json.loads(body[:offset])["outputs"]:
             name, datatype = entry["name"], entry["datatype"]
-            if datatype != specs[name].datatype:
-                raise WrongReply(f"output {name!r} is {datatype}, not {specs[name].datatype}")
+            require_datatype(name, datatype, specs)
             if self.binary:
                 start, offset = offset, offset + entry["parameters"]["binary_data_size"]
                 array = from_binary(body[start:offset], datatype)
@@ -162,7 +167,86 @@ class TfServing:
         return {name: from_json(name, item, specs[name].datatype) for name, item in value.items()}
 
 
-FORMS = {"v2-json": V2, "v2-binary": V2, "tf-rows": TfServing, "tf-columns": TfServing}
+class V2Grpc(V2):
+    """`ModelInfer` with raw tensors. Its messages come from Tensorgate's grpc extra."""
+
+    def __init__(self, model: str, form: str) -> None:
+        from grpc.experimental.gevent import init_gevent
+
+        init_gevent()
+        self.model = unquote(model)
+        self.path = "ModelInfer"
+
+    def encode(self, tensors: Tensors, specs: dict[str, Spec]) -> tuple[bytes, dict[str, str]]:
+        request = message("ModelInferRequest")(model_name=self.model)
+        for name, array in tensors.items():
+            request.inputs.add(name=name, datatype=specs[name].datatype, shape=array.shape)
+            request.raw_input_contents.append(to_binary(array))
+        return request.SerializeToString(), {}
+
+    def decode(self, reply: Any, specs: dict[str, Spec]) -> Tensors:
+        response, tensors = message("ModelInferResponse").FromString(reply.content), {}
+        for entry, raw in zip(response.outputs, response.raw_output_contents, strict=True):
+            require_datatype(entry.name, entry.datatype, specs)
+            tensors[entry.name] = from_binary(raw, entry.datatype).reshape(entry.shape)
+        return tensors
+
+
+def message(name: str) -> Any:
+    from tensorgate.protocols.messages import message_class
+
+    return message_class(f"inference.{name}")
+
+
+class GrpcReply(NamedTuple):
+    """The parts of an HTTP reply that the checks read."""
+
+    status_code: int | str
+    content: bytes = b""
+    text: str = ""
+
+
+class GrpcConnection:
+    def __init__(self, host: str) -> None:
+        import grpc
+
+        scheme, _, address = host.rstrip("/").partition("://")
+        options = [
+            ("grpc.use_local_subchannel_pool", 1),  # A connection for each user.
+            ("grpc.enable_http_proxy", 0),
+            ("grpc.max_receive_message_length", -1),
+        ]
+        if scheme == "https":
+            self.channel = grpc.secure_channel(address, grpc.ssl_channel_credentials(), options)
+        else:
+            self.channel = grpc.insecure_channel(address, options)
+
+    def call(self, method: str, body: bytes, headers: dict[str, str]) -> GrpcReply:
+        import grpc
+
+        send = self.channel.unary_unary(f"/inference.GRPCInferenceService/{method}")
+        try:
+            return GrpcReply(200, send(body, 60, [(x.lower(), y) for x, y in headers.items()]))
+        except grpc.RpcError as error:
+            return GrpcReply(error.code().name, text=error.details())
+
+    def metadata(self, model: str, headers: dict[str, str]) -> dict[str, Any]:
+        request = message("ModelMetadataRequest")(name=model).SerializeToString()
+        require_success(reply := self.call("ModelMetadata", request, headers))
+        found = message("ModelMetadataResponse").FromString(reply.content)
+        return {
+            side: [{"name": t.name, "datatype": t.datatype, "shape": list(t.shape)} for t in specs]
+            for side, specs in (("inputs", found.inputs), ("outputs", found.outputs))
+        }
+
+
+FORMS = {
+    "v2-json": V2,
+    "v2-binary": V2,
+    "v2-grpc": V2Grpc,
+    "tf-rows": TfServing,
+    "tf-columns": TfServing,
+}
 
 
 @dataclass
@@ -180,16 +264,26 @@ class Target:
         self.options = options
         self.dialect = FORMS[options.form](quote(options.model), options.form)
         key = {"Authorization": f"Bearer {options.api_key}"} if options.api_key else {}
-        reply = session.get(host + self.dialect.metadata_path, headers=key, timeout=60)
-        require_success(reply)
-        inputs = self.dialect.specs(reply.json(), "inputs")
-        self.outputs = self.dialect.specs(reply.json(), "outputs")
+        self.is_grpc = isinstance(self.dialect, V2Grpc)
+        if self.is_grpc:
+            connection = GrpcConnection(host)
+            metadata, post = connection.metadata(options.model, key), connection.call
+        else:
+            reply = session.get(host + self.dialect.metadata_path, headers=key, timeout=60)
+            require_success(reply)
+            metadata = reply.json()
+
+            def post(path: str, body: bytes, headers: dict[str, str]) -> Any:
+                return session.post(host + path, body, headers=headers, timeout=60)
+
+        inputs = self.dialect.specs(metadata, "inputs")
+        self.outputs = self.dialect.specs(metadata, "outputs")
         self.calls: list[Call] = []
         rng = np.random.default_rng(0)
         for _ in range(BODY_COUNT):
             tensors = {name: make_tensor(spec, options, rng) for name, spec in inputs.items()}
             body, headers = self.dialect.encode(tensors, inputs)
-            reply = session.post(host + self.dialect.path, body, headers=headers | key, timeout=60)
+            reply = post(self.dialect.path, body, headers | key)
             self.calls.append(Call(body, headers | key, reply.content, self.read(reply)))
 
     def read(self, reply: Any) -> Tensors:
@@ -256,7 +350,7 @@ def find_target(environment: Environment, **_: Any) -> None:
         with requests.Session() as session:
             session.trust_env = False  # The users below ignore proxies too.
             Caller.target = Target(host, options, session)
-    except (WrongReply, OSError, KeyError, TypeError, ValueError) as error:
+    except (WrongReply, ImportError, OSError, KeyError, TypeError, ValueError) as error:
         environment.events.request.fire(
             request_type="SETUP",
             name=options.model,
@@ -270,12 +364,36 @@ def find_target(environment: Environment, **_: Any) -> None:
 class Caller(FastHttpUser):
     host = "http://127.0.0.1:8000"
     target: Target | None = None
+    connection: GrpcConnection | None = None
 
     @task
     def infer(self) -> None:
         if (target := self.target) is None:
             raise StopUser
         call = random.choice(target.calls)
+        if target.is_grpc:
+            self.over_grpc(target, call)
+        else:
+            self.over_http(target, call)
+
+    def over_grpc(self, target: Target, call: Call) -> None:
+        self.connection = self.connection or GrpcConnection(self.host)
+        started, failure = time.perf_counter(), None
+        reply = self.connection.call(target.dialect.path, call.body, call.headers)
+        took_ms = (time.perf_counter() - started) * 1000
+        try:
+            target.check(call, reply)
+        except WrongReply as error:
+            failure = error
+        self.environment.events.request.fire(
+            request_type="GRPC",
+            name=target.options.model,
+            response_time=took_ms,
+            response_length=len(reply.content),
+            exception=failure,
+        )
+
+    def over_http(self, target: Target, call: Call) -> None:
         # Locust asks for gzip unless told otherwise, and the test would then time compression.
         headers = {**call.headers, "Accept-Encoding": "identity"}
         path = target.dialect.path

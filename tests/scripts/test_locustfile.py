@@ -48,7 +48,7 @@ def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("locust")
     write_model(folder / "models", "every_kind", EVERY_KIND)
     write_model(folder / "models", "drifting", DRIFTING)
-    with Server(folder, folder / "models") as server:
+    with Server(folder, folder / "models", "--grpc-port=0") as server:
         yield server
 
 
@@ -60,8 +60,9 @@ def locust(server, tmp_path):
         (tmp_path / "stop.py").write_text(STOP_AFTER_40)
         command = [sys.executable, "-m", "locust", "-f", f"{ROOT}/scripts/locustfile.py,stop.py"]
         command += ["--headless", "--users=4", "--spawn-rate=4", "--only-summary"]
+        host = f"http://{server.grpc_address}" if "v2-grpc" in options else server.url
         done = subprocess.run(
-            [*command, "--host", server.url, *options],
+            [*command, "--host", host, *options],
             cwd=tmp_path,
             capture_output=True,
             text=True,
@@ -74,15 +75,16 @@ def locust(server, tmp_path):
     return run
 
 
-@pytest.mark.parametrize("form", ["v2-json", "v2-binary", "tf-rows", "tf-columns"])
+@pytest.mark.parametrize("form", ["v2-json", "v2-binary", "v2-grpc", "tf-rows", "tf-columns"])
 def test_a_sound_model_has_no_failures(locust, form):
     status, requests, failures = locust("--model=every_kind", "--form", form, "--batch-size=3")
     assert (status, failures) == (0, "")
     assert requests >= 40
 
 
-def test_a_200_with_other_values_is_a_failure(locust):
-    status, _, failures = locust("--model=drifting")
+@pytest.mark.parametrize("form", ["v2-json", "v2-grpc"])
+def test_a_200_with_other_values_is_a_failure(locust, form):
+    status, _, failures = locust("--model=drifting", "--form", form)
     assert status == 1
     assert "output 'x' differs from the first reply" in failures
 
@@ -93,7 +95,8 @@ def test_values_may_be_declared_to_vary(locust):
     assert requests >= 40
 
 
-def test_an_unknown_model_ends_the_run_with_the_reason(locust):
-    status, _, failures = locust("--model=absent")
+@pytest.mark.parametrize(("form", "code"), [("v2-json", "404"), ("v2-grpc", "NOT_FOUND")])
+def test_an_unknown_model_ends_the_run_with_the_reason(locust, form, code):
+    status, _, failures = locust("--model=absent", "--form", form)
     assert status == 1
-    assert "status 404" in failures
+    assert f"status {code}" in failures
