@@ -35,7 +35,7 @@ class Model:
     and returns a dict of arrays, lists or scalars. It may be async, and may take a `Context` as a
     second argument. If it yields, each dict is one response of a stream.
 
-    One instance gets one call at a time.
+    One instance gets one call at a time, unless `predict` is async and `max_concurrency` is set.
     """
 
     inputs: Sequence[TensorSpec] = ()

@@ -21,7 +21,8 @@ def examples():
             content = operation.get("requestBody", {}).get("content", {})
             for title, example in content.get("application/json", {}).get("examples", {}).items():
                 yield pytest.param(method, path, example["value"], operation, id=f"{path} {title}")
-            if method == "get":
+            # The demo has no text model to retrieve.
+            if method == "get" and template != "/openai/v1/models/{name}":
                 yield pytest.param(method, path, None, operation, id=path)
 
 

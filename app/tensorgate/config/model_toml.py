@@ -193,6 +193,9 @@ class ModelConfig(_Table):
     instances: int = Field(default=1, ge=1, le=256)
     """Copies of the model that run side by side in each worker."""
 
+    max_concurrency: int = Field(default=1, ge=1)
+    """Calls that one instance may have under way. Only for a model with an async predict."""
+
     max_batch_size: int = Field(default=0, ge=0)
     """Merge waiting requests into calls of up to this many rows. 0 turns batching off."""
 

@@ -135,9 +135,8 @@ class Version:
                         await instance.stopped()
 
     def _is_stuck(self, instance: Instance) -> bool:
-        if (busy_since := instance.busy_since) is None:
-            return False
-        return monotonic() - instance.services.silent_since(busy_since) > self._stuck_after_s
+        since = instance.silent_since()
+        return since is not None and monotonic() - since > self._stuck_after_s
 
     def check_room(self) -> None:
         if self.refusal:

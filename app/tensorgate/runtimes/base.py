@@ -46,7 +46,7 @@ class Outputs(dict[str, Array]):
 
 
 class Runtime(ABC):
-    """One loaded copy of a model. It needs no locks, as its methods are never called at once.
+    """One loaded copy of a model. It needs no locks, as only one of its methods runs at a time.
 
     The order is: the constructor, `start`, `run` for each warm-up, `run` or `run_listed` for each
     call, and `close`. `description` must be set when `start` returns. If the constructor raises,
@@ -69,7 +69,7 @@ class Runtime(ABC):
     """Whether it refuses outputs that do not have their declared shapes."""
 
     overlaps = False
-    """Calls come one at a time, unless this is set and the instance is inline."""
+    """Whether several calls of `run` may be under way on its event loop, and be cancelled."""
 
     @abstractmethod
     def __init__(self, source: ModelSource) -> None: ...

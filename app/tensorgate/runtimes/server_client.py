@@ -3,14 +3,21 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
-from typing import Any, Concatenate, ParamSpec, Protocol, TypeAlias, TypeVar
+from typing import Any, Concatenate, NamedTuple, ParamSpec, Protocol, TypeAlias, TypeVar
 
 from tensorgate.contract import Address, Description, Outcome, Request, Tensors
-from tensorgate.errors import ModelFailure, Reason
+from tensorgate.errors import Fault, ModelFailure, Reason
 from tensorgate.telemetry import metrics
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+
+class Order(NamedTuple):
+    """Tells an instance whose calls overlap to start a call. With no requests, to cancel it."""
+
+    call_id: int
+    requests: list[Request]
 
 
 class Services(Protocol):
@@ -37,6 +44,11 @@ class Services(Protocol):
         """False once the caller has left. A warm-up has no caller, and never leaves."""
 
     async def is_cancelled(self, call_id: int, /) -> bool: ...
+
+    async def next_order(self) -> Order | None:
+        """For the engine's own use, as is `end_call`. None when the instance is to unload."""
+
+    async def end_call(self, call_id: int, outcomes: list[Outcome] | Fault, /) -> None: ...
 
     async def is_ready(self, address: Address, /) -> bool: ...
 

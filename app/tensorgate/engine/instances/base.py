@@ -11,6 +11,7 @@ from concurrent.futures import Future
 from typing import Protocol
 
 from tensorgate.contract import Description, Outcome
+from tensorgate.engine.instances.overlap import Dispatcher
 from tensorgate.engine.instances.runner import InstanceSetup
 from tensorgate.engine.instances.services import ModelServices
 from tensorgate.engine.queue import Job, JobQueue
@@ -52,12 +53,12 @@ class Instance(ABC):
     """One copy of a model, with the thread, task or process that runs it."""
 
     def __init__(self, owner: Owner, index: int) -> None:
-        self.services = owner.open_services()
         self._owner = owner
         self._index = index
         self._setup = InstanceSetup(
             owner.spec, index, owner.threads, owner.load_timeout_s, owner.refuses_pickles
         )
+        self._open_services()
         self._started: Future[Description] = Future()
         self._stopped: Future[None] = Future()
         # Running futures cannot be cancelled, so a waiter that gives up leaves them settable.
@@ -72,6 +73,18 @@ class Instance(ABC):
 
         self.is_broken = False
         """Set when only a restart of the server's process can make this instance work again."""
+
+    def _open_services(self, child: socket.socket | None = None) -> None:
+        self.services = services = self._owner.open_services(child)
+        if (limit := self._setup.concurrency) > 1:
+            services.dispatcher = Dispatcher(self._owner.queue, self._index, limit, self._finish)
+
+    def silent_since(self) -> float | None:
+        """Since when a call that cannot be killed has shown no progress."""
+        if dispatcher := self.services.dispatcher:
+            return dispatcher.cancelled_since
+        busy_since = self.busy_since
+        return None if busy_since is None else self.services.silent_since(busy_since)
 
     async def start(self) -> Description:
         """Load and warm up, or raise LoadFailure. Then serve until the queue closes."""
@@ -130,8 +143,10 @@ class Instance(ABC):
             log.error("an instance failed: %s", failure, extra=fields(trace=failure.trace))
         self._stopped.set_result(None)
 
-    def abort(self) -> None:  # noqa: B027
+    def abort(self) -> None:
         """Stop at once, where that is possible."""
+        if dispatcher := self.services.dispatcher:
+            dispatcher.cancel_all()
 
 
 def has_lost_device(outcomes: list[Outcome]) -> bool:

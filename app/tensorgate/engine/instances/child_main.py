@@ -28,7 +28,7 @@ from tensorgate.engine.instances.runner import Driver, InstanceSetup, ModelRunne
 from tensorgate.errors import Fault, LoadFailure
 from tensorgate.ipc.forks import isolate_forks
 from tensorgate.ipc.pipe import TensorPipe
-from tensorgate.ipc.rpc import BlockingRpcClient
+from tensorgate.ipc.rpc import BlockingRpcClient, ConnectionClosed
 from tensorgate.ipc.spawn import adopt
 from tensorgate.runtimes.base import holds_one_model
 from tensorgate.runtimes.server_client import ServerClient, Services
@@ -75,7 +75,7 @@ def main(connection: socket.socket) -> None:
         server = ServerClient(BlockingRpcClient(adopt(config.services_fd)).submit, may_block=True)
         logging.getLogger("tensorgate").addFilter(_WarningForwarder(server))
         try:
-            _serve(connection, pipe, ModelRunner(config.setup, server))
+            _serve(connection, pipe, ModelRunner(config.setup, server), server)
         except LoadFailure as failure:
             pipe.send(failure)
     logs.flush()
@@ -102,10 +102,15 @@ class _WarningForwarder(logging.Filter):
         return True
 
 
-def _serve(connection: socket.socket, pipe: TensorPipe, model: ModelRunner) -> None:
+def _serve(
+    connection: socket.socket, pipe: TensorPipe, model: ModelRunner, server: ServerClient
+) -> None:
     driver = Driver(model)
     try:
         pipe.send(driver.run(model.start()))
+        if model.overlaps:
+            with contextlib.suppress(ConnectionClosed):
+                driver.run_overlapping(model, server)
         while True:
             driver.idle_until_readable(connection)
             if (calls := pipe.receive()) is None:

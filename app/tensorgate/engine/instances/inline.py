@@ -14,6 +14,7 @@ from time import monotonic
 from typing import Any, TypeVar
 
 from tensorgate.engine.instances.base import Instance
+from tensorgate.engine.instances.overlap import CallTasks, Dispatcher
 from tensorgate.engine.instances.runner import Driver, ModelRunner
 from tensorgate.engine.queue import Job
 from tensorgate.runtimes.faults import as_load_failure
@@ -41,8 +42,8 @@ class InlineInstance(Instance):
             try:
                 self._is_async = model.is_async
                 self._started.set_result(await _run_slow_step(model, model.start()))
-                async with asyncio.TaskGroup() as overlapping:
-                    await self._serve(model, overlapping)
+                dispatcher = self.services.dispatcher
+                await (_run_overlapping(model, dispatcher) if dispatcher else self._serve(model))
             finally:
                 await _run_slow_step(model, model.close())
         except Exception as error:
@@ -51,7 +52,7 @@ class InlineInstance(Instance):
         finally:
             self._end(failure)
 
-    async def _serve(self, model: ModelRunner, overlapping: asyncio.TaskGroup) -> None:
+    async def _serve(self, model: ModelRunner) -> None:
         woken = asyncio.Event()
         turn_began = monotonic()
         while (taken := self._owner.queue.take(woken.set, self._index)) is not None:
@@ -61,9 +62,6 @@ class InlineInstance(Instance):
                         await woken.wait()
                 woken.clear()
                 turn_began = monotonic()
-                continue
-            if model.overlaps:
-                _cancel_with(overlapping.create_task(self._answer(model, taken)), taken[0])
                 continue
             self.busy_since = monotonic()
             await self._answer(model, taken)
@@ -80,13 +78,17 @@ class InlineInstance(Instance):
         self._finish(jobs, outcomes, started_at)
 
     def abort(self) -> None:
+        super().abort()
         if self._is_async and (self.busy_since is not None or not self._started.done()):
             self._task.cancel()
 
 
-def _cancel_with(task: asyncio.Task[None], job: Job) -> None:
-    """An ensemble whose caller has left withdraws the steps that have not begun."""
-    job.future.add_done_callback(lambda future: future.cancelled() and task.cancel())
+async def _run_overlapping(model: ModelRunner, dispatcher: Dispatcher) -> None:
+    loop, context = asyncio.get_running_loop(), contextvars.copy_context()
+    tasks = CallTasks(model.name, model.run, loop, context, dispatcher.end)
+    while order := await dispatcher.next_order():
+        tasks.follow(order)
+        del order  # Not to be held while the next one is awaited.
 
 
 async def _run_slow_step(model: ModelRunner, work: Coroutine[Any, Any, T]) -> T:

@@ -1,6 +1,6 @@
 """`execution = "process"`: the instance's thread feeds a child, and replaces it when it dies.
 
-That thread alone uses the child, except that `abort` may kill it.
+That thread alone uses the child, except that the event loop may kill it.
 """
 
 import logging
@@ -8,9 +8,10 @@ from collections import deque
 from concurrent.futures import Future
 from time import monotonic
 
-from tensorgate.contract import Description
+from tensorgate.contract import Description, Outcome
 from tensorgate.engine.instances.base import Owner, has_lost_device
 from tensorgate.engine.instances.child import ModelChild
+from tensorgate.engine.instances.overlap import Dispatcher
 from tensorgate.engine.instances.thread import ThreadInstance
 from tensorgate.engine.queue import Job
 from tensorgate.errors import DeadlineExceeded, Fault, LoadFailure, ModelFailure, Reason
@@ -23,6 +24,7 @@ from tensorgate.util.text import quote
 log = logging.getLogger("tensorgate")
 
 _CHECK_EVERY_S = 0.25
+_WATCH_EVERY_S = 0.05
 # A quick model is sent this much waiting work at once, so that it does not idle between calls.
 _AHEAD_S, _AHEAD_CALLS, _AHEAD_BYTES = 0.004, 16, 1 << 20
 
@@ -63,16 +65,39 @@ class ProcessInstance(ThreadInstance):
             self._lose_child()
         if self._child is None:
             return self._restart()
+        if dispatcher := self.services.dispatcher:
+            return self._watch(self._child, dispatcher)
         jobs = self._next_jobs(_CHECK_EVERY_S)
         if jobs:
             self._call(self._child, self._with_those_waiting(jobs))
         return jobs is not None
 
+    def _watch(self, child: ModelChild, dispatcher: Dispatcher) -> bool:
+        """A child whose calls overlap asks for them itself. This only kills it if it is stuck."""
+        limit_s, since = self._owner.timeout_s, dispatcher.cancelled_since
+        if since is not None and monotonic() - since > limit_s:
+            child.process.kill()
+            self._lose_child(f"was killed, as a cancelled call still ran after {limit_s:g} s")
+            return True
+        self._sleep(_WATCH_EVERY_S)
+        return not dispatcher.has_drained
+
+    def silent_since(self) -> float | None:
+        return None
+
+    def _finish(self, jobs: list[Job], outcomes: list[Outcome], started_at: float) -> None:
+        """For calls that overlap. This runs on the event loop."""
+        if has_lost_device(outcomes) and (child := self._child):
+            child.process.kill()
+        elif isinstance(outcomes[0], dict):
+            self._failures_in_a_row = 0
+        self._owner.finish(jobs, outcomes, started_at)
+
     def _start_child(self) -> Description:
         owner = self._owner
         try:
             ours, theirs = blocking_pair()
-            self.services = owner.open_services(ours)
+            self._open_services(ours)
             with theirs:
                 self._child = ModelChild(self._setup, theirs, self._logging)
             if self._aborted:

@@ -10,7 +10,9 @@ import contextvars
 import logging
 import math
 import socket
+import sys
 from collections.abc import Coroutine, Iterator, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from time import monotonic
 from typing import Any, TypeVar
@@ -18,6 +20,7 @@ from typing import Any, TypeVar
 from tensorgate.config.model_toml import ModelConfig, Warmup
 from tensorgate.contract import Batching, Description, Outcome, Request
 from tensorgate.engine.batching import Merger, alike
+from tensorgate.engine.instances.overlap import CallTasks
 from tensorgate.errors import Fault, InvalidInput, LoadFailure, ModelFailure
 from tensorgate.repository.layout import file_to_load, model_folder
 from tensorgate.repository.wanted import VersionSpec
@@ -26,7 +29,7 @@ from tensorgate.runtimes.event_loops import run_until_done
 from tensorgate.runtimes.faults import as_call_fault, as_load_failure, cause_of, trace_of
 from tensorgate.runtimes.frameworks.devices import warn_if_gpu_is_asked_for
 from tensorgate.runtimes.registry import runtime_for
-from tensorgate.runtimes.server_client import ServerClient
+from tensorgate.runtimes.server_client import ServerClient, Services
 from tensorgate.runtimes.transforms.chain import Transforms
 from tensorgate.runtimes.warmup import warmup_request
 from tensorgate.telemetry.logs import fields
@@ -46,6 +49,12 @@ class InstanceSetup:
     threads: int
     load_timeout_s: float
     refuses_pickles: bool
+
+    @property
+    def concurrency(self) -> int:
+        """How many calls may be under way. An ensemble only waits, so it has no limit."""
+        limit = self.spec.config.max_concurrency
+        return sys.maxsize if self.spec.manifest.steps and limit == 1 else limit
 
 
 class ModelRunner:
@@ -72,11 +81,17 @@ class ModelRunner:
             self._runtime = runtime_for(self._file, spec.manifest.format)(source)
         except BaseException as error:
             raise as_load_failure(error, self._file) from None
-        self.is_async, self.overlaps = self._runtime.is_async, self._runtime.overlaps
+        self.name, self.is_async = spec.name, self._runtime.is_async
+        self.overlaps = setup.concurrency > 1
 
     async def start(self) -> Description:
         """Finish loading and warm up. Call `close` afterwards, whether or not this fails."""
         try:
+            if self.overlaps and not self._runtime.overlaps:
+                raise LoadFailure(
+                    f"{self._file}: max_concurrency is only for a Python model with an async def "
+                    "predict; to run this one's calls side by side, set instances in its place"
+                )
             await self._runtime.start()
             description, config = self._runtime.description, self._spec.config
             if not description.device:
@@ -144,6 +159,8 @@ class ModelRunner:
             result = self._runtime.run(request)
             return result if isinstance(result, dict) else await result
         except BaseException as error:  # sys.exit() in a model is only its own failure.
+            if self.overlaps and request.call_id and _is_being_cancelled():
+                raise asyncio.CancelledError from None  # As a fault, a batch would run again.
             return as_call_fault(error, self._spec.name)
 
     async def close(self) -> None:
@@ -188,6 +205,24 @@ class Driver:
             self.idle(math.inf)
             self._loop.remove_reader(connection.fileno())
 
+    def run_overlapping(self, model: ModelRunner, server: ServerClient) -> None:
+        """Follow the server's orders until there are no more."""
+        assert self._loop
+
+        def end(call_id: int, outcomes: list[Outcome] | Fault) -> None:
+            server.tell(Services.end_call, call_id, outcomes)
+
+        tasks = CallTasks(model.name, model.run, self._loop, self._context, end)
+        while order := self._idle_until(server.tell(Services.next_order)):
+            tasks.follow(order)
+            del order  # Not to be held while the next one is awaited.
+
+    def _idle_until(self, answer: Future[T]) -> T:
+        answer.add_done_callback(lambda _: self.wake())
+        while not answer.done():
+            self.idle(math.inf)
+        return answer.result()
+
     def run(self, work: Coroutine[Any, Any, T]) -> T:
         if self._loop:
             return run_until_done(
@@ -204,6 +239,11 @@ class Driver:
     def close(self) -> None:
         if self._runner:
             self._runner.close()
+
+
+def _is_being_cancelled() -> bool:
+    task = asyncio.current_task()
+    return bool(task and task.cancelling())
 
 
 def _batching(description: Description, config: ModelConfig) -> Batching:

@@ -18,13 +18,14 @@ from typing import Any, Protocol, TypeVar
 from tensorgate.config.settings import Settings
 from tensorgate.contract import Address, Description, Outcome, Request, Tensors
 from tensorgate.engine.instances.load_turn import LoadTurn, loads_are_under_way
+from tensorgate.engine.instances.overlap import Dispatcher
 from tensorgate.engine.queue import Job
 from tensorgate.engine.stream import Stream
 from tensorgate.errors import DeadlineExceeded, Fault, InternalError, ModelFailure, Reason
 from tensorgate.ipc.rpc import Methods, RpcConnection
 from tensorgate.lifecycle.controller import Control
 from tensorgate.repository.wanted import VersionSpec
-from tensorgate.runtimes.server_client import ServerClient, Services
+from tensorgate.runtimes.server_client import Order, ServerClient, Services
 from tensorgate.telemetry import metrics
 from tensorgate.telemetry.logs import fields
 from tensorgate.util.text import quote
@@ -85,6 +86,9 @@ class ModelServices(Services):
         shares_process = version.spec.config.execution != "process"
         self.load_turn = LoadTurn(version.load_timeout_s, is_exclusive=shares_process)
         self.running: list[Job] = []
+        self.dispatcher: Dispatcher | None = None
+        """Takes the place of `running` where calls overlap."""
+
         self._version = version
         self._engine = engine
         self._name = version.spec.name
@@ -138,14 +142,19 @@ class ModelServices(Services):
         finally:
             for handle in list(self._reading):
                 self._close_stream(handle)
+            if self.dispatcher:
+                self.dispatcher.end_all(self._crash())
             for stream in self._version.streams.values():
                 # A running job's own outcome comes first; it may also go to another process.
                 stream.job.future.add_done_callback(partial(self._end_if_orphaned, stream))
 
     def _end_if_orphaned(self, stream: Stream, _: object) -> None:
         if stream.job.services is self:
-            message = f"the process of model {quote(self._name)} ended"
-            stream.end(ModelFailure(message, reason=Reason.CRASHED))
+            stream.end(self._crash())
+
+    def _crash(self) -> Fault:
+        message = f"the process of model {quote(self._name)} ended"
+        return ModelFailure(message, reason=Reason.CRASHED)
 
     def _deadline(self, deadline: float) -> float:
         """A stream's time starts afresh with each response, so its calls' time does too."""
@@ -219,13 +228,22 @@ class ModelServices(Services):
             self._reading.pop(handle)[0].close()
 
     async def respond(self, call_id: int, outcomes: list[Outcome], is_last: bool) -> bool:
-        stream = self._version.streams.get(call_id)
-        if stream is None:
-            return not call_id
-        with self._pause_watchdog():
-            if is_last:
-                stream.end(*outcomes)
-            return is_last or await stream.put(outcomes)
+        if stream := self._version.streams.get(call_id):
+            with self._pause_watchdog():
+                if is_last:
+                    stream.end(*outcomes)
+                if is_last or await stream.put(outcomes):
+                    return True
+        # A generator that is told to stop and is also cancelled would lose its clean-up half way.
+        return not call_id or bool(self.dispatcher and self.dispatcher.cancel(call_id))
+
+    async def next_order(self) -> Order | None:
+        assert self.dispatcher
+        return await self.dispatcher.next_order()
+
+    async def end_call(self, call_id: int, outcomes: list[Outcome] | Fault) -> None:
+        assert self.dispatcher
+        self.dispatcher.end(call_id, outcomes)
 
     async def is_cancelled(self, call_id: int) -> bool:
         if self._version.description.streams:

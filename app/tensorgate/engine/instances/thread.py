@@ -41,6 +41,8 @@ class ThreadInstance(Instance):
         self._async_driver = driver if model.is_async else None
         try:
             self._started.set_result(driver.run(model.start()))
+            if model.overlaps:
+                driver.run_overlapping(model, self.services.client())
             while self._run(model, driver, self._next_jobs(math.inf)):
                 pass
         finally:

@@ -47,6 +47,7 @@ class PythonRuntime(Runtime):
         yields_async = inspect.isasyncgenfunction(model.predict)
         self._streams = yields_async or inspect.isgeneratorfunction(model.predict)
         self._predicts_async = yields_async or inspect.iscoroutinefunction(model.predict)
+        self.overlaps = self._predicts_async
         self.is_async = self._predicts_async or any(
             map(inspect.iscoroutinefunction, (model.load, model.unload))
         )
