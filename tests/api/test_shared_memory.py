@@ -167,6 +167,7 @@ def test_both_transports_see_the_same_regions(server, file):
     assert server.http.get(f"{ROUTE}/status").json() == [row]
     assert server.http.get(f"{ROUTE}/region/r/status").json() == [row]
     assert "system_shared_memory" in server.http.get("/v2").json()["extensions"]
+    assert f"{ROUTE}/status" in server.http.get("/openapi.json").json()["paths"]
     with connect(server, tritonclient.grpc) as client:
         assert "system_shared_memory" in client.get_server_metadata().extensions
         region = client.get_system_shared_memory_status().regions["r"]

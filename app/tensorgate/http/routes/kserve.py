@@ -42,7 +42,7 @@ def add_routes(router: APIRouter, api: Api, handler: InferenceHandler) -> None:
     _add_health(Routes(router, "Health"), api.models)
     _add_models(Routes(router, "KServe v2"), api.models, handler)
     _add_repository(Routes(router, "Repository"), api)
-    _add_shared_memory(Routes(router, "Shared memory"), api)
+    _add_shared_memory(Routes(router, "Shared memory", api.shared_memory.is_on), api)
 
 
 def _add_health(routes: Routes, models: ModelsApi) -> None:
@@ -149,7 +149,7 @@ def _add_shared_memory(routes: Routes, api: Api) -> None:
     @routes.add(
         "POST",
         [f"{one}/register"],
-        "Register a region (with --allow-shared-memory)",
+        "Register a region",
         body="RegisterRequest",
     )
     async def register(request: Request) -> Response:

@@ -27,6 +27,7 @@ class Routes:
 
     router: APIRouter
     tag: str
+    are_listed: bool = True
     error: str = "Error"
     """The schema of their error body."""
 
@@ -72,6 +73,7 @@ class Routes:
                     methods=[method],
                     summary=summary,
                     tags=[self.tag],
+                    include_in_schema=self.are_listed,
                     operation_id="_".join([method.lower(), *re.findall(r"\w+", path)]),
                     response_class=Response,
                     responses={
