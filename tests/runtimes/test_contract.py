@@ -129,6 +129,31 @@ def torchscript(folder):
     return module(rows).detach().numpy()
 
 
+def _for_triton(folder, head, output="dims: 1 reshape { shape: [] }", names=("x", "y")):
+    (folder.parent / "config.pbtxt").write_text(f"""
+        max_batch_size: 64 dynamic_batching {{}} {head}
+        input {{ name: "{names[0]}" data_type: TYPE_FP32 dims: 2 }}
+        output {{ name: "{names[1]}" data_type: TYPE_FP32 {output} }}
+    """)
+
+
+def triton_pytorch(folder):
+    _for_triton(folder, 'backend: "pytorch"', "dims: 1")
+    return torchscript(folder)
+
+
+def triton_tensorflow(folder):
+    _for_triton(folder, 'backend: "tensorflow"')
+    return saved_model(folder / "model.savedmodel")[:, None]
+
+
+def triton_fil(folder):
+    head = 'backend: "fil" parameters { key: "is_classifier" value { string_value: "false" } }'
+    head += ' parameters { key: "model_type" value { string_value: "xgboost_ubj" } }'
+    _for_triton(folder, head, names=("input__0", "output__0"))
+    return xgboost(folder, "xgboost.ubj")[:, None]
+
+
 LIGHT = {python: "model.py", triton_python: "model.py", onnx: "model.onnx"}
 HEAVY = {
     saved_model: "saved_model.pb",
@@ -139,6 +164,13 @@ HEAVY = {
     lightgbm: "model.txt",
     torch_export: "model.pt2",
     torchscript: "model.pt",
+}
+
+
+TRITON = {
+    triton_pytorch: "model.pt",
+    triton_tensorflow: "model.savedmodel/saved_model.pb",
+    triton_fil: "xgboost.ubj",
 }
 
 
@@ -166,7 +198,7 @@ class Served:
 
 @pytest.fixture(
     scope="module",
-    params=[*LIGHT, *(pytest.param(save, marks=pytest.mark.heavy) for save in HEAVY)],
+    params=[*LIGHT, *(pytest.param(save, marks=pytest.mark.heavy) for save in HEAVY | TRITON)],
 )
 def served(request, tmp_path_factory):
     repository, save = tmp_path_factory.mktemp("contract"), request.param
@@ -185,9 +217,12 @@ def served(request, tmp_path_factory):
         config.unlink()
         config.write_text(text.replace("size: 64", f"size: {len(ROWS)}"))
         (repository / "batched/model.toml").unlink()
-    file = (LIGHT | HEAVY)[save]
-    (repository / "cut").mkdir()
-    (repository / "cut" / file).write_bytes((folder / file).read_bytes()[:40])
+    file = (LIGHT | HEAVY | TRITON)[save]
+    cut = repository / ("cut/1" if save in TRITON else "cut") / file
+    cut.parent.mkdir(parents=True)
+    if save in TRITON:
+        (repository / "cut/config.pbtxt").symlink_to(folder.parent / "config.pbtxt")
+    cut.write_bytes((folder / file).read_bytes()[:40])
     with serving(repository) as client:
         yield Served(client, expected)
 

@@ -52,6 +52,8 @@ ROWS = ["n", 2]
 WAITS_FOR_THREE = "max_batch_size: 3 dynamic_batching { max_queue_delay_microseconds: 30000000 }"
 BROKEN = {
     "dims": (ROWS, "max_batch_size: 2" + tensors(3), "[-1, 3] by this config, but FP32 [-1, 2]"),
+    "batch": (ROWS, "max_batch_size: 2" + tensors([-1, 2]), "max_batch_size is 2, which puts"),
+    "no_batch": (ROWS, tensors(2), "max_batch_size is 0, so dims must list"),
     "type": ([2], tensors(2).replace("FP32", "FP64"), "is TYPE_FP64"),
     "name": ([2], tensors(2, output="w"), "unknown output 'w'"),
     "short": ([2], tensors(2).replace('"x"', '"w"'), "also needs the input 'x'"),
@@ -76,6 +78,9 @@ def server(tmp_path_factory):
     write_graph(models, "merged", ROWS, BACKEND + WAITS_FOR_THREE + tensors(2))
     write_graph(models, "named", [2], BACKEND + 'default_model_filename: "g.bin"', "g.bin")
     write_weighted_graph(models)
+    write_graph(
+        models, "open", [2], tensors(2).replace("dims: 2  }", "dims: -1 }").replace("-1", "2", 1)
+    )
     for name, (shape, config, _) in BROKEN.items():
         write_graph(models, name, shape, BACKEND + config)
     with triton_server(models, "--exit-on-error=false") as server:
@@ -86,6 +91,7 @@ def server(tmp_path_factory):
     ("name", "max_batch_size", "dims", "outputs", "shape"),
     [
         ("bare", 4, [2], "yz", [1, 2]),
+        ("open", 0, [2], "y", [2]),
         ("fixed", 0, [2], "yz", [2]),
         ("folder", 0, [2], "yz", [2]),
         ("named", 0, [2], "yz", [2]),

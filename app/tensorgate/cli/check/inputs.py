@@ -13,7 +13,6 @@ from tensorgate.contract import Description, Request, Signature, Tensors
 from tensorgate.protocols.samples import sample_inputs
 from tensorgate.repository.layout import model_folder
 from tensorgate.repository.wanted import VersionSpec
-from tensorgate.runtimes.triton.config import BACKENDS
 from tensorgate.runtimes.triton.interface import Interface
 from tensorgate.runtimes.warmup import warmup_request
 from tensorgate.tensors.datatypes import Array, blank, object_array, widened
@@ -40,8 +39,8 @@ def warmups(spec: VersionSpec, description: Description) -> list[Request]:
     found = [warmup_request(warmup, description) for warmup in spec.config.warmup]
     for request in found:
         description.signature(request.signature).check(request)  # This arranges a table.
-    if spec.manifest.format in BACKENDS.values() and not spec.manifest.steps:
-        triton = Interface(dict(spec.manifest.config), model_folder(spec.location))
+    if description.manifest_config and not spec.manifest.steps:
+        triton = Interface(dict(description.manifest_config), model_folder(spec.location))
         found += [request for _, request in islice(triton.warmups(), _MOST_WARMUPS)]
     return found
 

@@ -9,7 +9,7 @@ import torch
 
 from tensorgate.errors import LoadFailure
 from tensorgate.runtimes.base import ModelSource
-from tensorgate.runtimes.frameworks.devices import CPU, wanted_gpu
+from tensorgate.runtimes.frameworks.devices import CPU, WantedGpu, wanted_gpu
 from tensorgate.util.text import counted
 
 log = logging.getLogger("tensorgate")
@@ -32,7 +32,13 @@ _CONTENTS = {
 
 def prepare(source: ModelSource, expected: Literal["exported", "script"]) -> Any:
     """Check that the file may be loaded as `expected`, and return the device to load it on."""
-    if (kind := _kind(source.file)) != expected:
+    check_file(source, expected)
+    torch.set_num_threads(source.threads)
+    return device_for(wanted_gpu(source))
+
+
+def check_file(source: ModelSource, expected: Literal["exported", "script"]) -> None:
+    if (kind := kind_of(source.file)) != expected:
         raise LoadFailure(f"{source.file} holds {_CONTENTS[kind]}")
     # torch.export.load unpickles freely, and TorchScript runs each module's __setstate__.
     if source.refuses_pickles:
@@ -40,8 +46,6 @@ def prepare(source: ModelSource, expected: Literal["exported", "script"]) -> Any
             f"{source.file}: PyTorch's files can run code as they load, and refuse_pickles is "
             "set; export the model to ONNX"
         )
-    torch.set_num_threads(source.threads)
-    return _device(source)
 
 
 def archive_names(file: Path) -> list[str]:
@@ -49,7 +53,7 @@ def archive_names(file: Path) -> list[str]:
         return [name.split("/", 1)[-1] for name in archive.namelist()]
 
 
-def _kind(file: Path) -> str:
+def kind_of(file: Path) -> str:
     """From the archive's list of names, so that nothing in it runs."""
     try:
         names = archive_names(file)
@@ -65,8 +69,7 @@ def _kind(file: Path) -> str:
     return "pickle" if "data.pkl" in names else "other"
 
 
-def _device(source: ModelSource) -> Any:
-    gpu = wanted_gpu(source)
+def device_for(gpu: WantedGpu | None) -> Any:
     if gpu is None:
         return torch.device(CPU)
     count = torch.cuda.device_count() if torch.cuda.is_available() else 0

@@ -91,7 +91,7 @@ class ScriptRuntime(Runtime):
 
     def _load_on(self, source: ModelSource, device: Any) -> dict[str, Any] | None:
         self._device, self._trial_error = device, ""
-        self._module, self._training_layer = _load(source, device)
+        self._module, self._training_layer = load_script(source, device)
         # Use the first candidate that the model accepts, or else the last one.
         for arguments in candidate_arguments(self._module, source):
             self._arguments = {argument.spec.name: argument for argument in arguments}
@@ -231,7 +231,7 @@ def _with_its_example(file: Path, device: Any) -> Any:
     return None
 
 
-def _load(source: ModelSource, device: Any) -> tuple[Any, str]:
+def load_script(source: ModelSource, device: Any) -> tuple[Any, str]:
     """The module, and the name of a layer that was traced in training mode, if it has one."""
     # The deprecation concerns the model's author. The server can do nothing about it.
     warnings.filterwarnings("ignore", "`torch.jit.load` is", DeprecationWarning)

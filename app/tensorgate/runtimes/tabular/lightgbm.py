@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from itertools import combinations, islice
+from pathlib import Path
 from typing import Any
 
 import lightgbm
@@ -34,10 +35,7 @@ class LightGBMRuntime(TabularRuntime):
 
     def _load(self, source: ModelSource) -> None:
         check_release("lightgbm", source.file)
-        # Read as text: LightGBM finds its trees by byte counts, and aborts on CRLF or a cut file.
-        text = source.file.read_text("utf-8-sig")
-        if "\nend of trees\n" not in text:
-            raise LoadFailure(f'{source.file} is cut short: it has no "end of trees" line')
+        text = read_model_text(source.file)
         booster = lightgbm.Booster(model_str=text)
         declared = underscored(read_declared(source.config.parameters))
         found = dict(zip(booster.feature_name(), columns_of(booster, declared), strict=True))
@@ -51,6 +49,14 @@ class LightGBMRuntime(TabularRuntime):
             methods["predict_proba"] = lambda matrix: both_classes(value(matrix))
             methods["decision_function"] = partial(value, raw_score=True)
         self._methods = methods
+
+
+def read_model_text(file: Path) -> str:
+    # Read as text: LightGBM finds its trees by byte counts, and aborts on CRLF or a cut file.
+    text = file.read_text("utf-8-sig")
+    if "\nend of trees\n" not in text:
+        raise LoadFailure(f'{file} is cut short: it has no "end of trees" line')
+    return text
 
 
 def underscored(declared: Mapping[str, Column]) -> dict[str, Column]:

@@ -35,7 +35,7 @@ class XGBoostRuntime(TabularRuntime):
 
     def _load(self, source: ModelSource) -> None:
         check_release("xgboost", source.file)
-        self._booster = booster = _open(source)
+        self._booster = booster = open_booster(source)
         found = columns_of(booster)
         names = booster.feature_names
         if not names and any(column.categories for column in found):
@@ -80,7 +80,7 @@ class XGBoostRuntime(TabularRuntime):
         )
 
 
-def _open(source: ModelSource) -> Any:
+def open_booster(source: ModelSource) -> Any:
     # As bytes, so that the content tells the format; given a path, XGBoost goes by its ending.
     data = source.file.read_bytes().removeprefix(codecs.BOM_UTF8).lstrip()
     if not data.startswith(b"{"):

@@ -23,8 +23,8 @@ _fixed: dict[str, Any] = {}
 """The options that this process can no longer change. Guarded by `_lock`."""
 
 
-def open_session(source: ModelSource) -> tuple[Any, str]:
-    """Return the session and its device."""
+def open_session(source: ModelSource, placed: WantedGpu | None = None) -> tuple[Any, str]:
+    """Return the session and its device. `placed` is a GPU that a manifest has chosen."""
     options = source.config.saved_model
     config = tf.compat.v1.ConfigProto(
         intra_op_parallelism_threads=options.intra_op_threads or source.threads,
@@ -35,7 +35,7 @@ def open_session(source: ModelSource) -> tuple[Any, str]:
     config.session_inter_op_thread_pool.add(num_threads=size, global_name=f"tensorgate-{size}")
     used: dict[str, Any] = {"intra_op_threads": config.intra_op_parallelism_threads}
     with _lock:
-        if gpu := _usable_gpu(source):
+        if gpu := _usable_gpu(source, placed):
             if gpu.index or ":" in source.config.device:  # Otherwise the graph may use them all.
                 config.gpu_options.visible_device_list = str(gpu.index)
             config.gpu_options.per_process_gpu_memory_fraction = options.gpu_memory_fraction
@@ -55,8 +55,8 @@ def open_session(source: ModelSource) -> tuple[Any, str]:
     return session, gpu.device if gpu else CPU
 
 
-def _usable_gpu(source: ModelSource) -> WantedGpu | None:
-    gpu = wanted_gpu(source, usual_index=_fixed.get(_GPU, 0))
+def _usable_gpu(source: ModelSource, placed: WantedGpu | None) -> WantedGpu | None:
+    gpu = placed or wanted_gpu(source, usual_index=_fixed.get(_GPU, 0))
     if gpu is None:
         return None
     if source.config.saved_model.gpu_memory_fraction and not gpu.asked_by:

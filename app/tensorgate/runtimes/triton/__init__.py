@@ -1,1 +1,1 @@
-"""Triton's model repositories: `config.pbtxt`, the Python backend's API, ONNX and ensembles."""
+"""Triton's model repositories: `config.pbtxt`, its backends, and ensembles."""

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from math import prod
 
 from tensorgate.runtimes.pbtxt.reader import Message
+from tensorgate.runtimes.triton.backends import ONNX, SAVED_MODEL, Backend
 from tensorgate.util.text import quote
 
 # Without these, answers would differ. A path steps into every item of a repeated field.
@@ -14,7 +15,7 @@ _REFUSED = (
     *("sequence_batching.state", "sequence_batching.iterative_sequence"),
 )
 _IGNORED = (
-    *("runtime", "cc_model_filenames", "metric_tags", "model_metrics", "response_cache.enable"),
+    *("cc_model_filenames", "metric_tags", "model_metrics", "response_cache.enable"),
     *(f"optimization.{name}" for name in ("priority", "cuda", "execution_accelerators")),
     *(f"optimization.{name}" for name in ("input_pinned_memory", "output_pinned_memory")),
     *(f"optimization.{name}" for name in ("gather_kernel_buffer_threshold", "eager_batching")),
@@ -30,6 +31,7 @@ _IGNORED = (
     "ensemble_scheduling.max_inflight_requests",
     "ensemble_scheduling.step.model_namespace",
 )
+_PYTORCH_RUNTIMES = ("model.py", "libtriton_pytorch.so")
 _SCHEDULERS = ("dynamic_batching", "sequence_batching", "ensemble_scheduling")
 
 
@@ -44,10 +46,15 @@ def _setters(message: Message, path: str) -> Iterator[tuple[Message, str]]:
             yield from _setters(inner, rest)
 
 
-def warnings_for(config: Message) -> list[str]:
+def warnings_for(config: Message, backend: Backend) -> list[str]:
+    ignored = list(_IGNORED)
+    if backend.name != "pytorch" or config["runtime"] not in _PYTORCH_RUNTIMES:
+        ignored.append("runtime")
+    if backend is not ONNX:
+        ignored.append("optimization.graph.level")
     warnings = [
         f"{holder.where(field)}: {field} has no effect here"
-        for path in _IGNORED
+        for path in ignored
         for holder, field in _setters(config, path)
     ]
     if "EXECUTION_ENV_PATH" in config["parameters"]:
@@ -58,7 +65,7 @@ def warnings_for(config: Message) -> list[str]:
     return warnings
 
 
-def check(config: Message) -> None:
+def check(config: Message, backend: Backend) -> None:
     for path in _REFUSED:
         for holder, field in _setters(config, path):
             raise holder.error(field, f"{field} is not supported, and answers depend on it")
@@ -74,7 +81,10 @@ def check(config: Message) -> None:
             if not tensor["name"] or tensor["name"] in names:
                 raise tensor.error("name", f"each {role} needs a name of its own")
             names.add(tensor["name"])
-            _check_tensor(tensor, f"{role} {quote(tensor['name'])}")
+            subject = f"{role} {quote(tensor['name'])}"
+            if tensor["data_type"] == "TYPE_INVALID" and backend is not SAVED_MODEL:
+                raise tensor.error("data_type", f"{subject} needs a data_type")
+            _check_shape(tensor, subject)
     for group in config["instance_group"]:
         if not 0 <= group["count"] <= 256:
             raise group.error("count", "count must be from 1 to 256")
@@ -92,9 +102,7 @@ def _check_control(control: Message, subject: str) -> None:
         raise control.error("kind", f"{subject} needs two values in one of {', '.join(pairs)}")
 
 
-def _check_tensor(tensor: Message, subject: str) -> None:
-    if tensor["data_type"] == "TYPE_INVALID":
-        raise tensor.error("data_type", f"{subject} needs a data_type")
+def _check_shape(tensor: Message, subject: str) -> None:
     dims = tensor["dims"]
     shape = tensor["reshape"]["shape"] if "reshape" in tensor else dims
     if min(*dims, *shape, 0, 0) < -1:

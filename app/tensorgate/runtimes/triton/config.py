@@ -1,33 +1,24 @@
 """Reads a Triton model's folder, and translates its config into our own."""
 
 import json
-import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 from tensorgate.config.model_toml import Latest
-from tensorgate.runtimes.format import Format, Manifest, VersionFiles
+from tensorgate.runtimes.format import Manifest, VersionFiles
 from tensorgate.runtimes.gpus import gpu_count
 from tensorgate.runtimes.pbtxt.reader import Message, Schema, read_file, read_text
-from tensorgate.runtimes.triton import checks, schema
+from tensorgate.runtimes.triton import backends, checks, schema
+from tensorgate.runtimes.triton.backends import ENSEMBLE, ONNX, PYTHON, SAVED_MODEL, Backend
 from tensorgate.util.text import quote
 
 Config: TypeAlias = dict[str, Any]
 """A model's config as Triton's JSON has it."""
 
-CONFIG_FILE = "config.pbtxt"
+CONFIG_FILE = backends.CONFIG_FILE
 
-_HERE = "tensorgate.runtimes.triton"
-_ONNX_FILE = "model.onnx"
-BACKENDS = {
-    "python": Format("model.py", f"{_HERE}.python:TritonPythonRuntime"),
-    "onnxruntime": Format(_ONNX_FILE, f"{_HERE}.onnx:TritonOnnxRuntime", "onnxruntime", "onnx"),
-    "ensemble": Format(CONFIG_FILE, f"{_HERE}.ensemble:EnsembleRuntime"),
-}
-
-_PLATFORMS = {"onnxruntime_onnx": "onnxruntime", "ensemble": "ensemble", "python": "python"}
 _DEFINES_THE_CLASS = re.compile(
     rb"^([ \t]*class\s+|from .* import .*)TritonPythonModel\b|^TritonPythonModel\s*=",
     re.MULTILINE,
@@ -54,10 +45,16 @@ def placements_of(config: Mapping[str, Any]) -> list[Placement]:
     return placements
 
 
-def _overrides(config: Config, backend: str) -> dict[str, Any]:
+def controls_of(config: Mapping[str, Any]) -> dict[str, Config]:
+    """A sequence's control inputs, by their names."""
+    entries = config.get("sequence_batching", {}).get("control_input", [])
+    return {entry["name"]: control for entry in entries for control in entry["control"]}
+
+
+def _overrides(config: Config, backend: Backend) -> dict[str, Any]:
     """Fields of `ModelConfig`. Batching is not among them: the model may yet complete it."""
     fields: dict[str, Any] = {
-        "execution": {"python": "process", "ensemble": "inline"}.get(backend, "thread"),
+        "execution": {PYTHON: "process", ENSEMBLE: "inline"}.get(backend, "thread"),
         "instances": max(1, len(placements_of(config))),
         "versions": versions_of(config["version_policy"]),
     }
@@ -84,6 +81,14 @@ def defaults(fields: Schema, **values: object) -> Config:
     return {**read_text("", fields, ""), **values}
 
 
+def fill_batching(config: Config) -> None:
+    """Triton's default, for a config that its model has completed."""
+    if (dynamic := config.get("dynamic_batching")) and config["max_batch_size"]:
+        dynamic["preferred_batch_size"] = dynamic["preferred_batch_size"] or [
+            config["max_batch_size"]
+        ]
+
+
 def read_manifest(files: VersionFiles) -> Manifest | None:
     """For a version with a config.pbtxt, or whose code has Triton's class."""
     if CONFIG_FILE in files.config_files:
@@ -93,46 +98,49 @@ def read_manifest(files: VersionFiles) -> Manifest | None:
 
 
 def default_manifest(files: VersionFiles) -> Manifest | None:
-    """Under `tensorgate triton`, an ONNX model follows Triton's rules with no config.pbtxt."""
-    is_onnx = files.peer == "triton" and Path(_found_name(files)).suffix.lower() == ".onnx"
-    return _manifest(files) if is_onnx else None
+    """With no config.pbtxt: a model.savedmodel, and under `tensorgate triton` an ONNX model."""
+    name = _found_name(files)
+    is_onnx = files.peer == "triton" and ONNX.format.has_ending_of(Path(name))
+    return _manifest(files) if is_onnx or name == SAVED_MODEL.format.file_name else None
 
 
 def _found_name(files: VersionFiles) -> str:
     """The name of the model in the version's folder, if that is known."""
     if files.file:
         return files.file.name
-    return _ONNX_FILE if os.path.isdir(files.location / _ONNX_FILE) else ""  # noqa: PTH112
+    names = (backend.format.file_name for backend in (ONNX, SAVED_MODEL))
+    return next((name for name in names if backends.holds(files.location, name)), "")
 
 
 def _manifest(files: VersionFiles) -> Manifest:
     name, model_file_name = files.model_name, _found_name(files)
     file = files.config_files.get(CONFIG_FILE)
     message = read_file(file, schema.MODEL) if file else read_text("", schema.MODEL, "")
-    backend = _backend(message, message["default_model_filename"] or model_file_name)
-    checks.check(message)
-    warnings = checks.warnings_for(message)
+    backend = backends.choose_backend(message, files.location, model_file_name)
+    checks.check(message, backend)
+    warnings = checks.warnings_for(message, backend)
     if message["name"] not in ("", name):
         warnings.append(f"{message.where('name')}: the model is served as {quote(name)}")
     config: Config = json.loads(json.dumps(message))
     config.update(name=name, batch_input=[], batch_output=[])
-    usual = "" if backend == "ensemble" else BACKENDS[backend].file_name
-    found = model_file_name if Path(model_file_name).suffix.lower() == Path(usual).suffix else usual
+    usual = "" if backend is ENSEMBLE else backend.format.file_name
+    # A forest's or a module's file is never guessed: another beside it may be another model.
+    is_guessed = backend in (PYTHON, ONNX) and backend.format.has_ending_of(Path(model_file_name))
+    found = model_file_name if is_guessed else usual
     config["default_model_filename"] = message["default_model_filename"] or found
     config["version_policy"] = config.get("version_policy") or {"latest": {"num_versions": 1}}
-    if backend != "python":
-        config["platform"] = next(key for key, value in _PLATFORMS.items() if value == backend)
-    if backend != "ensemble":
-        config["backend"] = backend
-        config["instance_group"] = _instance_groups(message, name, warnings)
+    config["platform"] = backend.platform or config["platform"]
+    if backend is not ENSEMBLE:
+        config["backend"] = backend.name
+        config["instance_group"] = _instance_groups(message, name, backend, warnings)
     if sequences := config.get("sequence_batching"):
         idle_us = sequences["max_sequence_idle_microseconds"]
         sequences["max_sequence_idle_microseconds"] = idle_us or _IDLE_US
     steps = config.get("ensemble_scheduling", {}).get("step", [])
     return Manifest(
-        format=BACKENDS[backend],
-        main_file=CONFIG_FILE if backend == "ensemble" else config["default_model_filename"],
-        inner_file=_ONNX_FILE,  # A graph with external weights is a folder.
+        format=backend.format,
+        main_file=CONFIG_FILE if backend is ENSEMBLE else config["default_model_filename"],
+        inner_file=backend.inner_file,
         overrides=_overrides(config, backend),
         steps=tuple(step["model_name"] for step in steps),
         shares_files=True,
@@ -141,26 +149,11 @@ def _manifest(files: VersionFiles) -> Manifest:
     )
 
 
-def _backend(config: Message, file_name: str) -> str:
-    field = "backend" if config["backend"] else "platform"
-    backend: str = _PLATFORMS.get(config[field], config[field])
-    if not backend:
-        backend = "onnxruntime" if file_name.lower().endswith(".onnx") else "python"
-        backend = "ensemble" if "ensemble_scheduling" in config else backend
-    if backend not in BACKENDS:
-        fix = "; without config.pbtxt, a SavedModel is served" if "tensorflow" in backend else ""
-        raise config.error(
-            field,
-            f"the {quote(backend)} {field} is not supported, only python, onnxruntime and "
-            f"ensemble{fix}",
-        )
-    if (backend == "ensemble") != bool(config.get("ensemble_scheduling", {}).get("step")):
-        raise config.error(field, 'platform: "ensemble" and ensemble_scheduling steps go together')
-    return backend
-
-
-def _instance_groups(config: Message, name: str, warnings: list[str]) -> list[Config]:
-    present = range(gpu_count())
+def _instance_groups(
+    config: Message, name: str, backend: Backend, warnings: list[str]
+) -> list[Config]:
+    has_gpu_support = backend.name != "fil"
+    present = range(gpu_count() if has_gpu_support else 0)
     groups = []
     for index, given in enumerate(config["instance_group"] or [None]):
         group = defaults(schema.INSTANCE_GROUP, **(given or {"name": name}))
@@ -179,6 +172,7 @@ def _instance_groups(config: Message, name: str, warnings: list[str]) -> list[Co
             if absent or kind == "KIND_GPU":
                 where = given.where("gpus" if absent else "kind")
                 which = f"GPU {absent[0]}" if present else "GPU"
+                which += "" if has_gpu_support else f" support for {backend.name}"
                 warnings.append(f"{where}: there is no {which}, so this runs on the CPU")
             kind = "KIND_CPU"
         group["gpus"] = (gpus or list(present)) if kind == "KIND_GPU" else []

@@ -18,7 +18,7 @@ from tensorgate.contract import (
     Tensors,
 )
 from tensorgate.errors import InvalidInput, LoadFailure
-from tensorgate.runtimes.triton.config import Config
+from tensorgate.runtimes.triton.config import Config, controls_of, fill_batching
 from tensorgate.tensors.binary import read_binary
 from tensorgate.tensors.datatypes import DATATYPES, Array, Datatype, blank
 from tensorgate.tensors.spec import TensorSpec, fits
@@ -31,24 +31,22 @@ def datatype_of(data_type: str) -> Datatype:
     return DATATYPES[data_type.removeprefix("TYPE_").replace("STRING", "BYTES")]
 
 
+def model_shape(tensor: Config) -> list[int]:
+    """The shape that the model itself takes or gives, after any batch dimension."""
+    return list(tensor["reshape"]["shape"] if "reshape" in tensor else tensor["dims"])
+
+
 class Interface:
     """A completed config as callers see it: tensors, reshapes, control inputs and warm-ups."""
 
     def __init__(self, config: Config, model_folder: Path) -> None:
+        fill_batching(config)
         self._config = config
         self._folder = model_folder
         self._batch = [-1] if config["max_batch_size"] else []
         self._reshaped_inputs = {x["name"]: x for x in config["input"] if "reshape" in x}
         self._reshaped_outputs = {x["name"]: x for x in config["output"] if "reshape" in x}
-        self._controls = {
-            entry["name"]: control
-            for entry in config.get("sequence_batching", {}).get("control_input", [])
-            for control in entry["control"]
-        }
-
-    @property
-    def control_names(self) -> set[str]:
-        return set(self._controls)
+        self._controls = controls_of(config)
 
     @property
     def has_ready_control(self) -> bool:
