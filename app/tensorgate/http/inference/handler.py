@@ -42,7 +42,7 @@ class InferenceHandler:
         call: HttpCall = scope.pop(BEGUN_CALL, None) or self._begin(match, scope)
         assert call.caller
         headers, route = call.caller.headers, match.route
-        responder = Responder(send, call.caller.request_id, route.query is not None)
+        responder = Responder(scope, send, call.caller.request_id, route.query is not None)
         hang_ups = _HangUpListener(call, receive)
         error = query = None
         try:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import TypeAlias
 
-from starlette.types import Send
+from starlette.types import Scope, Send
 
 from tensorgate.api.caller import REQUEST_ID_HEADER
 from tensorgate.errors import Fault
@@ -14,6 +14,9 @@ from tensorgate.protocols.base import Reply
 
 Headers: TypeAlias = list[tuple[bytes, bytes]]
 Parts: TypeAlias = list[bytes | memoryview]
+
+TAKES_VIEWS = "tensorgate.takes_views"
+"""In the scope if `send` takes a memoryview for a body, which ASGI does not promise."""
 
 _JSON = (b"content-type", b"application/json")
 _BINARY = (b"content-type", b"application/octet-stream")
@@ -43,11 +46,12 @@ async def compressed(parts: Parts, headers: Headers, asked: Mapping[bytes, bytes
 class Responder:
     """Sends the one HTTP response of a call. `end` comes last, whatever was sent before."""
 
-    __slots__ = ("_as_openai", "_has_begun", "_is_streaming", "_request_id", "_send")
+    __slots__ = ("_as_openai", "_has_begun", "_is_streaming", "_request_id", "_send", "_slice_as")
 
-    def __init__(self, send: Send, request_id: bytes, as_openai: bool) -> None:
+    def __init__(self, scope: Scope, send: Send, request_id: bytes, as_openai: bool) -> None:
         self._as_openai = as_openai
         self._send = send
+        self._slice_as = memoryview if TAKES_VIEWS in scope else bytes
         self._request_id = request_id
         self._has_begun = self._is_streaming = False
 
@@ -62,7 +66,7 @@ class Responder:
         # One write would copy the whole reply once more, and under TLS hide a stalled reader.
         for part in parts:
             for start in range(0, len(part), _SLICE):
-                body = bytes(part[start : start + _SLICE])
+                body = self._slice_as(memoryview(part)[start : start + _SLICE])
                 await send({"type": "http.response.body", "body": body, "more_body": True})
         await send({"type": "http.response.body", "body": b""})
 

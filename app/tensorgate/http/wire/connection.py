@@ -17,6 +17,7 @@ from starlette.types import ASGIApp, Scope
 
 from tensorgate.errors import InternalError
 from tensorgate.http.errors import error_response
+from tensorgate.http.inference.response import TAKES_VIEWS
 from tensorgate.http.wire.cycle import MAX_UNREAD, Cycle, reply_head
 from tensorgate.http.wire.fast_path import FastPath
 from tensorgate.http.wire.shared import SharedState
@@ -142,6 +143,7 @@ class Connection(asyncio.Protocol):
             "server": (transport.get_extra_info("sockname") or _NO_ADDRESS)[:2],
             "client": (transport.get_extra_info("peername") or _NO_ADDRESS)[:2],
             "root_path": "",
+            TAKES_VIEWS: True,
         }
         self._is_open = True
         self._check_timeout(0)

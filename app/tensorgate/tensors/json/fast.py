@@ -187,7 +187,7 @@ def _find(body: bytes, byte: bytes, start: int, end: int) -> int:
 
 
 _QUOTE, _BACKSLASH = b'"\\'
-_NEEDS_NO_ESCAPE = bytes(set(range(32, 256)) - {_QUOTE, _BACKSLASH})
+_SPACE = ord(" ")  # JSON must escape the characters below it.
 
 
 def split_plain(text: bytes) -> list[bytes]:
@@ -196,8 +196,9 @@ def split_plain(text: bytes) -> list[bytes]:
         return []
     is_spaced = text.startswith(b'", "', text.find(_QUOTE))
     items = text.split(b'", "' if is_spaced else b'","')
-    quotes_between = 2 * (len(items) - 1)
-    return items if len(text.translate(None, _NEEDS_NO_ESCAPE)) == quotes_between else []
+    codes = np.frombuffer(text, np.uint8)
+    has_no_other_quote = np.count_nonzero(codes == _QUOTE) == 2 * (len(items) - 1)
+    return items if has_no_other_quote and codes.min(initial=_SPACE) == _SPACE else []
 
 
 def _is_utf8(text: bytes) -> bool:
