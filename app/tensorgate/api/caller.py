@@ -17,6 +17,7 @@ Headers: TypeAlias = Mapping[bytes, bytes]
 """A request's headers or metadata, by their names in lower case."""
 
 REQUEST_ID_HEADER = b"x-request-id"
+TRUNCATED_HEADER = b"x-truncated-inputs"
 GRPC = "grpc"
 """The scheme of every gRPC caller."""
 
@@ -45,7 +46,7 @@ class Endpoint(Generic[In, Out]):
 class Caller:
     """Who makes a call from outside the process, as far as is known before its body."""
 
-    __slots__ = ("client", "headers", "path", "request_id", "route", "scheme")
+    __slots__ = ("client", "headers", "path", "request_id", "route", "scheme", "truncated")
 
     def __init__(
         self, headers: Headers, client: str | None, scheme: str, path: str, route: str
@@ -57,6 +58,12 @@ class Caller:
         self.path = path
         self.route = route
         self.request_id = request_id(headers)
+        self.truncated = 0
+        """How many of its texts the model has cut."""
+
+    def notices(self) -> list[tuple[bytes, bytes]]:
+        """The headers, or trailing metadata, that the reply gets because of the model's answer."""
+        return [(TRUNCATED_HEADER, b"%d" % self.truncated)] if self.truncated else []
 
     @property
     def method(self) -> str:

@@ -44,6 +44,7 @@ from tensorgate.errors import (
 )
 from tensorgate.protocols.base import Decoded
 from tensorgate.runtimes.base import Outputs
+from tensorgate.runtimes.text.signatures import TRUNCATED
 from tensorgate.telemetry.metrics import HELD_BYTES
 from tensorgate.tensors.datatypes import Array
 from tensorgate.tensors.limits import empty_rows
@@ -211,7 +212,8 @@ class Call(Interruptible, Generic[In, Out]):
         return True
 
     def try_reply(self) -> Out | None:
-        """After `on_done`: the reply, or None if the call has failed or encoding needs a wait."""
+        """After `on_done`: the reply, or None if the call has failed, if encoding needs a wait,
+        or if there are notices to send with it."""
         assert self._job
         assert self._decoded
         outputs, codec = self._job.future.result(), self._api.codec
@@ -225,7 +227,7 @@ class Call(Interruptible, Generic[In, Out]):
         self._replied_at = monotonic()
         if size > SMALL_WORK:
             codec.count(started_at)
-        return self._reply
+        return None if self.caller and self.caller.truncated else self._reply
 
     # It runs, in a task.
 
@@ -356,6 +358,10 @@ class Call(Interruptible, Generic[In, Out]):
 
     def _response(self, outputs: Tensors) -> Response:
         parameters = outputs.parameters if type(outputs) is Outputs else None
+        if parameters and type(rows := parameters.get(TRUNCATED)) is int and rows > 0:
+            self._api.engine.metrics_for(self.model).truncated += rows
+            if self.caller:
+                self.caller.truncated += rows
         return Response(outputs, self.model, self._version.spec.version, parameters)
 
     # It ends.

@@ -12,7 +12,7 @@ from urllib.parse import unquote
 import grpc
 
 from tensorgate.api.api import Api
-from tensorgate.api.caller import GRPC, Caller, Endpoint, Headers, In, Out
+from tensorgate.api.caller import GRPC, REQUEST_ID_HEADER, Caller, Endpoint, Headers, In, Out
 from tensorgate.api.inference import Call
 from tensorgate.contract import Address, Description
 from tensorgate.errors import Code, Fault, HungUp, InvalidInput, Unavailable, UploadTimeout
@@ -52,6 +52,10 @@ class Rpc:
         """The caller's own, on the monotonic clock."""
         remaining: float | None = self._context.time_remaining()
         return math.inf if remaining is None else monotonic() + remaining
+
+    def send_notices(self) -> None:
+        pairs = [(REQUEST_ID_HEADER, self.caller.request_id), *self.caller.notices()]
+        self._context.set_trailing_metadata(tuple((x.decode(), y.decode()) for x, y in pairs))
 
     async def only_request(self) -> bytes:
         data = await self._context.read()

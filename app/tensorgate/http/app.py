@@ -99,7 +99,12 @@ class HttpApp(FastAPI):
                 allow_origins=kserve.allowed_origins(settings),
                 allow_methods=["POST", "GET", "HEAD"],
                 allow_headers=["*"],
-                expose_headers=["Inference-Header-Content-Length", "Retry-After", "X-Request-ID"],
+                expose_headers=[
+                    "Inference-Header-Content-Length",
+                    "Retry-After",
+                    "X-Request-ID",
+                    "X-Truncated-Inputs",
+                ],
             )
         return AccessLog(app) if settings.access_log else app
 

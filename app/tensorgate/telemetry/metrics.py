@@ -52,6 +52,9 @@ BATCH_ROWS = Series("tensorgate_batch_rows", "histogram", ("model",), "Rows in a
 RESTARTS = Series(
     "tensorgate_restarts_total", "counter", ("kind", "model"), "Processes that were replaced."
 )
+TRUNCATED_INPUTS = Series(
+    "tensorgate_truncated_inputs_total", "counter", ("model",), "Texts that a model cut to fit."
+)
 QUEUE_DEPTH = Series("tensorgate_queue_depth", "gauge", ("model",), "Requests that are waiting.")
 HELD_BYTES = Series("tensorgate_held_bytes", "gauge", (), "Bytes of the requests in flight.")
 FAST_REQUESTS = Series(
@@ -103,6 +106,7 @@ class ModelMetrics:
     codec_time: Histogram = field(default_factory=lambda: Histogram(SECONDS))
     batch_rows: Histogram = field(default_factory=lambda: Histogram(ROWS))
     restarts: int = 0
+    truncated: int = 0
 
     def samples(self, model: str) -> MetricValues:
         samples: MetricValues = {
@@ -111,6 +115,7 @@ class ModelMetrics:
         }
         if model:
             samples[RESTARTS, ("model_process", model)] = [self.restarts]
+            samples[TRUNCATED_INPUTS, (model,)] = [self.truncated]
             samples |= {(series, (model,)): values for series, values in self.fold().items()}
         return samples
 

@@ -64,6 +64,7 @@ class InferenceHandler:
                     error = await _relay_chunks(call, responder, query)
                 else:
                     reply_headers, parts = frame(await call.result())
+                    reply_headers += call.caller.notices()
                     if route.compresses and b"accept-encoding" in headers:
                         parts = await compressed(parts, reply_headers, headers)
                     hang_ups.close()
