@@ -7,6 +7,7 @@ import socket
 import struct
 
 import pytest
+import trustme
 
 from tensorgate.cli.compare import grpc_client
 from tensorgate.cli.compare.answers import Tensor, read_answer
@@ -105,6 +106,18 @@ def test_a_server_that_is_down_is_no_difference(urls):
         report = report_of([down, urls[1]], [{"path": PATH, "body": BODY}])
     assert report["outcome"] == "inconclusive"
     assert "cannot reach the old server" in report["reason"]
+
+
+def test_tls_trusts_the_authority_in_ssl_cert_file(tmp_path):
+    authority, pair, trusted = trustme.CA(), tmp_path / "pair.pem", tmp_path / "authority.pem"
+    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(pair)
+    authority.cert_pem.write_to_path(trusted)
+    write_model(tmp_path / "models", "echo", ECHO)
+    flags = ("--grpc-port=0", f"--grpc-tls-cert={pair}", f"--grpc-tls-key={pair}")
+    with Server(tmp_path, tmp_path / "models", *flags) as server:
+        run = [server.url, f"grpcs://{server.grpc_address}"], [{"path": PATH, "body": BODY}]
+        assert report_of(*run, env={"SSL_CERT_FILE": str(trusted)})["outcome"] == "same"
+        assert "cannot reach the new server" in report_of(*run)["reason"]
 
 
 def test_a_typed_reply_is_read():
