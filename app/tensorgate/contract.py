@@ -83,6 +83,9 @@ class Request:
     call_id: int = 0
     """Names the request to the server while a model runs it. A warm-up has none."""
 
+    priority: int = 0
+    """1 is served first, where the model has levels. 0 is its default, and -1 was not valid."""
+
     regions: RegionTensors | None = None
 
 
@@ -114,6 +117,9 @@ class Signature:
 
     usual_outputs: tuple[str, ...] = ()
     """Set where the other outputs come only on request."""
+
+    rank_notes: Mapping[int, str] = field(default_factory=dict)
+    """The likely cause of an input with this many dimensions too many, or too few if negative."""
 
     @property
     def default_outputs(self) -> tuple[str, ...]:
@@ -167,7 +173,8 @@ class Signature:
                 f"input {quote(name)}: expected datatype {spec.datatype}, got {came}"
             )
         if self.checks_shapes and not fits(shape, spec.shape):
-            raise InvalidInput(f"input {quote(name)}: {shape_mismatch(shape, spec.shape)}")
+            note = self.rank_notes.get(len(shape) - len(spec.shape or ()), "")
+            raise InvalidInput(f"input {quote(name)}: {shape_mismatch(shape, spec.shape)}{note}")
         return DATATYPES[datatype]
 
     def complete(self, inputs: Tensors) -> Tensors:
@@ -253,6 +260,24 @@ class Signature:
         return conform(value, datatype)
 
 
+class QueuePolicy(NamedTuple):
+    """The limits on the waiting requests of one priority level. 0 is no limit."""
+
+    max_size: int
+    timeout_s: float
+    delays: bool
+    """Whether a request that times out goes behind its level's others, instead of failing."""
+
+
+class QueueRules(NamedTuple):
+    """A model's priority levels, from 1 to `levels`, and their limits."""
+
+    levels: int
+    default_level: int
+    default_policy: QueuePolicy
+    policies: Mapping[int, QueuePolicy]
+
+
 @dataclass(frozen=True, slots=True)
 class Batching:
     """How a model's waiting requests may be run together."""
@@ -268,6 +293,8 @@ class Batching:
 
     ragged: frozenset[str] = frozenset()
     """Inputs whose shapes may differ within a list."""
+
+    queue: QueueRules | None = None
 
 
 @dataclass(frozen=True, slots=True)

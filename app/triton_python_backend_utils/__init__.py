@@ -36,6 +36,7 @@ from tensorgate.runtimes.triton.pb_utils.requests import (
     TRITONSERVER_REQUEST_FLAG_SEQUENCE_START,
     TRITONSERVER_RESPONSE_COMPLETE_FINAL,
     InferenceRequest,
+    InferenceTrace,
     PreferredMemory,
 )
 
@@ -48,6 +49,7 @@ __all__ = [
     "TRITON_STRING_TO_NUMPY",
     "InferenceRequest",
     "InferenceResponse",
+    "InferenceTrace",
     "Logger",
     "MetricFamily",
     "ModelConfig",

@@ -62,6 +62,10 @@ class ModelsApi:
         """Every model that has a state, whether or not it is serving."""
         return self._engine.table.views
 
+    async def check_readiness(self, address: Address | None = None) -> None:
+        """A probe calls this before `is_model_ready`, or with no address before `why_not_ready`."""
+        await self._engine.check_readiness(address)
+
     def is_model_ready(self, address: Address) -> bool:
         return self._engine.is_model_ready(address)
 

@@ -8,6 +8,7 @@ from typing import TypeAlias
 
 from tensorgate.config.settings import Settings
 from tensorgate.contract import Address, Description
+from tensorgate.engine.instances.readiness import Readiness
 from tensorgate.engine.instances.services import ModelCalls
 from tensorgate.engine.routing import RoutingTable, StillLoading
 from tensorgate.engine.version import Version
@@ -80,9 +81,19 @@ class Engine:
 
     def is_model_ready(self, address: Address) -> bool:
         try:
-            return not self.find(address).refusal
+            version = self.find(address)
         except Fault:
             return False
+        return not version.refusal and all(x.is_ready for x in version.readiness)
+
+    async def check_readiness(self, address: Address | None = None) -> None:
+        """Run the own checks of one model, or of all that decide whether the server is ready."""
+        names = self.table.views if self.settings.strict_readiness else ()
+        found: list[Readiness] = []
+        for each in [address] if address else map(Address, names):
+            with contextlib.suppress(Fault):
+                found += self.find(each).readiness
+        await asyncio.gather(*(x.check() for x in found if x.has_check))
 
     @property
     def is_stuck(self) -> bool:

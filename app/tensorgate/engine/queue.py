@@ -6,6 +6,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
+from itertools import takewhile
 from time import monotonic
 from typing import TypeAlias
 
@@ -35,6 +36,8 @@ class Job:
     started_at: float = 0.0
     ended_at: float = 0.0
     was_returned: bool = False
+    rank: float = 0
+    """Its priority level, and a half more once it has been delayed. The lowest runs first."""
 
 
 class JobQueue:
@@ -57,6 +60,15 @@ class JobQueue:
             while job.instance is not None and self._idle:  # Any of them may be the one.
                 self._wake_one()
 
+    def put_by_rank(self, job: Job, max_size: int = 0) -> bool:
+        """False if `max_size` jobs of its level are waiting."""
+        with self._lock:
+            if max_size and sum(int(x.rank) == int(job.rank) for x in self._jobs) >= max_size:
+                return False
+            behind = takewhile(lambda x: x.rank > job.rank, reversed(self._jobs))
+            self._jobs.insert(len(self._jobs) - len(list(behind)), job)
+            return True
+
     def announce(self) -> None:
         """Call this after `put`; once is enough for several, as each instance wakes the next."""
         with self._lock:
@@ -67,10 +79,12 @@ class JobQueue:
             self._jobs.extendleft(reversed(jobs))
             self._wake_one()
 
-    def withdraw(self, job: Job) -> None:
+    def withdraw(self, job: Job) -> bool:
+        """False if it was not waiting."""
         with self._lock:
-            if job in self._jobs:
+            if was_waiting := job in self._jobs:
                 self._jobs.remove(job)
+            return was_waiting
 
     def take_all(self, instance: int | None = None) -> list[Job]:
         """With `instance`, only the jobs that are meant for it."""
@@ -148,7 +162,9 @@ class JobQueue:
     def _due(self) -> float:
         """When the oldest job's delay ends. It may use half of any waiting job's time at most."""
         halfway = min(job.queued_at + job.deadline for job in self._jobs) / 2
-        return min(self._jobs[0].queued_at + self.delay_s, halfway)
+        first = self._jobs[0]
+        oldest = min(job.queued_at for job in self._jobs) if first.rank else first.queued_at
+        return min(oldest + self.delay_s, halfway)
 
     def _wake_one(self) -> None:
         if self._idle:

@@ -20,8 +20,10 @@ from tensorgate.engine.batching import check_rows, merge_key, row_count
 from tensorgate.engine.instances.base import Instance
 from tensorgate.engine.instances.inline import InlineInstance
 from tensorgate.engine.instances.process import ProcessInstance
+from tensorgate.engine.instances.readiness import Readiness
 from tensorgate.engine.instances.services import Host, ModelServices
 from tensorgate.engine.instances.thread import ThreadInstance
+from tensorgate.engine.priorities import put_by_priority
 from tensorgate.engine.queue import Job, JobQueue
 from tensorgate.engine.sequences import Sequences, Slot
 from tensorgate.engine.statistics import Statistics
@@ -102,6 +104,8 @@ class Version:
         Cancelling this leaves the instances draining, and it may be called again.
         """
         self.is_closed = True
+        for readiness in self.readiness:
+            readiness.close()
         if self.sequences:  # Their next requests go to the successor; free the backlog now.
             for index in range(len(self._instances)):
                 self.sequences.forget(index)
@@ -138,6 +142,10 @@ class Version:
         since = instance.silent_since()
         return since is not None and monotonic() - since > self._stuck_after_s
 
+    @property
+    def readiness(self) -> list[Readiness]:
+        return [instance.services.readiness for instance in self._instances]
+
     def check_room(self) -> None:
         if self.refusal:
             raise Unavailable(self.refusal)
@@ -163,7 +171,10 @@ class Version:
         if slot and request.sequence:
             request.sequence = request.sequence._replace(slot=slot.number)
             job.instance = slot.instance
-        self.queue.put(job)
+        if batching.queue:
+            put_by_priority(self.queue, job, batching.queue, self.spec.name)
+        else:
+            self.queue.put(job)
         if not self._announcement_is_due:
             # Woken now, the model's thread would fight for the GIL with the rest of this turn.
             self._announcement_is_due = True

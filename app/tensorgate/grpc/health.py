@@ -15,20 +15,22 @@ _WATCH_EVERY_S = 0.1
 def register(methods: Methods) -> None:
     models = methods.api.models
 
-    def status_of(service: str) -> str:
+    async def status_of(service: str) -> str:
         """As in Triton, any name stands for readiness. One is kept for a liveness probe."""
+        if service != "liveness":
+            await models.check_readiness()
         trouble = models.why_not_live() if service == "liveness" else models.why_not_ready()
         return "NOT_SERVING" if trouble else "SERVING"
 
     async def check(request: Message, rpc: Rpc) -> dict[str, Any]:
-        return {"status": status_of(request.service)}
+        return {"status": await status_of(request.service)}
 
     async def watch(rpc: Rpc) -> None:
         if (data := await rpc.read()) is None:
             return
         service, sent = parse_small(_REQUEST, data).service, ""
         while True:
-            if (status := status_of(service)) != sent:
+            if (status := await status_of(service)) != sent:
                 await rpc.write(_REPLY(status=status).SerializeToString())
                 sent = status
             elif methods.shutdown.has_begun:

@@ -59,11 +59,13 @@ def _add_health(methods: Methods) -> None:
         return {"live": not models.why_not_live()}
 
     async def ready(request: Message, rpc: Rpc) -> Message:
+        await models.check_readiness()
         return {"ready": not models.why_not_ready()}
 
     async def model_ready(request: Message, rpc: Rpc) -> Message:
         try:
-            return {"ready": models.is_model_ready(address_of(request.name, request.version))}
+            await models.check_readiness(address := address_of(request.name, request.version))
+            return {"ready": models.is_model_ready(address)}
         except Fault:
             return {"ready": False}
 

@@ -33,7 +33,10 @@ class Services(Protocol):
         """Waits for a model that is loading."""
 
     async def open_stream(self, address: Address, request: Request, is_bounded: bool, /) -> int:
-        """Return a handle. A bounded stream makes its model wait for the reader."""
+        """Return a handle. A bounded stream makes its model wait for the reader.
+
+        Any other does so later, and never while the reader waits for a model.
+        """
 
     async def next_response(self, handle: int, /) -> Tensors | None:
         """None after the last. A response that is a fault is raised."""
@@ -51,6 +54,12 @@ class Services(Protocol):
     async def end_call(self, call_id: int, outcomes: list[Outcome] | Fault, /) -> None: ...
 
     async def is_ready(self, address: Address, /) -> bool: ...
+
+    async def report_readiness(self, is_ready: bool, /) -> None:
+        """For a model with a check of its own: once as it loads, then whenever it is asked."""
+
+    async def wait_for_probe(self) -> bool:
+        """Returns when the model is to run that check. False once it is being unloaded."""
 
     async def load_model(self, name: str, /) -> None: ...
 

@@ -50,6 +50,7 @@ def load_failure(folder):
         ),
         ("dynamic_batching {}\nsequence_batching {}", "2:1", "choose one"),
         ("version_policy { all {} latest {} }", "1:1", "choose one"),
+        ("dynamic_batching {\npriority_levels: 2 }", "2:1", "default_priority_level"),
         ("instance_group {\ncount: 999 }", "2:1", "256"),
         ('platform: "ensemble"', "1:1", "go together"),
         (CONTROL % "kind: CONTROL_SEQUENCE_END", "2:11", "two values"),
@@ -238,6 +239,7 @@ def test_auto_complete_config(repository, file):
     assert (config["backend"], config["max_batch_size"]) == ("python", 4)
     assert [(x["data_type"], x["dims"]) for x in config["input"]] == [("TYPE_FP32", [2])]
     assert config["dynamic_batching"]["max_queue_delay_microseconds"] == 0
+    assert config["dynamic_batching"]["preferred_batch_size"] == [4]
 
 
 @pytest.mark.parametrize(

@@ -205,3 +205,41 @@ def test_what_needs_a_server_says_so(call, monkeypatch):
     monkeypatch.setattr("tensorgate.runtimes.triton.pb_utils.host._hosts", set())
     with pytest.raises(TritonModelException, match=r"tensorgate\.load\(\)"):
         eval(call, vars(pb_utils))
+
+
+@pytest.mark.parametrize(
+    ("call", "kind"),
+    [
+        ("Tensor(None, np.zeros(1))", TypeError),
+        ("Tensor.from_dlpack('t', [1])", TritonModelException),
+        ("Tensor('t', np.array([b'a'], object)).to_dlpack()", TritonModelException),
+        ("TritonError('x', 'a')", TypeError),
+        ("InferenceResponse([None])", TritonModelException),
+        ("InferenceResponse([1])", TypeError),
+        ("InferenceResponse(parameters={'a': object()})", TritonModelException),
+        ("InferenceRequest(inputs=[None])", TritonModelException),
+        ("InferenceRequest(requested_output_names=[''])", TritonModelException),
+        ("InferenceRequest(requested_output_names='y')", TypeError),
+        ("InferenceRequest(model_version=1.5)", TypeError),
+        ("InferenceRequest(timeout=-1)", TypeError),
+        ("InferenceRequest(correlation_id=1.5)", TritonModelException),
+        ("InferenceRequest(parameters={1: 1})", TritonModelException),
+        ("InferenceRequest(parameters='{}')", TritonModelException),
+        ("MetricFamily('a', 'b', 5)", TypeError),
+        ("is_model_ready('m', 'x')", TritonModelException),
+    ],
+)
+def test_a_wrong_argument_raises_what_triton_raises(call, kind):
+    with pytest.raises(kind):
+        eval(call, {**vars(pb_utils), "np": np})
+
+
+def test_names_that_few_models_use():
+    import c_python_backend_utils
+
+    assert c_python_backend_utils.Tensor is Tensor
+    assert pb_utils.InferenceRequest().trace().get_context() is None
+    assert pb_utils.TritonError("x").code().name == "INTERNAL"
+    assert pb_utils.Logger.LogLevel.ERROR is pb_utils.Logger.ERROR
+    assert pb_utils.ModelConfig("{}")._model_config == {}
+    assert pb_utils.InferenceResponse(parameters={"k": 1}).parameters() == '{"k": 1}'

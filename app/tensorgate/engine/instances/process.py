@@ -52,7 +52,7 @@ class ProcessInstance(ThreadInstance):
             description = self._start_child()
             # Nothing may wait behind a call here while another instance could run it.
             self._may_send_ahead = self._owner.spec.config.instances == 1 and not (
-                description.streams or description.sequences
+                description.streams or description.sequences or description.batching.queue
             )
             self._started.set_result(description)
             while not self._aborted and self._step():

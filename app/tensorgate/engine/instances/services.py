@@ -19,6 +19,7 @@ from tensorgate.config.settings import Settings
 from tensorgate.contract import Address, Description, Outcome, Request, Tensors
 from tensorgate.engine.instances.load_turn import LoadTurn, loads_are_under_way
 from tensorgate.engine.instances.overlap import Dispatcher
+from tensorgate.engine.instances.readiness import Readiness
 from tensorgate.engine.queue import Job
 from tensorgate.engine.stream import Stream
 from tensorgate.errors import DeadlineExceeded, Fault, InternalError, ModelFailure, Reason
@@ -76,6 +77,8 @@ class Host(Protocol):
 
     def is_model_ready(self, address: Address, /) -> bool: ...
 
+    async def check_readiness(self, address: Address, /) -> None: ...
+
     def metrics_for(self, name: str, /) -> metrics.ModelMetrics: ...
 
 
@@ -85,6 +88,7 @@ class ModelServices(Services):
     def __init__(self, version: _Version, engine: Host) -> None:
         shares_process = version.spec.config.execution != "process"
         self.load_turn = LoadTurn(version.load_timeout_s, is_exclusive=shares_process)
+        self.readiness = Readiness()
         self.running: list[Job] = []
         self.dispatcher: Dispatcher | None = None
         """Takes the place of `running` where calls overlap."""
@@ -95,7 +99,7 @@ class ModelServices(Services):
         self._handles = itertools.count(1)
         self._reading: dict[int, tuple[Stream, Address, float]] = {}
         self._resumed_at = 0.0
-        self._pauses = 0
+        self._pauses = self._waits = 0
 
     def begin(self, jobs: list[Job]) -> None:
         self.running = jobs
@@ -117,6 +121,17 @@ class ModelServices(Services):
             if is_in_time:
                 self._resumed_at = monotonic()
                 self._pauses -= 1
+
+    @contextlib.contextmanager
+    def _waiting_for_a_model(self) -> Iterator[None]:
+        """That model may be held back by a stream that this one has left unread. Let it go on."""
+        self._waits += 1
+        for stream, *_ in self._reading.values():
+            stream.wake()
+        try:
+            yield
+        finally:
+            self._waits -= 1
 
     def client(self, may_block: bool = True) -> ServerClient:
         """For a model in this process."""
@@ -140,6 +155,7 @@ class ModelServices(Services):
             rpc = await RpcConnection.over(connection)
             await rpc.serve(Methods[Services](self))
         finally:
+            self.readiness.close()
             for handle in list(self._reading):
                 self._close_stream(handle)
             if self.dispatcher:
@@ -176,7 +192,7 @@ class ModelServices(Services):
 
     async def _infer(self, address: Address, request: Request) -> Tensors:
         request.deadline = self._deadline(request.deadline)
-        with self._pause_watchdog(request.deadline):
+        with self._pause_watchdog(request.deadline), self._waiting_for_a_model():
             try:
                 return await self._engine.nested_calls.infer(self._name, address, request)
             except Fault as fault:
@@ -197,7 +213,10 @@ class ModelServices(Services):
             await self.describe(address)
         request.deadline = self._deadline(request.deadline)
         calls = self._engine.nested_calls
-        stream = await calls.open_stream(self._name, address, request, is_bounded)
+        with self._waiting_for_a_model():
+            stream = await calls.open_stream(self._name, address, request, is_bounded)
+        if not is_bounded:
+            stream.bound_loosely(lambda: self._waits > 0, self._engine.settings.max_held_size)
         self._reading[handle := next(self._handles)] = stream, address, request.deadline
         return handle
 
@@ -208,7 +227,7 @@ class ModelServices(Services):
         deadline = self._deadline(deadline)
         waiting = self._engine.nested_calls.waiting(self._name, address, deadline)
         try:
-            with self._pause_watchdog(deadline):
+            with self._pause_watchdog(deadline), self._waiting_for_a_model():
                 async with self.load_turn.paused(), waiting:
                     outcome = await stream.get()
         except Fault:
@@ -254,7 +273,14 @@ class ModelServices(Services):
 
     async def is_ready(self, address: Address) -> bool:
         async with self.load_turn.paused():  # A loading model may poll until another is ready.
+            await self._engine.check_readiness(address)
             return self._engine.is_model_ready(address)
+
+    async def report_readiness(self, is_ready: bool) -> None:
+        self.readiness.report(is_ready)
+
+    async def wait_for_probe(self) -> bool:
+        return await self.readiness.wait_until_asked()
 
     async def load_model(self, name: str) -> None:
         async with self.load_turn.paused():
@@ -262,7 +288,8 @@ class ModelServices(Services):
 
     async def unload_model(self, name: str, with_steps: bool) -> None:
         async with self.load_turn.paused():
-            await self._engine.control.unload_model(self._another(name), with_steps)
+            with self._waiting_for_a_model():
+                await self._engine.control.unload_model(self._another(name), with_steps)
 
     def _another(self, name: str) -> str:
         if name == self._name:

@@ -52,6 +52,7 @@ def _add_health(routes: Routes, models: ModelsApi) -> None:
 
     @routes.add("GET", ["/v2/health/ready"], "Whether it takes traffic", reply="Ready")
     async def ready(request: Request) -> Response:
+        await models.check_readiness()
         return _verdict("ready", models.why_not_ready())
 
     paths = [f"{path}/ready" for path in V2_MODEL]
@@ -60,7 +61,8 @@ def _add_health(routes: Routes, models: ModelsApi) -> None:
     async def model_ready(request: Request) -> Response:
         name = request.path_params["name"]
         with contextlib.suppress(Fault):
-            if models.is_model_ready(address_in(request)):
+            await models.check_readiness(address := address_in(request))
+            if models.is_model_ready(address):
                 return json_response({"name": name, "ready": True})
         # No reason and no other names, because probes need no key.
         error = f"model {quote(name)} is not ready"

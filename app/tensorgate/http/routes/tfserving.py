@@ -44,6 +44,7 @@ def add_routes(router: APIRouter, models: ModelsApi, handler: InferenceHandler) 
         address = address_in(request)
         document = metadata.model_status(models.statuses(address))
         if models.settings.kserve_status:
+            await models.check_readiness(address)
             document |= {"name": address.name, "ready": models.is_model_ready(address)}
         return json_response(document)
 

@@ -180,6 +180,8 @@ def start_request(document: Mapping[str, Any]) -> Request:
         request.signature = member(parameters, "signature_name", str) or request.signature
         request.timeout_s = _timeout_s(parameters)
         request.sequence = _sequence(parameters)
+        priority = parameters.get("priority") or 0  # Only a model that has levels judges it.
+        request.priority = priority if type(priority) is int else -1
         request.parameters = _model_parameters(parameters)
     if "id" in document and (request_id := member(document, "id", str)):
         request.id = _checked_id(request_id)

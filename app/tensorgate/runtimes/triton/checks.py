@@ -20,8 +20,6 @@ _IGNORED = (
     *(f"optimization.{name}" for name in ("input_pinned_memory", "output_pinned_memory")),
     *(f"optimization.{name}" for name in ("gather_kernel_buffer_threshold", "eager_batching")),
     *(f"dynamic_batching.{name}" for name in ("preferred_batch_size", "preserve_ordering")),
-    *(f"dynamic_batching.{name}" for name in ("priority_levels", "priority_queue_policy")),
-    "dynamic_batching.default_queue_policy.default_timeout_microseconds",
     *(f"instance_group.{name}" for name in ("rate_limiter", "secondary_devices", "profile")),
     *(f"instance_group.{name}" for name in ("passive", "host_policy")),
     "sequence_batching.direct.max_queue_delay_microseconds",
@@ -52,10 +50,21 @@ def warnings_for(config: Message, backend: Backend) -> list[str]:
         ignored.append("runtime")
     if backend is not ONNX:
         ignored.append("optimization.graph.level")
+    dynamic = config.get("dynamic_batching")
+    if dynamic and not dynamic["priority_levels"]:
+        ignored += [
+            f"dynamic_batching.{x}" for x in ("default_priority_level", "priority_queue_policy")
+        ]
     warnings = [
         f"{holder.where(field)}: {field} has no effect here"
         for path in ignored
         for holder, field in _setters(config, path)
+    ]
+    warnings += [
+        f"{policy.where('allow_timeout_override')}: a request's own timeout fails it here, "
+        "even with DELAY"
+        for policy in (_queue_policies(dynamic) if dynamic else ())
+        if policy["allow_timeout_override"] and policy["timeout_action"] == "DELAY"
     ]
     if "EXECUTION_ENV_PATH" in config["parameters"]:
         warnings.append(
@@ -85,12 +94,30 @@ def check(config: Message, backend: Backend) -> None:
             if tensor["data_type"] == "TYPE_INVALID" and backend is not SAVED_MODEL:
                 raise tensor.error("data_type", f"{subject} needs a data_type")
             _check_shape(tensor, subject)
+    if "dynamic_batching" in config:
+        _check_queue(config["dynamic_batching"])
     for group in config["instance_group"]:
         if not 0 <= group["count"] <= 256:
             raise group.error("count", "count must be from 1 to 256")
     for entry in config.get("sequence_batching", {}).get("control_input", ()):
         for control in entry["control"]:
             _check_control(control, f"control_input {quote(entry['name'])}")
+
+
+def _queue_policies(dynamic: Message) -> list[Message]:
+    default = dynamic.get("default_queue_policy")
+    return [*filter(None, [default]), *dynamic["priority_queue_policy"].values()]
+
+
+def _check_queue(dynamic: Message) -> None:
+    levels = dynamic["priority_levels"]
+    if levels and not 1 <= dynamic["default_priority_level"] <= levels:
+        raise dynamic.error("priority_levels", f"set default_priority_level from 1 to {levels}")
+    if levels and not all(1 <= int(x) <= levels for x in dynamic["priority_queue_policy"]):
+        raise dynamic.error("priority_queue_policy", f"each key must be a level from 1 to {levels}")
+    for policy in _queue_policies(dynamic):
+        if policy["default_timeout_microseconds"] < 0:
+            raise policy.error("default_timeout_microseconds", "a timeout must be 0 or more")
 
 
 def _check_control(control: Message, subject: str) -> None:

@@ -58,8 +58,9 @@ def _overrides(config: Config, backend: Backend) -> dict[str, Any]:
         "instances": max(1, len(placements_of(config))),
         "versions": versions_of(config["version_policy"]),
     }
-    queue = config.get("dynamic_batching", {}).get("default_queue_policy", {})
-    if queue.get("max_queue_size", 0) > 0:
+    dynamic = config.get("dynamic_batching", {})
+    queue = dynamic.get("default_queue_policy", {})
+    if queue.get("max_queue_size", 0) > 0 and not dynamic["priority_levels"]:
         fields["max_queue_size"] = queue["max_queue_size"]
     return fields
 

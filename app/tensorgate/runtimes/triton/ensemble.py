@@ -2,11 +2,12 @@
 
 import asyncio
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from tensorgate.contract import Address, Description, Request, Tensors
 from tensorgate.errors import Fault, LoadFailure, Unavailable
-from tensorgate.runtimes.base import ModelSource, Runtime
+from tensorgate.runtimes.base import ModelSource, Outputs, Runtime
 from tensorgate.runtimes.faults import broken_contract
 from tensorgate.runtimes.server_client import Services
 from tensorgate.runtimes.triton.config import Config
@@ -23,6 +24,22 @@ class _Step:
     inputs: dict[str, str]
     outputs: dict[str, str]
     description: Description
+
+
+@dataclass(frozen=True, slots=True)
+class _Progress:
+    """What one request has so far, by the ensemble's names for tensors."""
+
+    tensors: Tensors
+    parameters: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """For each tensor of a step that has answered, made or left out, the response's parameters."""
+
+    def after(self, step: _Step, outputs: Tensors) -> "_Progress":
+        parameters = outputs.parameters if isinstance(outputs, Outputs) else {}
+        return _Progress(
+            self.tensors | {step.outputs[key]: array for key, array in outputs.items()},
+            self.parameters | dict.fromkeys(step.outputs.values(), parameters),
+        )
 
 
 class EnsembleRuntime(Runtime):
@@ -100,7 +117,7 @@ class EnsembleRuntime(Runtime):
 
     async def run(self, request: Request) -> Tensors:
         steps = self._steps_for(request.outputs)
-        outputs = await self._flow(request, dict(self._interface.model_inputs(request)), steps)
+        outputs = await self._flow(request, _Progress(self._interface.model_inputs(request)), steps)
         if self.description.streams:
             self._server.tell(Services.respond, request.call_id, [], True)
         return outputs
@@ -112,33 +129,34 @@ class EnsembleRuntime(Runtime):
             needed.update(name for step in more for name in step.inputs.values())
         return steps
 
-    async def _flow(self, request: Request, tensors: Tensors, steps: list[_Step]) -> Tensors:
+    async def _flow(self, request: Request, progress: _Progress, steps: list[_Step]) -> Tensors:
         """Run `steps`. After one that streams, the rest run once for each of its responses."""
-        waiting, running = list(steps), set[asyncio.Task[Tensors]]()
+        waiting, running = list(steps), set[asyncio.Task[tuple[_Step, Tensors]]]()
         try:
             while True:
-                ready = [step for step in waiting if self._is_ready(step, tensors)]
+                ready = [step for step in waiting if self._is_ready(step, progress)]
                 for step in ready:
                     if not step.description.streams:
                         waiting.remove(step)
-                        running.add(asyncio.create_task(self._call(step, request, tensors)))
+                        running.add(
+                            asyncio.create_task(self._call(step, request, progress.tensors))
+                        )
                 if not running:
                     break
                 done, running = await asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED)
-                for outcome in await asyncio.gather(*done):
-                    tensors |= outcome
+                for step, outcome in await asyncio.gather(*done):
+                    progress = progress.after(step, outcome)
         finally:
             for task in running:
                 task.cancel()
         if ready:
             waiting.remove(ready[0])
-            return await self._follow_stream(ready[0], request, tensors, waiting)
+            return await self._follow_stream(ready[0], request, progress, waiting)
         if waiting and not self.description.streams:
             raise broken_contract(
                 f"step {quote(waiting[0].address.name)} was left without an input"
             )
-        outputs = {name: tensors[name] for name in request.outputs if name in tensors}
-        outputs = self._interface.client_outputs(outputs)
+        outputs = self._response(request, progress)
         if not self.description.streams:
             return outputs
         if outputs and not await self._server.ask_async(
@@ -147,10 +165,22 @@ class EnsembleRuntime(Runtime):
             raise Unavailable("the caller left")
         return {}
 
-    def _is_ready(self, step: _Step, tensors: Tensors) -> bool:
-        """An input of the ensemble's that is absent was left out by the caller, for good."""
-        own = self.description.signature().inputs
-        return all(name in tensors or name in own for name in step.inputs.values())
+    def _response(self, request: Request, progress: _Progress) -> Tensors:
+        """It has the parameters of the steps that made its tensors."""
+        names = [name for name in request.outputs if name in progress.tensors]
+        outputs = self._interface.client_outputs({name: progress.tensors[name] for name in names})
+        parameters = {x: y for name in names for x, y in progress.parameters.get(name, {}).items()}
+        return Outputs(outputs, parameters) if parameters else outputs
+
+    def _is_ready(self, step: _Step, progress: _Progress) -> bool:
+        """It need not wait for what the caller left out, or an earlier step if it is optional."""
+        own, specs = self.description.signature().inputs, step.description.signature().inputs
+        return all(
+            name in progress.tensors
+            or name in own
+            or (name in progress.parameters and specs[key].optional)
+            for key, name in step.inputs.items()
+        )
 
     def _request(self, step: _Step, request: Request, tensors: Tensors) -> Request:
         inputs = {key: tensors[name] for key, name in step.inputs.items() if name in tensors}
@@ -164,21 +194,21 @@ class EnsembleRuntime(Runtime):
                     inputs[key] = array[0, ...]
         return replace(request, inputs=inputs, outputs=tuple(step.outputs))
 
-    async def _call(self, step: _Step, request: Request, tensors: Tensors) -> Tensors:
+    async def _call(self, step: _Step, request: Request, tensors: Tensors) -> tuple[_Step, Tensors]:
         outgoing = self._request(step, request, tensors)
-        return _renamed(step, await self._server.ask_async(Services.infer, step.address, outgoing))
+        return step, await self._server.ask_async(Services.infer, step.address, outgoing)
 
     async def _follow_stream(
-        self, step: _Step, request: Request, tensors: Tensors, rest: list[_Step]
+        self, step: _Step, request: Request, progress: _Progress, rest: list[_Step]
     ) -> Tensors:
         ask = self._server.ask_async
-        outgoing = self._request(step, request, tensors)
+        outgoing = self._request(step, request, progress.tensors)
         opening = asyncio.create_task(ask(Services.open_stream, step.address, outgoing, True))
         try:
             # A stream that opened just as the caller left would hold its model back for ever.
             stream = await asyncio.shield(opening)
             while (outcome := await ask(Services.next_response, stream)) is not None:
-                await self._flow(request, tensors | _renamed(step, outcome), rest)
+                await self._flow(request, progress.after(step, outcome), rest)
         finally:
             opening.add_done_callback(self._close_stream)
         return {}
@@ -186,7 +216,3 @@ class EnsembleRuntime(Runtime):
     def _close_stream(self, opening: asyncio.Task[int]) -> None:
         if not opening.cancelled() and not opening.exception():
             self._server.tell(Services.close_stream, opening.result())
-
-
-def _renamed(step: _Step, outputs: Tensors) -> Tensors:
-    return {step.outputs[key]: array for key, array in outputs.items()}

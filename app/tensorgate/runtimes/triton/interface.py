@@ -1,5 +1,6 @@
 """What a completed Triton config means for callers, and for the tensors on their way in and out."""
 
+import logging
 import random
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -10,19 +11,25 @@ from typing import Literal
 import numpy as np
 
 from tensorgate.contract import (
+    DEFAULT_SIGNATURE,
     Batching,
     Description,
+    QueuePolicy,
+    QueueRules,
     Request,
     SequenceRules,
     SequenceStep,
+    Signature,
     Tensors,
 )
 from tensorgate.errors import InvalidInput, LoadFailure
 from tensorgate.runtimes.triton.config import Config, controls_of, fill_batching
 from tensorgate.tensors.binary import read_binary
-from tensorgate.tensors.datatypes import DATATYPES, Array, Datatype, blank
+from tensorgate.tensors.datatypes import BY_DTYPE, DATATYPES, Array, Datatype, blank
 from tensorgate.tensors.spec import TensorSpec, fits
 from tensorgate.util.text import quote
+
+log = logging.getLogger("tensorgate")
 
 _FLAG_TYPES = {"int32_false_true": np.int32, "fp32_false_true": np.float32, "bool_false_true": bool}
 
@@ -47,6 +54,7 @@ class Interface:
         self._reshaped_inputs = {x["name"]: x for x in config["input"] if "reshape" in x}
         self._reshaped_outputs = {x["name"]: x for x in config["output"] if "reshape" in x}
         self._controls = controls_of(config)
+        self._unwarned = {x["name"]: datatype_of(x["data_type"]) for x in config["output"]}
 
     @property
     def has_ready_control(self) -> bool:
@@ -62,19 +70,25 @@ class Interface:
             refuses_larger=True,
             needs_rows=bool(self._batch),
             ragged=frozenset(x["name"] for x in config["input"] if x["allow_ragged_batch"]),
+            queue=_queue_rules(dynamic) if dynamic else None,
         )
-        return replace(
-            Description.of(
-                config["platform"] or config["backend"],
-                map(self._spec, config["input"]),
-                map(self._spec, config["output"]),
-            ),
+        signature = Signature.of(
+            map(self._spec, config["input"]), map(self._spec, config["output"])
+        )
+        return Description(
+            config["platform"] or config["backend"],
+            {DEFAULT_SIGNATURE: replace(signature, rank_notes=self._rank_notes())},
             batching=batching,
             streams=config.get("model_transaction_policy", {}).get("decoupled", False),
             sequences=self._sequence_rules(),
             class_labels={x["name"]: self._labels(x) for x in config["output"]},
             manifest_config=config,
         )
+
+    def _rank_notes(self) -> dict[int, str]:
+        if size := self._config["max_batch_size"]:
+            return {-1: f" (max_batch_size is {size}, so a batch dimension comes before dims)"}
+        return {1: " (max_batch_size is 0, so the model has no batch dimension)"}
 
     def _spec(self, tensor: Config) -> TensorSpec:
         datatype = datatype_of(tensor["data_type"]).name
@@ -116,6 +130,16 @@ class Interface:
             outputs[name] = self._reshape(outputs[name], tensor["reshape"]["shape"], tensor["dims"])
         return outputs
 
+    def warn_of_datatypes(self, outputs: Tensors) -> None:
+        """Triton passes on an output of another datatype. So do we, with one warning for each."""
+        for name, array in outputs.items():
+            if (declared := self._unwarned.get(name)) and array.dtype != declared.dtype:
+                self._unwarned.pop(name, None)
+                log.warning(
+                    "model %r: output %r is %s, but its config says %s; callers get it as it is",
+                    *(self._config["name"], name, BY_DTYPE[array.dtype].name, declared.name),
+                )
+
     def _reshape(self, array: Array, source: list[int], target: list[int]) -> Array:
         """The open sizes carry over in order. An output of some other shape goes as it is."""
         source, target = self._batch + source, self._batch + target
@@ -155,6 +179,24 @@ class Interface:
         if given["random_data"] and datatype.kind != "bytes":
             return _random(datatype, shape)
         return blank(shape, datatype.dtype)
+
+
+def _queue_rules(dynamic: Config) -> QueueRules | None:
+    """None for a plain queue. The size of that is among the manifest's overrides."""
+    levels = dynamic["priority_levels"]
+    default = _queue_policy(dynamic.get("default_queue_policy", {}))
+    if not levels:
+        return QueueRules(0, 1, default._replace(max_size=0), {}) if default.timeout_s else None
+    policies = {int(x): _queue_policy(y) for x, y in dynamic["priority_queue_policy"].items()}
+    return QueueRules(levels, dynamic["default_priority_level"], default, policies)
+
+
+def _queue_policy(policy: Config) -> QueuePolicy:
+    return QueuePolicy(
+        max(0, policy.get("max_queue_size", 0)),
+        policy.get("default_timeout_microseconds", 0) / 1e6,
+        policy.get("timeout_action") == "DELAY",
+    )
 
 
 def _random(datatype: Datatype, shape: Sequence[int]) -> Array:

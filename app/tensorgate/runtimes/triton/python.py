@@ -1,21 +1,25 @@
 """Serves a `TritonPythonModel`."""
 
 import asyncio
+import contextlib
 import inspect
 import json
+import logging
 import math
 import threading
 from collections.abc import Coroutine, Sequence
-from concurrent.futures import Future
+from concurrent.futures import CancelledError, Future
 from dataclasses import replace
 from time import monotonic
 from typing import Any
+
+import numpy as np
 
 from tensorgate.contract import Outcome, Request, Tensors
 from tensorgate.errors import DeadlineExceeded, Fault, LoadFailure
 from tensorgate.runtimes.base import ModelSource, Outputs, Runtime
 from tensorgate.runtimes.event_loops import run_until_done
-from tensorgate.runtimes.faults import as_call_fault, broken_contract
+from tensorgate.runtimes.faults import as_call_fault, broken_contract, cause_of
 from tensorgate.runtimes.python.imports import ModelPackage
 from tensorgate.runtimes.server_client import ServerClient, Services
 from tensorgate.runtimes.triton.config import placements_of
@@ -25,6 +29,8 @@ from tensorgate.runtimes.triton.pb_utils.config import ModelConfig
 from tensorgate.runtimes.triton.pb_utils.messages import InferenceResponse, Tensor, to_outcome
 from tensorgate.runtimes.triton.pb_utils.requests import InferenceRequest, ResponseSender
 from tensorgate.tensors.datatypes import blank
+
+log = logging.getLogger("tensorgate")
 
 _LOOP_STOP_WAIT_S = 2.0
 
@@ -56,6 +62,7 @@ class _Sender(ResponseSender):
         outcome = to_outcome(response, self._wanted)
         if isinstance(outcome, Fault):
             return outcome
+        self._interface.warn_of_datatypes(outcome)
         outputs = self._interface.client_outputs(outcome)
         return Outputs(outputs, outcome.parameters) if isinstance(outcome, Outputs) else outputs
 
@@ -95,6 +102,7 @@ class TritonPythonRuntime(Runtime):
         self._host = host.Host(source.name, folder, source.server)
         self._model: Any = None
         self._loop: asyncio.AbstractEventLoop | None = None
+        self._starting_loop = threading.Lock()
 
     def _activate(self) -> None:
         self._package.activate()
@@ -138,6 +146,28 @@ class TritonPythonRuntime(Runtime):
                 }
             )
         self._model = model
+        if callable(getattr(model, "is_ready", None)):
+            source.server.tell(Services.report_readiness, True).result()
+            threading.Thread(target=self._answer_probes, daemon=True).start()
+
+    def _answer_probes(self) -> None:
+        """As in Triton, `is_ready` may run while `execute` does."""
+        self._activate()
+        server, last_problem = self._source.server, ""
+        with contextlib.suppress(Fault, OSError, CancelledError):  # The server has stopped.
+            while server.tell(Services.wait_for_probe).result():
+                try:
+                    answer = self._model.is_ready()
+                    if inspect.iscoroutine(answer):
+                        answer = self._on_own_loop(answer).result()
+                    is_bool = isinstance(answer, bool | np.bool_)
+                    problem = "" if is_bool else f"returned a {type(answer).__name__}, not a bool"
+                except BaseException as error:
+                    problem = f"raised {cause_of(error)}"
+                if problem and problem != last_problem:
+                    log.warning("model %r is not ready: is_ready %s", self._source.name, problem)
+                last_problem = problem
+                server.tell(Services.report_readiness, not problem and bool(answer)).result()
 
     def run(self, request: Request) -> Tensors:
         (outcome,) = self.run_listed([request])
@@ -202,11 +232,14 @@ class TritonPythonRuntime(Runtime):
 
     def _on_own_loop(self, work: Coroutine[Any, Any, Any]) -> Future[Any]:
         """The loop keeps running between calls, for the tasks that the model leaves on it."""
-        if self._loop is None:
-            self._loop = asyncio.new_event_loop()
-            self._closed: asyncio.Future[None] = self._loop.create_future()
-            self._thread = threading.Thread(target=_run_and_close, args=[self._closed], daemon=True)
-            self._thread.start()
+        with self._starting_loop:
+            if self._loop is None:
+                self._loop = asyncio.new_event_loop()
+                self._closed: asyncio.Future[None] = self._loop.create_future()
+                self._thread = threading.Thread(
+                    target=_run_and_close, args=[self._closed], daemon=True
+                )
+                self._thread.start()
         return asyncio.run_coroutine_threadsafe(work, self._loop)
 
     def _report_failure(self, done: Future[Any], call_ids: list[int]) -> None:

@@ -3,6 +3,7 @@
 import logging
 import struct
 from collections.abc import Iterable
+from enum import IntEnum
 from typing import Any
 
 import numpy as np
@@ -92,7 +93,10 @@ def _ask(method: Method[P, T], *arguments: P.args, **named: P.kwargs) -> T:
 
 
 def is_model_ready(model_name: str, model_version: str = "") -> bool:
-    version = int(model_version) if model_version else None
+    try:
+        version = int(model_version) if model_version else None
+    except ValueError:
+        raise TritonModelException(f"{model_version!r} is not a version's number") from None
     return _ask(Services.is_ready, Address(plain_text(model_name, "model_name"), version))
 
 
@@ -111,13 +115,16 @@ def unload_model(model_name: str, unload_dependents: bool = False) -> None:
 class Logger:
     """Writes a model's messages to the server's log."""
 
-    VERBOSE, INFO, WARNING, ERROR = logging.DEBUG, logging.INFO, logging.WARNING, logging.ERROR
+    class LogLevel(IntEnum):
+        VERBOSE, INFO, WARNING, ERROR = logging.DEBUG, logging.INFO, logging.WARNING, logging.ERROR
+
+    VERBOSE, INFO, WARNING, ERROR = LogLevel
 
     @staticmethod
     def log(message: str, level: int = INFO) -> None:
         host = find_host()
         logging.getLogger("tensorgate.model").log(
-            level, "%s", message, extra=fields(model=host and host.name)
+            int(level), "%s", message, extra=fields(model=host and host.name)
         )
 
     @staticmethod

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable, Mapping
+from enum import IntEnum
 from typing import Any
 
 import numpy as np
@@ -24,14 +25,22 @@ class TritonModelException(Exception):
         return str(self)
 
 
+class _ErrorCode(IntEnum):
+    UNKNOWN, INTERNAL, NOT_FOUND, INVALID_ARG = 0, 1, 2, 3
+    UNAVAILABLE, UNSUPPORTED, ALREADY_EXISTS, CANCELLED = 4, 5, 6, 7
+
+
 class TritonError:
     """The error in a response: a message and a code."""
 
-    UNKNOWN, INTERNAL, NOT_FOUND, INVALID_ARG = range(4)
-    UNAVAILABLE, UNSUPPORTED, ALREADY_EXISTS, CANCELLED = range(4, 8)
+    UNKNOWN, INTERNAL, NOT_FOUND, INVALID_ARG = list(_ErrorCode)[:4]
+    UNAVAILABLE, UNSUPPORTED, ALREADY_EXISTS, CANCELLED = list(_ErrorCode)[4:]
 
     def __init__(self, message: str, code: int = INTERNAL) -> None:
-        self._message, self._code = str(message), code
+        if not isinstance(code, int):
+            raise TypeError(f"code must be one such as TritonError.INTERNAL, got {code!r}")
+        self._message = str(message)
+        self._code = _ErrorCode(code) if code in list(_ErrorCode) else _ErrorCode.UNKNOWN
 
     def message(self) -> str:
         return self._message
@@ -69,7 +78,7 @@ class Tensor:
     """A named NumPy array."""
 
     def __init__(self, name: str, numpy_array: Array) -> None:
-        if not name:
+        if name in ("", b""):
             raise TritonModelException("a Tensor needs a name")
         if not isinstance(numpy_array, np.ndarray):
             raise TypeError(
@@ -87,7 +96,10 @@ class Tensor:
     @staticmethod
     def from_dlpack(name: str, source: Any) -> "Tensor":
         """`source` is a CPU tensor of another library, or a capsule from its `to_dlpack`."""
-        return Tensor(name, from_dlpack(source))
+        try:
+            return Tensor(name, from_dlpack(source))
+        except (ValueError, BufferError, RuntimeError) as error:
+            raise TritonModelException(f"Tensor {name!r} cannot come by DLPack: {error}") from None
 
     def name(self) -> str:
         return self._name
@@ -105,9 +117,11 @@ class Tensor:
         return True
 
     def to_dlpack(self) -> Any:
-        return to_dlpack(self._array)
+        return self.__dlpack__()
 
     def __dlpack__(self, **options: Any) -> Any:
+        if self._array.dtype.kind in "OS":
+            raise TritonModelException(f"Tensor {self._name!r}: DLPack cannot carry strings")
         return to_dlpack(self._array, **options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
@@ -126,11 +140,9 @@ class InferenceResponse:
         error: TritonError | str | None = None,
         parameters: Mapping[str, object] | None = None,
     ) -> None:
-        self._tensors = list(output_tensors or ())
-        if not all(isinstance(tensor, Tensor) for tensor in self._tensors):
-            raise TypeError("output_tensors must be a list of Tensor")
+        self._tensors = tensor_list(output_tensors or (), "output_tensors")
         self._error = error if isinstance(error, TritonError | None) else TritonError(error)
-        self._parameters = dict(parameters or {})
+        self._parameters = plain_parameters(parameters)
 
     def output_tensors(self) -> list[Tensor]:
         return self._tensors
@@ -141,8 +153,29 @@ class InferenceResponse:
     def error(self) -> TritonError | None:
         return self._error
 
-    def parameters(self) -> dict[str, object]:
-        return self._parameters
+    def parameters(self) -> str:
+        return json.dumps(self._parameters)
+
+
+def tensor_list(given: Iterable[Tensor], argument: str) -> list[Tensor]:
+    tensors = list(given)
+    for tensor in tensors:
+        if not isinstance(tensor, Tensor):
+            kind = TritonModelException if tensor is None else TypeError
+            raise kind(f"{argument} must be a list of Tensor, got a {type(tensor).__name__} in it")
+    return tensors
+
+
+def plain_parameters(given: Mapping[str, object] | None) -> dict[str, Any]:
+    """A copy that holds only JSON's values; see `Services`."""
+    if given is None:
+        return {}
+    if not isinstance(given, Mapping) or not all(isinstance(key, str) for key in given):
+        raise TritonModelException("parameters must be a dict whose keys are str")
+    try:
+        return json.loads(json.dumps(dict(given), allow_nan=False)) if given else {}
+    except (TypeError, ValueError) as error:
+        raise TritonModelException(f"parameters must be JSON values: {error}") from None
 
 
 def to_arrays(tensors: Iterable[Tensor]) -> Tensors:
@@ -166,12 +199,7 @@ def to_outcome(response: object, wanted: Iterable[str]) -> Outcome:
         kind, code = _FAULTS.get(error.code(), _FAULTS[TritonError.UNKNOWN])
         return kind(error.message(), code=code)
     outputs = to_arrays(tensor for tensor in response.output_tensors() if tensor.name() in wanted)
-    if not response.parameters():
-        return outputs
-    try:
-        return Outputs(outputs, json.loads(json.dumps(response.parameters(), allow_nan=False)))
-    except (TypeError, ValueError) as error:
-        return broken_contract(f"a response's parameters must be JSON values: {error}")
+    return Outputs(outputs, response._parameters) if response._parameters else outputs
 
 
 def to_response(outcome: Outcome) -> InferenceResponse:

@@ -24,7 +24,7 @@ class MetricFamily:
 
     def __init__(self, name: str, description: str, kind: str) -> None:
         if kind not in (self.COUNTER, self.GAUGE, self.HISTOGRAM):
-            raise TritonModelException("kind must be MetricFamily.COUNTER, GAUGE or HISTOGRAM")
+            raise TypeError("kind must be MetricFamily.COUNTER, GAUGE or HISTOGRAM")
         self.name, self.description, self.kind = _checked("metric", name), description, kind
         self._host = find_host()
 
@@ -33,6 +33,8 @@ class MetricFamily:
     ) -> "Metric":
         if (self.kind == self.HISTOGRAM) != (buckets is not None):
             raise TritonModelException("a histogram needs buckets, and nothing else takes them")
+        if not isinstance(labels, Mapping | None):
+            raise TritonModelException("labels must be a dict")
         pairs = sorted((labels or {}).items())  # The same labels in any order are one series.
         checked = {_checked("label", name): str(value) for name, value in pairs}
         return Metric(self, checked, _bounds(() if buckets is None else buckets), self._host)

@@ -3,6 +3,7 @@
 import json
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
+from numbers import Integral, Real
 from typing import Any
 
 from tensorgate.contract import Address, Request, SequenceStep
@@ -13,6 +14,8 @@ from tensorgate.runtimes.triton.pb_utils.messages import (
     InferenceResponse,
     Tensor,
     TritonModelException,
+    plain_parameters,
+    tensor_list,
     to_arrays,
     to_response,
 )
@@ -28,6 +31,13 @@ class PreferredMemory:
 
     def __init__(self, preferred_memory_type: int, preferred_device_id: int = 0) -> None:
         pass
+
+
+class InferenceTrace:
+    """A request's trace, as Triton gives it while its tracing is off."""
+
+    def get_context(self) -> None:
+        return None
 
 
 class ResponseSender:
@@ -79,17 +89,34 @@ class InferenceRequest:
         sender: ResponseSender | None = None,
     ) -> None:
         self._id, self._correlation_id = _text(request_id), correlation_id
-        self._inputs = list(inputs)
-        if not all(isinstance(tensor, Tensor) for tensor in self._inputs):
-            raise TypeError("inputs must be a list of Tensor")
+        self._inputs = tensor_list(inputs, "inputs")
         self._output_names = list(map(_text, requested_output_names))
         self._address = Address(
             _text(model_name), None if model_version < 0 else int(model_version)
         )
         self._flags, self._timeout = flags, timeout
-        self._parameters = dict(parameters or {})
+        if sender:  # The server has checked this request.
+            self._parameters = dict(parameters or {})
+        else:
+            self._parameters = plain_parameters(parameters)
+            self._check(requested_output_names, model_version)
         self._sender = sender or ResponseSender()
         self._host = None if sender else find_host()
+
+    def _check(self, output_names: object, model_version: object) -> None:
+        """The exceptions' types are Triton's."""
+        if isinstance(output_names, str | bytes):
+            raise TypeError("requested_output_names must be a list of names, got one name")
+        if "" in self._output_names:
+            raise TritonModelException("a requested output's name cannot be empty")
+        numbers = {"model_version": model_version, "flags": self._flags, "timeout": self._timeout}
+        for name, value in numbers.items():
+            if not isinstance(value, Real if name == "timeout" else Integral):
+                raise TypeError(f"{name} must be an int, got {type(value).__name__}")
+        if self._timeout < 0:
+            raise TypeError(f"timeout must be 0 or more, got {self._timeout}")
+        if not isinstance(self._correlation_id, Integral | str | bytes | None):
+            raise TritonModelException("correlation_id must be an int or a str")
 
     def inputs(self) -> list[Tensor]:
         return self._inputs
@@ -115,8 +142,8 @@ class InferenceRequest:
     def requested_output_names(self) -> set[str]:
         return set(self._output_names)
 
-    def trace(self) -> None:
-        """There is no trace object to pass on; `InferenceRequest` takes this one."""
+    def trace(self) -> InferenceTrace:
+        return InferenceTrace()
 
     def get_response_sender(self) -> ResponseSender:
         self._sender.was_taken = True
@@ -128,7 +155,7 @@ class InferenceRequest:
     def exec(self, decoupled: bool = False) -> Any:
         server, request = self._outgoing()
         try:
-            if decoupled:  # Unbounded, as a caller with two streams may read the second one first.
+            if decoupled:  # Loosely bounded, as a caller with two streams may read either first.
                 return _Responses(
                     server, server.ask(Services.open_stream, self._address, request, False)
                 )
