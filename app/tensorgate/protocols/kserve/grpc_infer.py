@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
@@ -15,19 +15,17 @@ from tensorgate.protocols.kserve.grpc_message import Contents, InferMessage
 from tensorgate.protocols.kserve.reply import InferCall, top_classes
 from tensorgate.protocols.kserve.request import RequestBuilder, member
 from tensorgate.protocols.messages import message_class
+from tensorgate.protocols.protobuf import AT_ONCE, Parts, field
 from tensorgate.tensors.binary import read_binary, write_binary
 from tensorgate.tensors.datatypes import BY_DTYPE, Array, Datatype, object_array
 from tensorgate.tensors.limits import MAX_RANK, check_string_count
 from tensorgate.util.protobuf.wire import delimited, prefix
 from tensorgate.util.text import counted, quote
 
-Parts: TypeAlias = list[bytes | memoryview]
-
 _Response = message_class("inference.ModelInferResponse")
 _Output = message_class("inference.ModelInferResponse.InferOutputTensor")
 
 _WANTS_EMPTY_FINAL = "triton_enable_empty_final_response"
-_VALUES_AT_ONCE = 1 << 15
 _FIELDS: dict[str, tuple[str, type]] = {
     "BOOL": ("bool_contents", np.bool_),
     **dict.fromkeys(("INT8", "INT16", "INT32"), ("int_contents", np.int32)),
@@ -67,8 +65,8 @@ class GrpcInferCall:
         # A reply is wholly typed or wholly raw.
         if self.wants_typed and all(BY_DTYPE[x.dtype].name in _FIELDS for x in outputs.values()):
             for name, array in outputs.items():
-                contents = _nested(5, _write_typed(array))
-                parts += _nested(5, [_entry(name, array.dtype, array.shape), *contents])
+                contents = field(5, *_write_typed(array))
+                parts += field(5, _entry(name, array.dtype, array.shape), *contents)
         else:
             for name, array in outputs.items():
                 entry = _entry(name, array.dtype, array.shape)
@@ -156,13 +154,13 @@ def _read_typed(
             f"input {quote(name)}: {datatype.name} has no field in contents; "
             "send all inputs in raw_input_contents"
         )
-    field, wide = _FIELDS[datatype.name]
+    key, wide = _FIELDS[datatype.name]
     arrays, count, wanted = [], 0, math.prod(shape)
     for piece in contents:
         for found, values in piece.ListFields():
-            if found.name != field:
+            if found.name != key:
                 raise InvalidInput(
-                    f"input {quote(name)}: {datatype.name} values go in {field}, got {found.name}"
+                    f"input {quote(name)}: {datatype.name} values go in {key}, got {found.name}"
                 )
             if (count := count + len(values)) > wanted:
                 raise InvalidInput(
@@ -210,17 +208,13 @@ def _entry(name: str, dtype: np.dtype[Any], shape: tuple[int, ...]) -> bytes:
     return bytes(_Output(name=name, datatype=BY_DTYPE[dtype].name, shape=shape).SerializeToString())
 
 
-def _nested(number: int, parts: Parts) -> Parts:
-    return [prefix(number, sum(map(len, parts))), *parts]
-
-
 def _write_typed(array: Array) -> Parts:
-    field, flat = _FIELDS[BY_DTYPE[array.dtype].name][0], array.ravel()
+    key, flat = _FIELDS[BY_DTYPE[array.dtype].name][0], array.ravel()
     if array.dtype.kind == "f":  # Packed floats are laid out as raw ones are.
-        return _nested(Contents.DESCRIPTOR.fields_by_name[field].number, [write_binary(flat)])
+        return field(Contents.DESCRIPTOR.fields_by_name[key].number, write_binary(flat))
     return [
-        Contents(**{field: flat[start : start + _VALUES_AT_ONCE].tolist()}).SerializeToString()
-        for start in range(0, len(flat), _VALUES_AT_ONCE)
+        Contents(**{key: flat[start : start + AT_ONCE].tolist()}).SerializeToString()
+        for start in range(0, len(flat), AT_ONCE)
     ]
 
 
@@ -245,7 +239,7 @@ _FLAGS = {x: _write_parameters({"triton_final_response": x}) for x in (False, Tr
 
 def stream_reply(response: bytes, is_final: bool | None, error: str | None = None) -> bytes:
     """A `ModelStreamInferResponse` around a `ModelInferResponse`. A refusal has no final flag."""
-    parts = _nested(2, [response] if is_final is None else [response, _FLAGS[is_final]])
+    parts = field(2, response, b"" if is_final is None else _FLAGS[is_final])
     if error is not None:  # An empty text would read as a success.
         parts.append(delimited(1, error.encode(errors="replace") or b"the model failed"))
     return b"".join(parts)
