@@ -56,11 +56,21 @@ def test_the_images_variables_and_flags(repository, serve):
     ]
 
 
+def test_a_default_grpc_port_that_cannot_be_guarded_stays_closed(repository, serve):
+    write_model(repository, "ranker", SAYS_ITS_VERSION, version="3")
+    flags = f"--model_base_path={repository / 'ranker'}", "--use_alts_credentials"
+    server = serve(*flags, command=TFSERVING, env={"TENSORGATE_GRPC_PORT": ""})
+    assert answer(server, "default") == 3
+    assert "gRPC is not served, because --use_alts_credentials" in server.log
+    assert "gRPC is on" not in server.log
+
+
 @pytest.mark.parametrize(
     ("flags", "text", "message"),
     [
         (["--model_base_path=m", "--port=0"], "", "nothing to answer"),
         (["--use_alts_credentials"], "", "--use_alts_credentials is not supported"),
+        (["--use_alts_credentials", "--rest_api_port=1", "--port=2"], "", "Error: --use_alts"),
         (["--ssl_config_file=f"], "server_cert: 'cert.pem'", "server_cert must hold PEM text"),
         (["--rest_api_port=1"], "", "give --model_base_path"),
         (["--rest_api_port=1", "--batching_parameters_file=f"], "", "needs --enable_batching"),

@@ -49,6 +49,7 @@ def settings_for(monkeypatch):
         ("--grpc-port 8001 --workers 2", {"workers": 2, "grpc_optional": False}),
         ("", {"grpc_port": 8001, "grpc_optional": True, "grpc_raw_replies": True}),
         ("--allow-grpc=false --grpc-port=9 --grpc-restricted-protocol=x", {"grpc_port": None}),
+        ("--grpc-restricted-protocol=inference:key=value", {"grpc_port": None, "allow_http": True}),
         ("--allow-http=false --grpc-address=::1", {"allow_http": False, "grpc_host": "::1"}),
         ("--allow-client-shm=true", {"allow_shared_memory": True}),
         ("--grpc-server-cert=c --grpc-root-cert=r", {"grpc_tls_cert": None}),
@@ -82,7 +83,9 @@ def test_the_environment_comes_between_flags_and_defaults(settings_for, monkeypa
     ("flags", "words"),
     [
         ("--allow-http=false --allow-grpc=false", "nothing to answer"),
-        ("--grpc-restricted-protocol=inference:key=value", "--admin-keys-file"),
+        ("--grpc-restricted-protocol=inference:key=value --grpc-port=9", "--admin-keys-file"),
+        ("--grpc-restricted-protocol=inference:key=value --grpc-socket=s", "--admin-keys-file"),
+        ("--grpc-restricted-protocol=inference:key=value --allow-http=0", "--admin-keys-file"),
         ("--grpc-use-ssl=1 --grpc-server-key=k", "needs --grpc-server-cert"),
         ("--grpc-use-ssl-mutual --grpc-server-key=k --grpc-server-cert=c", "--grpc-root-cert"),
         ("--grpc-header-forward-pattern=(", "regular expression"),

@@ -39,13 +39,22 @@ class Launch:
     def is_set(self, name: str) -> bool:
         return name in self.own or bool(os.environ.get(f"TENSORGATE_{name.upper()}"))
 
-    def offer_grpc(self, default_port: int | None, is_asked_for: bool) -> bool:
-        """For a program whose gRPC port is open by default. Returns whether it can be here."""
+    def offer_grpc(self, default_port: int | None, is_asked_for: bool, problem: str = "") -> bool:
+        """For a program whose gRPC port is open by default. Returns whether it can be here.
+
+        `problem` names a flag that guards the port and that we cannot honour.
+        """
         if not (find_spec("grpc") and find_spec("google") and find_spec("google.protobuf")):
             self.warnings.append(f"gRPC is not served; {how_to_install('grpc')}")
             self.no_grpc()
             return False
         is_asked_for = is_asked_for or self.is_set("grpc_port")
+        if problem:
+            if is_asked_for or self.is_set("grpc_socket"):
+                raise ConfigError(problem)
+            self.warnings.append(f"gRPC is not served, because {problem}")
+            self.no_grpc()
+            return False
         self.defaults.update(grpc_port=default_port, grpc_optional=not is_asked_for)
         return True
 

@@ -17,6 +17,7 @@ _A_DAY_S = 86_400
 _GRPC_PORT = 8001
 _PORT = click.IntRange(0, 65535)
 _USE_KEYS = "use --api-keys-file and --admin-keys-file"
+_RESTRICTED = f"--grpc-restricted-protocol is not supported; {_USE_KEYS} in its place"
 
 # Ignoring these would open restricted routes, or serve another config.
 _REFUSED = {
@@ -111,9 +112,10 @@ def _translate(flags: dict[str, Any], launch: Launch) -> None:
         raise ConfigError(f"--{name} is not supported; {_REFUSED[name]}")
     chosen = launch.translated
     chosen.update({ours: flags[theirs] for theirs, ours in _RENAMED.items() if theirs in flags})
+    problem = _RESTRICTED if "grpc-restricted-protocol" in flags else ""
     if not flags.get("allow-grpc", True):
         launch.no_grpc()
-    elif launch.offer_grpc(_GRPC_PORT, is_asked_for=False):
+    elif launch.offer_grpc(_GRPC_PORT, not flags.get("allow-http", True), problem):
         _translate_grpc(flags, launch)
     if not flags.get("allow-metrics", True):
         chosen["metrics_port"] = None
@@ -126,10 +128,6 @@ def _translate(flags: dict[str, Any], launch: Launch) -> None:
 
 
 def _translate_grpc(flags: dict[str, Any], launch: Launch) -> None:
-    if "grpc-restricted-protocol" in flags:
-        raise ConfigError(
-            f"--grpc-restricted-protocol is not supported; {_USE_KEYS}, or --allow-grpc=false"
-        )
     chosen = launch.translated
     is_mutual = flags.get("grpc-use-ssl-mutual", False)
     uses_tls = is_mutual or flags.get("grpc-use-ssl", False)

@@ -23,6 +23,7 @@ log = logging.getLogger("tensorgate")
 
 _GRPC_PORT = 8500
 _DOCKER_PORT = 8501
+_NO_ALTS = "--use_alts_credentials is not supported; use --ssl_config_file in its place"
 _COUNT = click.IntRange(min=0)
 _FILE = click.Path(dir_okay=False)
 
@@ -76,7 +77,12 @@ def _translate(flags: dict[str, Any], launch: Launch) -> None:
             "model_base_path", f"{os.environ.get('MODEL_BASE_PATH', '/models')}/{name}"
         )
         launch.defaults["http_port"] = _DOCKER_PORT
-    _choose_rest_port(flags, launch, has_grpc=_translate_grpc(flags, launch))
+    has_rest = _choose_rest_port(flags, launch)
+    if not _translate_grpc(flags, launch, has_rest) and not has_rest:
+        raise ConfigError(
+            "there is no REST port, and gRPC is not served, so nothing would answer; "
+            f"add --rest_api_port={_DOCKER_PORT}, or, for gRPC, {how_to_install('grpc')}"
+        )
     _choose_polling(flags, launch)
     chosen = launch.translated
     if "rest_api_timeout_in_ms" in flags:
@@ -91,14 +97,14 @@ def _translate(flags: dict[str, Any], launch: Launch) -> None:
         chosen["tfserving_metrics_path"] = read_metrics_path(Path(flags["monitoring_config_file"]))
 
 
-def _translate_grpc(flags: dict[str, Any], launch: Launch) -> bool:
+def _translate_grpc(flags: dict[str, Any], launch: Launch, has_rest: bool) -> bool:
     """Returns whether gRPC is served."""
     port, socket_path = flags.get("port", _GRPC_PORT), flags.get("grpc_socket_path")
     is_wanted = port or socket_path or launch.is_set("grpc_port") or launch.is_set("grpc_socket")
-    if not is_wanted or not launch.offer_grpc(port or None, is_asked_for="port" in flags):
+    is_asked_for = "port" in flags or bool(socket_path) or not has_rest
+    problem = _NO_ALTS if flags.get("use_alts_credentials") else ""
+    if not is_wanted or not launch.offer_grpc(port or None, is_asked_for, problem):
         return False
-    if flags.get("use_alts_credentials"):
-        raise ConfigError("--use_alts_credentials is not supported; use --ssl_config_file")
     chosen = launch.translated
     if "port" in flags:
         chosen["grpc_port"] = port or None
@@ -112,18 +118,16 @@ def _translate_grpc(flags: dict[str, Any], launch: Launch) -> bool:
     return True
 
 
-def _choose_rest_port(flags: dict[str, Any], launch: Launch, has_grpc: bool) -> None:
+def _choose_rest_port(flags: dict[str, Any], launch: Launch) -> bool:
+    """Returns whether there is one."""
     if flags.get("rest_api_port"):
         launch.translated["http_port"] = flags["rest_api_port"]
     elif not launch.is_set("http_port") and (
         "rest_api_port" in flags or "http_port" not in launch.defaults
     ):
-        if not has_grpc:
-            raise ConfigError(
-                "there is no REST port, and gRPC is not served, so nothing would answer; "
-                f"add --rest_api_port={_DOCKER_PORT}, or, for gRPC, {how_to_install('grpc')}"
-            )
         launch.translated["allow_http"] = False
+        return False
+    return True
 
 
 def _choose_polling(flags: dict[str, Any], launch: Launch) -> None:
