@@ -7,7 +7,7 @@ from typing import Any
 
 from tensorgate.errors import ConfigError
 from tensorgate.runtimes.pbtxt.reader import UNREAD, MapOf, Message, Schema, read_file, read_text
-from tensorgate.runtimes.triton.config import versions_of
+from tensorgate.runtimes.pbtxt.version_policy import versions_of
 from tensorgate.storage.url import parse_url, path_or_url
 from tensorgate.util.text import quote
 

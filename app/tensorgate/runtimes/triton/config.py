@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
-from tensorgate.config.model_toml import Latest
 from tensorgate.runtimes.format import Manifest, VersionFiles
 from tensorgate.runtimes.gpus import gpu_count
 from tensorgate.runtimes.pbtxt.reader import Message, Schema, read_file, read_text
+from tensorgate.runtimes.pbtxt.version_policy import versions_of
 from tensorgate.runtimes.triton import backends, checks, schema
 from tensorgate.runtimes.triton.backends import ENSEMBLE, ONNX, PYTHON, SAVED_MODEL, Backend
 from tensorgate.util.text import quote
@@ -63,13 +63,6 @@ def _overrides(config: Config, backend: Backend) -> dict[str, Any]:
     if queue.get("max_queue_size", 0) > 0 and not dynamic["priority_levels"]:
         fields["max_queue_size"] = queue["max_queue_size"]
     return fields
-
-
-def versions_of(policy: Config) -> Latest | list[int] | str:
-    """A version policy as `ModelConfig` has it. TF-Serving's has the same form as Triton's."""
-    if "latest" in policy:
-        return Latest(latest=max(1, policy["latest"]["num_versions"]))
-    return list(policy["specific"]["versions"]) if "specific" in policy else "all"
 
 
 def _defines_triton_model(file: Path) -> bool:
