@@ -41,6 +41,8 @@ def settings_for(monkeypatch):
         ("--exit-timeout-secs=0", {"shutdown_timeout_s": 0.001}),
         ("--log-verbose=1 --log-format=ISO8601", {"log_level": "debug", "log_format": "plain"}),
         ("--log-verbose 0", {"log_level": "info"}),
+        ("--model-control=explicit --repository-poll-secs=0", {"model_control_mode": "explicit"}),
+        ("--model-control-mode=POLL --repository-poll-secs=0", {"model_control_mode": "none"}),
         ("--model-control-mode=POLL --repository-poll-secs=3", {"poll_interval_s": 3}),
         (
             "--model-control-mode explicit --load-model=a --load-model b",

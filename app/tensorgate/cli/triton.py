@@ -46,7 +46,7 @@ _LEVELS = ["none", "low", "medium", "high"]
 _FLAGS = [
     foreign_flag("model-repository", str, "A folder or URL.  [repeatable]", multiple=True),
     foreign_flag("model-store", str, "The same as --model-repository.", multiple=True),
-    foreign_flag("repository-poll-secs", click.FloatRange(min=0.01), "[default: 15]"),
+    foreign_flag("repository-poll-secs", click.FloatRange(min=0), "0 is never.  [default: 15]"),
     foreign_flag("http-address", str, "[default: 0.0.0.0]"),
     foreign_flag("allow-http", bool, "Open the HTTP port.  [default: true]"),
     foreign_flag("allow-grpc", bool, "Open the gRPC port, 8001.  [default: true]"),
@@ -113,6 +113,10 @@ def _translate(flags: dict[str, Any], launch: Launch) -> None:
     chosen = launch.translated
     chosen.update({ours: flags[theirs] for theirs, ours in _RENAMED.items() if theirs in flags})
     problem = _RESTRICTED if "grpc-restricted-protocol" in flags else ""
+    if chosen.get("poll_interval_s") == 0:
+        del chosen["poll_interval_s"]
+        if str(launch.own.get("model_control_mode")).lower() == "poll":
+            launch.own["model_control_mode"] = "none"
     if not flags.get("allow-grpc", True):
         launch.no_grpc()
     elif launch.offer_grpc(_GRPC_PORT, not flags.get("allow-http", True), problem):
