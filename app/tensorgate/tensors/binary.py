@@ -1,8 +1,9 @@
 """The binary form of a tensor: little-endian and row-major; BYTES elements have length prefixes."""
 
+import contextlib
+import io
 import struct
 from collections.abc import Sequence
-from itertools import chain
 
 import numpy as np
 
@@ -47,18 +48,19 @@ def _split_elements(data: bytes, name: str, count: int) -> list[bytes]:
     if count * _PREFIX.size > size:
         raise wrong(f"{counted(size, 'byte')} cannot hold {counted(count, 'element')}")
     check_string_count(name, count)
+    stream, length = io.BytesIO(data), 0
+    read, unpack, width = stream.read, _PREFIX.unpack, _PREFIX.size
     elements = []
-    end = 0
-    for index in range(count):
-        start = end + _PREFIX.size
-        if start > size:
-            raise wrong(f"the shape has {count} elements, but the data ends after {index}")
-        end = start + _PREFIX.unpack_from(data, end)[0]
-        if end > size:
-            raise wrong(f"element {index} claims {end - start} bytes, but {size - start} remain")
-        elements.append(data[start:end])
-    if end != size:
-        raise wrong(f"{counted(size - end, 'byte')} left after {counted(count, 'element')}")
+    with contextlib.suppress(struct.error):  # The checks follow, to keep the loop short.
+        for _ in range(count):
+            (length,) = unpack(read(width))
+            elements.append(read(length))
+    if elements and (remaining := len(elements[-1])) < length:
+        raise wrong(f"element {len(elements) - 1} claims {length} bytes, but {remaining} remain")
+    if len(elements) < count:
+        raise wrong(f"the shape has {count} elements, but the data ends after {len(elements)}")
+    if left := size - stream.tell():
+        raise wrong(f"{counted(left, 'byte')} left after {counted(count, 'element')}")
     return elements
 
 
@@ -70,5 +72,6 @@ def write_binary(array: Array) -> bytes | memoryview:
         starts = range(0, len(flat), _STRINGS_AT_ONCE)
         return b"".join(write_binary(flat[start : start + _STRINGS_AT_ONCE]) for start in starts)
     items = flat.tolist()
-    prefixes = map(_PREFIX.pack, map(len, items))
-    return b"".join(chain.from_iterable(zip(prefixes, items, strict=True)))
+    pieces = items * 2
+    pieces[::2], pieces[1::2] = map(_PREFIX.pack, map(len, items)), items
+    return b"".join(pieces)
