@@ -8,6 +8,7 @@ import asyncio
 import contextlib
 import contextvars
 import math
+import threading
 from collections import deque
 from collections.abc import Callable, Coroutine, Sequence
 from dataclasses import dataclass
@@ -52,7 +53,7 @@ class Dispatcher:
 
     async def next_order(self) -> Order | None:
         """None once the queue has closed and the last call has ended."""
-        self._loop = asyncio.get_running_loop()
+        self._loop, self._thread = asyncio.get_running_loop(), threading.get_ident()
         taken: list[Job] | float | None = None
         try:
             while not self._to_cancel:
@@ -74,7 +75,10 @@ class Dispatcher:
 
     def _wake(self) -> None:
         with contextlib.suppress(RuntimeError):  # The loop has closed.
-            self._loop.call_soon_threadsafe(self._changed.set)
+            if threading.get_ident() == self._thread:
+                self._changed.set()
+            else:
+                self._loop.call_soon_threadsafe(self._changed.set)
 
     def _start(self, jobs: list[Job]) -> Order:
         call_id = jobs[0].request.call_id
@@ -92,8 +96,9 @@ class Dispatcher:
         """True if the order is on its way, and False if the model should have had it by now."""
         if call_id in self._calls and call_id not in self._cancelled_at:
             self._cancelled_at[call_id] = monotonic()
+            self.cancelled_since = min(self._cancelled_at.values())
             self._to_cancel.append(call_id)
-            self._note_change()
+            self._changed.set()
         return monotonic() < self._cancelled_at.get(call_id, -math.inf) + _CANCEL_ARRIVES_S
 
     def cancel_all(self) -> None:
@@ -102,9 +107,11 @@ class Dispatcher:
 
     def end(self, call_id: int, outcomes: list[Outcome] | Fault) -> None:
         """A lone fault is for each of the call's jobs."""
+        if len(self._calls) == self._limit or self._queue.closed:
+            self._changed.set()
         call = self._calls.pop(call_id)
-        self._cancelled_at.pop(call_id, None)
-        self._note_change()
+        if self._cancelled_at.pop(call_id, None):
+            self.cancelled_since = min(self._cancelled_at.values(), default=None)
         if isinstance(outcomes, Fault):
             outcomes = [outcomes for _ in call.jobs]
         self._finish(call.jobs, outcomes, call.started_at)
@@ -112,10 +119,6 @@ class Dispatcher:
     def end_all(self, fault: Fault) -> None:
         for call_id in list(self._calls):
             self.end(call_id, fault)
-
-    def _note_change(self) -> None:
-        self.cancelled_since = next(iter(self._cancelled_at.values()), None)
-        self._changed.set()
 
 
 class CallTasks:
