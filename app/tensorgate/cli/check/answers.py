@@ -1,13 +1,18 @@
-"""Finds where two answers to one request differ."""
+"""Compares answers to one request: any two, or those of a version's instances."""
 
 import numpy as np
 
+from tensorgate.cli.check.host import Host
+from tensorgate.cli.check.report import Finding
 from tensorgate.cli.compare.tolerance import Tolerance, element_name
-from tensorgate.contract import Tensors
+from tensorgate.contract import Request, Tensors
+from tensorgate.engine.version import Version
+from tensorgate.errors import Fault
 from tensorgate.tensors.datatypes import BY_DTYPE, Array
-from tensorgate.util.text import quote, shorten
+from tensorgate.util.text import listing, quote, shorten
 
 _SLACK = {"FP16": 10, "BF16": 80}  # BF16 has three bits fewer.
+_REPEATS = 8
 
 
 def differences(
@@ -38,3 +43,39 @@ def _difference(
         return ""
     one, other = (shorten(str(values[position])) for values in (ones, others))
     return f"{element_name(name, first.shape, position)} is {one} {here}, {other} {there}"
+
+
+async def compare_instances(
+    host: Host, version: Version, request: Request, tolerance: Tolerance
+) -> Finding:
+    """`request` is one that the model has answered. Raises the fault of an instance that fails."""
+
+    async def answer(instance: int) -> Tensors:
+        outcome = await host.call_instance(version, instance, request)
+        if isinstance(outcome, Fault):
+            raise outcome
+        return outcome
+
+    count = version.spec.config.instances
+    answers = [await answer(instance) for instance in range(count)]
+    found: dict[str, str] = {}
+    for instance, other in enumerate(answers[1:], 1):
+        labels = "from instance 0", f"from instance {instance}"
+        found = differences(answers[0], other, tolerance, labels) | found
+    if not found:
+        return Finding("ok", "request", f"its {count} instances give the same answer")
+    varying: set[str] = set()  # Random outputs, and those that keep state.
+    for instance, first in list(enumerate(answers)) * _REPEATS:
+        varying.update(differences(first, await answer(instance), tolerance, ("", "")))
+        if varying >= found.keys():
+            message = (
+                f"its instances cannot be compared, as output {listing(sorted(found))} changes "
+                "from one call to the next"
+            )
+            return Finding("note", "request", message)
+    example = next(text for name, text in found.items() if name not in varying)
+    message = (
+        f"its instances give different answers to one request: {example}. Look for state that "
+        "they share, or for random numbers in `load`"
+    )
+    return Finding("fault", "request", message)

@@ -6,11 +6,11 @@ from importlib.util import find_spec
 
 from tensorgate.cli.banner import curl, reachable
 from tensorgate.cli.check import inputs
+from tensorgate.cli.check.answers import compare_instances
 from tensorgate.cli.check.batching import BatchTest
 from tensorgate.cli.check.blame import is_the_models
 from tensorgate.cli.check.curl import curl_with_body
 from tensorgate.cli.check.host import Host, address_of
-from tensorgate.cli.check.instances import compare_instances
 from tensorgate.cli.check.messages import Step
 from tensorgate.cli.check.report import Check, Finding, Level, SignatureReport, VersionReport
 from tensorgate.cli.compare.tolerance import Tolerance
