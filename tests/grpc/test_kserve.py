@@ -30,6 +30,7 @@ COUNTER = """
             try:
                 for number in range(count):
                     yield {"y": np.full(size, number)}
+                    assert "fail" not in context.parameters, "told to fail"
             finally:
                 journal.write_text(str(number))
 """
@@ -210,6 +211,18 @@ def test_a_timeout_fails_one_request_of_a_stream(server, gate, channel):
         assert (failed.infer_response.id, "timeout" in failed.error_message) == ("hasty", True)
         send(message("m", 3))
         assert first_value(next(replies)) == 6
+
+
+def test_an_error_that_ends_a_stream_is_logged_once(server, channel):
+    request = message("counter", 2, 1, parameters={"fail": {"bool_param": True}})
+    metadata = [("triton_grpc_error", "true"), ("x-request-id", "once")]
+    with stream(channel, request, metadata=metadata) as (_, replies):
+        assert first_value(next(replies)) == 0
+        assert replies.code() == grpc.StatusCode.INTERNAL
+    with stream(channel, request, None, metadata=[("x-request-id", "later")]) as (_, replies):
+        assert "told to fail" in list(replies)[1].error_message
+    server.wait_for_log("request_id=later")
+    assert server.log.count("request_id=once") == 1
 
 
 def test_bytes_that_are_no_request_end_a_stream_after_the_replies_before_them(channel):

@@ -392,6 +392,8 @@ class Call(Interruptible, Generic[In, Out]):
         return fault
 
     def _reported(self, error: Exception) -> Fault:
+        if error is self._streamed_fault:  # `next_reply` has reported it.
+            return self._streamed_fault
         if self.caller:
             return self._api.faults.report(error, self.model, self.caller.request_id.decode())
         return self._api.faults.report_local(error, self.model)
