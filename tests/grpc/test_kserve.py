@@ -30,7 +30,7 @@ COUNTER = """
             try:
                 for number in range(count):
                     yield {"y": np.full(size, number)}
-                    assert "fail" not in context.parameters, "told to fail"
+                    assert "fail" not in context.parameters, context.parameters["fail"]
             finally:
                 journal.write_text(str(number))
 """
@@ -214,15 +214,16 @@ def test_a_timeout_fails_one_request_of_a_stream(server, gate, channel):
 
 
 def test_an_error_that_ends_a_stream_is_logged_once(server, channel):
-    request = message("counter", 2, 1, parameters={"fail": {"bool_param": True}})
-    metadata = [("triton_grpc_error", "true"), ("x-request-id", "once")]
-    with stream(channel, request, metadata=metadata) as (_, replies):
+    first, later = (
+        message("counter", 2, 1, parameters={"fail": {"string_param": x}}) for x in ("1st", "2nd")
+    )
+    with stream(channel, first, metadata=[("triton_grpc_error", "true")]) as (_, replies):
         assert first_value(next(replies)) == 0
         assert replies.code() == grpc.StatusCode.INTERNAL
-    with stream(channel, request, None, metadata=[("x-request-id", "later")]) as (_, replies):
-        assert "told to fail" in list(replies)[1].error_message
-    server.wait_for_log("request_id=later")
-    assert server.log.count("request_id=once") == 1
+    with stream(channel, later, None) as (_, replies):
+        assert "2nd" in list(replies)[1].error_message
+    server.wait_for_log("raised AssertionError: 2nd")
+    assert server.log.count("raised AssertionError: 1st") == 1
 
 
 def test_bytes_that_are_no_request_end_a_stream_after_the_replies_before_them(channel):

@@ -211,7 +211,9 @@ def reload(channel, *entries, metadata=ADMIN):
 def test_the_reload_is_off_by_default(repository, serve):
     Gate(repository).write()
     flags = ["--model_name=m", f"--model_base_path={repository}/m", "--tfserving-tensor-content"]
-    with connect(serve(*flags, command=TFSERVING).grpc_address) as channel:
+    # A refused config must not be turned into text, which is slow.
+    setup = "import google.protobuf.text_format as text\ntext.MessageToString = lambda _: 1 / 0\n"
+    with connect(serve(*flags, command=TFSERVING, setup=setup).grpc_address) as channel:
         code, text = refusal(reload, channel)
         assert (code, "admin key" in text) == ("PERMISSION_DENIED", True)
         reply = predict(channel, "m", {"x": tensor("DT_INT64", [2], int64_val=[1, -9])})

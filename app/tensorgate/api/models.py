@@ -16,6 +16,7 @@ from tensorgate.lifecycle.view import ModelView
 from tensorgate.storage.url import parse_url
 from tensorgate.telemetry.compat_metrics import triton_samples
 from tensorgate.telemetry.metrics import MetricValues, Series, VersionStatistics
+from tensorgate.util.aio import in_background
 from tensorgate.util.text import quote
 
 
@@ -130,7 +131,7 @@ class ModelsApi:
         self._keys.check_admin(headers)
         await self._load(self._engine.control.load_model(name), f"model {quote(name)}")
 
-    async def replace_config(self, headers: Headers, text: str) -> None:
+    async def replace_config(self, headers: Headers, make_text: Callable[[], str]) -> None:
         """A config may name any path on the server, and what is there may be code."""
         if not self._keys.has_admins and self.settings.model_control_mode != "explicit":
             raise Forbidden(
@@ -138,6 +139,7 @@ class ModelsApi:
                 "or with --model-control-mode=explicit"
             )
         self._keys.check_admin(headers)
+        text = await in_background(make_text)  # A long config takes seconds.
         await self._load(self._engine.control.replace_config(text), "a model of the config")
 
     async def _load(self, loading: Awaitable[None], subject: str) -> None:

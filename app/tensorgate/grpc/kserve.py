@@ -123,8 +123,9 @@ def _add_repository(methods: Methods) -> None:
         return {} if request.model_name else {"model_name": name, "isLoaded": True}
 
     async def unload(request: Message, rpc: Rpc) -> Message:
-        name, parameters = _model_name(request), grpc_infer.parameter_values(request.parameters)
-        with_steps = bool(member(parameters, "unload_dependents", bool))
+        name, key = _model_name(request), "unload_dependents"
+        known = {key: request.parameters[key]} if key in request.parameters else {}
+        with_steps = bool(member(grpc_infer.parameter_values(known), key, bool))
         await api.models.unload(rpc.caller.headers, name, with_steps)
         return {} if request.model_name else {"model_name": name, "isUnloaded": True}
 

@@ -96,8 +96,8 @@ class _Services:
         if not request.config.HasField("model_config_list"):
             raise InvalidInput("the request's config needs a model_config_list")
         # As text, it is what a model config file holds, and is read by the same rules.
-        text = text_format.MessageToString(request.config)
-        await self._models.replace_config(rpc.caller.headers, text)
+        make_text = partial(text_format.MessageToString, request.config)
+        await self._models.replace_config(rpc.caller.headers, make_text)
         if request.metric_names:
             log.warning("a config reload asked for metric_names, which are not reported")
         return {"status": {}}
