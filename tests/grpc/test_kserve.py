@@ -14,7 +14,7 @@ from tritonclient.grpc.service_pb2 import ModelInferRequest, ModelStreamInferRes
 from tritonclient.utils import InferenceServerException
 
 from tests.gates import HOLD, Gate, metric, wait_for_queue
-from tests.grpc.support import call, connect
+from tests.grpc.support import INFER, call, connect, failure_of
 from tests.support import PATIENCE_S, Server, eventually, write_model
 
 SERVICE = "inference.GRPCInferenceService"
@@ -102,7 +102,7 @@ def first_value(reply):
 def test_the_sync_client(client):
     assert client.is_server_live()
     assert client.is_model_ready("m", "1")
-    assert not client.is_model_ready("m", "one")
+    assert not client.is_model_ready("m", "7")
     result = client.infer("m", inputs(1, 2), parameters={"add": 1}, request_id="a", priority=1)
     assert (result.as_numpy("y").tolist(), result.get_response().id) == ([3, 5], "a")
     assert client.get_model_config("counter").config.model_transaction_policy.decoupled
@@ -110,6 +110,7 @@ def test_the_sync_client(client):
     client.unregister_cuda_shared_memory()
     assert not client.get_cuda_shared_memory_status().regions
     for refused, advice in [
+        (lambda: client.is_model_ready("m", "one"), "a version is a number"),
         (client.get_trace_settings, "--tracing"),
         (client.get_log_settings, "--log-level"),
         (lambda: client.load_model("m", config="{}"), "put them in the repository"),
@@ -117,6 +118,18 @@ def test_the_sync_client(client):
     ]:
         with pytest.raises(InferenceServerException, match=advice):
             refused()
+
+
+def test_parameters_are_judged_as_in_triton(channel):
+    infer = channel.unary_unary(INFER)
+    wanted = {"name": "y", "parameters": {"shared_memory_byte_size": {"int64_param": 8}}}
+    for fields, text in [
+        ({"parameters": {"sequence_start": {"int64_param": 1}}}, "must be true or false, got 1"),
+        ({"parameters": {"sequence_end": {"string_param": "a"}}}, "must be true or false"),
+        ({"outputs": [wanted]}, "'y' has shared_memory_byte_size, but no shared_memory_region"),
+    ]:
+        code, came = failure_of(infer, message("m", 1, **fields))
+        assert (code, text in came) == ("INVALID_ARGUMENT", True)
 
 
 def test_the_streaming_client_with_a_generator_model(client):

@@ -179,6 +179,13 @@ def test_tf_servings_series_name_the_entrypoint(server, channel):
     assert all(x in line for x in ('API="Predict"', "} 1"))
 
 
+def test_binary_data_output_reaches_the_model(channel):
+    data = request([1], "tenant", parameters={"binary_data_output": {"int64_param": 7}})
+    kind = message_class("inference.ModelInferResponse")
+    reply = kind.FromString(channel.unary_unary(INFER)(data))
+    assert reply.raw_output_contents[0] == (7).to_bytes(8, "little")
+
+
 def test_chosen_metadata_become_parameters(channel):
     assert infer(channel, [1], "tenant", metadata=[("x-tenant-id", "7"), ("x-other", "8")]) == [7]
 

@@ -63,8 +63,9 @@ def _add_health(methods: Methods) -> None:
         return {"ready": not models.why_not_ready()}
 
     async def model_ready(request: Message, rpc: Rpc) -> Message:
+        address = address_of(request.name, request.version)
         try:
-            await models.check_readiness(address := address_of(request.name, request.version))
+            await models.check_readiness(address)
             return {"ready": models.is_model_ready(address)}
         except Fault:
             return {"ready": False}

@@ -25,6 +25,7 @@ from tensorgate.util.text import counted, quote
 _Response = message_class("inference.ModelInferResponse")
 _Output = message_class("inference.ModelInferResponse.InferOutputTensor")
 
+_BINARY_OUTPUT = "binary_data_output"
 _WANTS_EMPTY_FINAL = "triton_enable_empty_final_response"
 _FIELDS: dict[str, tuple[str, type]] = {
     "BOOL": ("bool_contents", np.bool_),
@@ -80,14 +81,11 @@ def decode(message: InferMessage, description: Description, always_raw: bool) ->
     parameters = _request_parameters(envelope.parameters)
     wants_empty_final = member(parameters, _WANTS_EMPTY_FINAL, bool) is True
     parameters.pop(_WANTS_EMPTY_FINAL, None)
+    binary_output = parameters.pop(_BINARY_OUTPUT, None)
     builder = RequestBuilder(description, {"id": envelope.id, "parameters": parameters})
     is_typed = False
     for index, entry in enumerate(envelope.inputs):
-        name, shape, options = (
-            entry.name,
-            entry.shape[: MAX_RANK + 1],
-            parameter_values(entry.parameters),
-        )
+        name, shape, options = entry.name, entry.shape[: MAX_RANK + 1], _tensor_parameters(entry)
         if (contents := message.contents(index)) is None:
             builder.add_input(name, entry.datatype, shape, options, _read_raw, raw)
         elif options.get("shared_memory_region"):
@@ -106,8 +104,10 @@ def decode(message: InferMessage, description: Description, always_raw: bool) ->
             f"raw_input_contents has {counted(len(message.raw), 'part')}, more than the inputs take"
         )
     for entry in envelope.outputs:
-        builder.add_output(entry.name, parameter_values(entry.parameters))
+        builder.add_output(entry.name, _tensor_parameters(entry))
     call = builder.finish()
+    if binary_output is not None:  # Only HTTP reserves this name.
+        call.request.parameters = call.request.parameters | {_BINARY_OUTPUT: binary_output}
     if call.request.regions and call.request.regions.outputs:  # Each needs its empty raw part.
         is_typed = False
     return GrpcInferCall(call.request, call, is_typed and not always_raw, wants_empty_final)
@@ -122,12 +122,22 @@ def parameter_values(parameters: Mapping[str, Any]) -> dict[str, Any]:
     return values
 
 
+def _tensor_parameters(entry: Any) -> dict[str, Any]:
+    values = parameter_values(entry.parameters)
+    if values and not values.get("shared_memory_region"):
+        for key in values.keys() & {"shared_memory_byte_size", "shared_memory_offset"}:
+            raise InvalidInput(f"tensor {quote(entry.name)} has {key}, but no shared_memory_region")
+    return values
+
+
 def _request_parameters(parameters: Mapping[str, Any]) -> dict[str, Any]:
     values = parameter_values(parameters)
     for key, value in values.items():
         if key == "priority":
             if type(value) is not int or value < 0:
                 raise InvalidInput('"priority" must be a whole number, 0 or more')
+        elif key in ("sequence_start", "sequence_end") and value is not None:
+            member(values, key, bool)
         elif value is None or parameters[key].HasField("uint64_param"):
             raise InvalidInput(
                 f"parameter {quote(key)} must be a bool_param, int64_param, string_param or "
