@@ -32,6 +32,10 @@ DECLARED = """
 inputs = [{ name = "x", datatype = "int32", shape = [-1, 3] }]
 outputs = [{ name = "best", datatype = "INT64", shape = [-1] }]
 """
+DECLARED_LIST = """
+[torchscript]
+inputs = [{ name = "parts.0", datatype = "FP32" }, { name = "parts.1", datatype = "INT64" }]
+"""
 
 
 @pytest.fixture(scope="module")
@@ -113,6 +117,9 @@ def folder(torch, modules, tmp_path_factory):
         script("wrong_name", models.Best(), DECLARED.replace('"x"', '"X"'))
         script("wrong_output", models.Best(), DECLARED.replace("INT64", "FP32"))
         script("takes_dict", models.TakesDict())
+        trace("traced_list", models.TakesList(), [x, ids], x)
+        script("any_list", models.TakesList())
+        script("declared_list", models.TakesList(), DECLARED_LIST)
 
     torch.save(mlp.state_dict(), path("weights", "model.pt"))
     torch.save(mlp, path("pickled", "model.pt"))
@@ -314,7 +321,6 @@ def test_the_models_own_error_is_a_500_without_its_source(client):
         ("gpu", "device is 'cuda:99', but PyTorch"),
         ("wrong_name", "unknown tensor 'X' (did you mean 'x'?)"),
         ("wrong_output", "output 'best' is INT64, not FP32"),
-        ("traced_tuple", "argument 'pair' is a Tuple[Tensor, Tensor]"),
         ("takes_dict", "argument 'features' is a Dict[str, Tensor]"),
     ],
 )
@@ -373,3 +379,24 @@ def test_the_manuals_examples(tmp_path, monkeypatch):
     exec(export, {})
     with serving(tmp_path / "model.pt2", model_name="m") as client:
         assert tensors(client, "m") == [("input", "FP32", [-1, 4]), ("output", "FP32", [-1, 3])]
+
+
+def test_a_list_of_tensors_is_an_input_for_each_or_one_stack(client):
+    def output(model, inputs):
+        reply = predict(client, model, {name: array.tolist() for name, array in inputs.items()})
+        return np.array(reply.json()["outputs"])
+
+    inputs = client.get("/v2/models/traced_list").json()["inputs"]
+    assert [tuple(x.values()) for x in inputs] == [
+        ("parts.0", "FP32", [-1, 4]),
+        ("parts.1", "INT64", [-1, 3]),
+        ("scale", "FP32", [-1, 4]),
+    ]
+    for model in ("traced_list", "declared_list"):
+        got = output(model, {"scale": X, "parts.1": IDS, "parts.0": -X})
+        assert got == pytest.approx(-X * X + IDS.sum())
+    assert output("traced_tuple", {"pair.0": X, "pair.1": X * 2}) == pytest.approx(X * 3)
+    got = output("any_list", {"parts": X, "scale": X[1]})
+    assert got == pytest.approx(X[0] * X[1] + X[-1].sum(), rel=1e-5)
+    for parts in (1.0, []):
+        assert predict(client, "any_list", {"parts": parts, "scale": 1}).status_code == 400

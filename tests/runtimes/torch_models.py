@@ -63,6 +63,11 @@ class TakesTuple(nn.Module):
         return pair[0] + pair[1]
 
 
+class TakesList(nn.Module):
+    def forward(self, parts: list[Tensor], scale):
+        return parts[0] * scale + parts[-1].sum()
+
+
 class Counter(nn.Module):
     """Returns its own buffer, which the next call overwrites."""
 

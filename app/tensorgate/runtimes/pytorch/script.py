@@ -110,9 +110,13 @@ class ScriptRuntime(Runtime):
 
     def _call(self, inputs: Tensors) -> dict[str, Any]:
         with torch.inference_mode():
-            values = {name: None for name, x in self._arguments.items() if x.defaults_to_none}
-            for name, array in inputs.items():
-                values[name] = self._arguments[name].value(array, self._device)
+            values: dict[str, Any] = {}
+            for name, argument in self._arguments.items():
+                value = argument.value(inputs[name], self._device) if name in inputs else None
+                if argument.item_of:  # TorchScript takes a tuple for a list too.
+                    values[argument.item_of] = (*values.get(argument.item_of, ()), value)
+                elif name in inputs or argument.defaults_to_none:
+                    values[name] = value
             result = self._module(**values)
         # Copying from a GPU waits for it, so its errors may show only here.
         results = {

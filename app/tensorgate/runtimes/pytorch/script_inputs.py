@@ -7,6 +7,7 @@ own checks and branches, so other sizes may give wrong answers and no error.
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import count, takewhile
 from pathlib import Path
 from typing import Any, Literal
 
@@ -15,6 +16,7 @@ import torch
 from tensorgate.errors import InvalidInput, LoadFailure
 from tensorgate.runtimes.base import ModelSource
 from tensorgate.runtimes.pytorch.calls import datatype_of, to_torch
+from tensorgate.runtimes.pytorch.script_lists import fixed_length, holds_tensors, traced_examples
 from tensorgate.tensors.datatypes import DATATYPES, Array, blank
 from tensorgate.tensors.spec import TensorSpec, fits, shape_mismatch
 from tensorgate.util.text import quote, unknown
@@ -41,6 +43,12 @@ class Argument:
     defaults_to_none: bool = False
     """An Optional with no default: callers may leave it out, but we must pass it."""
 
+    item_of: str = ""
+    """The list or tuple that this tensor is an item of, if that is what `forward` takes."""
+
+    is_stacked: bool = False
+    """Whether `forward` takes a list of any length, which runs along the tensor's first axis."""
+
     def zeros(self, growth: int) -> Array:
         """A value for a trial call, with each open size multiplied by `growth`."""
         datatype = DATATYPES[self.spec.datatype]
@@ -53,6 +61,10 @@ class Argument:
         if self.origin != "assumed" and not fits(array.shape, shape):
             fix = _OTHER_SIZES if self.origin == "traced" else ""
             raise InvalidInput(f"input {quote(name)}: {shape_mismatch(array.shape, shape)}{fix}")
+        if self.is_stacked:
+            if not array.ndim:
+                raise InvalidInput(f"input {quote(name)}: expected a list of tensors, got a scalar")
+            return list(to_torch(array, device).unbind())
         if self.is_tensor:
             return to_torch(array, device)
         if array.dtype.kind != "O":
@@ -87,7 +99,11 @@ def candidate_arguments(module: Any, source: ModelSource) -> Iterator[list[Argum
     is_unknown = (
         len(tensors) == 1 and tensors[0].spec.shape is None and tensors[0].origin == "assumed"
     )
-    if is_unknown and (guess := _as_the_first_layer_takes(tensors[0], module)):
+    if (
+        is_unknown
+        and not tensors[0].is_stacked
+        and (guess := _as_the_first_layer_takes(tensors[0], module))
+    ):
         yield [guess if argument is tensors[0] else argument for argument in arguments]
     yield arguments
 
@@ -103,30 +119,41 @@ def _example(kind: Any) -> Any:
 def _arguments(module: Any, source: ModelSource) -> Iterator[Argument]:
     parameters, file = module.forward.schema.arguments[1:], source.file
     declared = {tensor.name: tensor.spec() for tensor in source.config.torchscript.inputs}
-    tensors = [
-        x.name for x in parameters if isinstance(without_optional(x.type)[0], torch.TensorType)
-    ]
-    for name, spec in declared.items():
-        if name not in tensors:
-            raise LoadFailure(
-                f"{file}: [torchscript]: {unknown('tensor', name, tensors, 'forward')}"
-            )
-        if spec.datatype == "BYTES":
-            raise LoadFailure(f"{file}: [torchscript]: tensor {quote(name)} cannot hold BYTES")
+    tensors: list[str] = []
 
-    for parameter, recorded in zip(parameters, _recorded_types(module), strict=True):
+    def tensor(name: str, example: tuple[Any, list[int]] | None) -> Argument:
+        """`example` is the datatype and the sizes that it was traced with."""
+        tensors.append(name)
+        if name in declared:
+            return Argument(declared[name], True, "stated", _trial_shape(declared[name]))
+        if example is None:
+            spec = TensorSpec(name, weights_datatype(module, name, file), None)
+            return Argument(spec, True, "assumed", None)
+        dtype, sizes = example
+        spec = TensorSpec(name, datatype_of(dtype, name, file), [-1, *sizes[1:]] if sizes else [])
+        return Argument(spec, True, "traced", sizes)
+
+    takes_lists = any(holds_tensors(parameter.type) for parameter in parameters)
+    examples = dict(enumerate(traced_examples(file) if takes_lists else ()))
+    values = list(module.graph.inputs())[1:]
+    for index, (parameter, value) in enumerate(zip(parameters, values, strict=True)):
         name, has_default = parameter.name, parameter.has_default_value()
         kind, is_optional = without_optional(parameter.type)
-        if name in declared:
-            argument = Argument(declared[name], True, "stated", _trial_shape(declared[name]))
-        elif example := _example(recorded):
-            sizes = example.sizes()
-            shape = [-1, *sizes[1:]] if sizes else []
-            spec = TensorSpec(name, datatype_of(example.dtype(), name, file), shape)
-            argument = Argument(spec, True, "traced", sizes)
-        elif name in tensors:
-            spec = TensorSpec(name, weights_datatype(module, name, file), None)
-            argument = Argument(spec, True, "assumed", None)
+        example = examples.get(index)
+        if holds_tensors(parameter.type) and not has_default:
+            stated = takewhile(declared.__contains__, map(f"{name}.{{}}".format, count()))
+            length = fixed_length(kind, value) or len(list(stated))
+            for position in range(length):
+                item = tensor(f"{name}.{position}", _form_of(example and example[position]))
+                yield replace(item, item_of=name)
+            if not length:
+                yield replace(tensor(name, None), is_stacked=True)
+            continue
+        if isinstance(kind, torch.TensorType):
+            recorded = _example(value.type())
+            argument = tensor(
+                name, (recorded.dtype(), recorded.sizes()) if recorded else _form_of(example)
+            )
         elif str(kind) in PLAIN_TYPES:
             spec = TensorSpec(name, *PLAIN_TYPES[str(kind)])
             argument = Argument(spec, False, "stated", _trial_shape(spec))
@@ -142,6 +169,17 @@ def _arguments(module: Any, source: ModelSource) -> Iterator[Argument]:
             spec=replace(argument.spec, optional=has_default or is_optional),
             defaults_to_none=is_optional and not has_default,
         )
+    for name, spec in declared.items():
+        if name not in tensors:
+            raise LoadFailure(
+                f"{file}: [torchscript]: {unknown('tensor', name, tensors, 'forward')}"
+            )
+        if spec.datatype == "BYTES":
+            raise LoadFailure(f"{file}: [torchscript]: tensor {quote(name)} cannot hold BYTES")
+
+
+def _form_of(tensor: Any) -> tuple[Any, list[int]] | None:
+    return None if tensor is None else (tensor.dtype, list(tensor.shape))
 
 
 def _trial_shape(spec: TensorSpec) -> list[int] | None:
