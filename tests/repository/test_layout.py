@@ -1,9 +1,13 @@
+import gzip
+from urllib.parse import quote
+
 import pytest
 from fastapi.testclient import TestClient
 
 from tensorgate import create_app
 from tensorgate.repository.layout import is_one_model, model_file, overlooked, why_no_model
 from tensorgate.runtimes.registry import FILE_NAMES, format_of
+from tests.support import ROOT
 
 HEADS = {
     "": b"",
@@ -12,6 +16,8 @@ HEADS = {
     "windows": b"\xef\xbb\xbftree\r\nversion=v4\r\n",
     "estimator": b"\x80\x04\x8c\x1esklearn.linear_model._logistic",
 }
+HEADS["packed"] = gzip.compress(HEADS["estimator"])
+HEADS["packed_data"] = gzip.compress(b"\x80\x04\x8c\x05numpy")
 
 
 def make(folder, files):
@@ -24,7 +30,7 @@ def make(folder, files):
 
 def test_the_order_of_precedence(tmp_path):
     order = "model.py model.onnx saved_model.pb model.joblib model.skops model.ubj "
-    order += "model.json=xgboost model.txt=lightgbm model.pt2 model.pt"
+    order += "model.json=xgboost model.txt=lightgbm model.pt2 model.pt model.cbm model.keras"
     make(tmp_path, order)
     picked = []
     while file := model_file(tmp_path):
@@ -49,6 +55,12 @@ def test_the_order_of_precedence(tmp_path):
         ("net.onnx net.pt scaler.joblib", "net.onnx", "onnxruntime"),
         ("model.joblib other.joblib", "model.joblib", "sklearn"),
         ("model.json", "model.json", "xgboost"),
+        ("net.onnx model.keras", "net.onnx", "onnxruntime"),
+        ("a.joblib model.cbm model.joblib.gz", "a.joblib", "sklearn"),
+        ("model.pkl inner.keras", "model.pkl", "sklearn"),
+        ("model.json model.txt churn.cbm", "churn.cbm", "catboost"),
+        ("best.keras model.keras", "model.keras", "keras"),
+        ("a.pkl.gz=packed data.pkl.gz=packed_data rows.csv.gz", "a.pkl.gz", "sklearn"),
     ],
 )
 def test_a_lone_model_may_have_any_name(tmp_path, files, picked, library):
@@ -63,6 +75,24 @@ def test_stray_files_leave_a_repository_what_it_is(tmp_path, stray):
     assert not is_one_model(make(tmp_path, f"a/1/model.py b/model.onnx {stray}"))
 
 
+@pytest.mark.parametrize("file", ["churn.joblib", "model.keras"])
+def test_checkpoints_do_not_make_a_model_a_repository(tmp_path, file):
+    assert is_one_model(make(tmp_path, f"{file} checkpoints/best.keras"))
+
+
+@pytest.mark.parametrize("name", [".", "..", "caf\udce9"])
+def test_a_name_that_no_url_can_reach_is_refused(tmp_path, name):
+    with pytest.raises(ValueError, match=r"no URL can name the model|valid string"):
+        create_app(make(tmp_path, "model.py"), model_name=name)
+
+
+@pytest.mark.parametrize("name", ["stats", "a:predict", "a b?#%", "..."])
+def test_a_name_that_a_url_can_reach_is_served(name, caplog):
+    with TestClient(create_app(ROOT / "app/tensorgate/demo/shout", model_name=name)) as client:
+        assert client.get(f"/v2/models/{quote(name)}/ready").status_code == 200
+    assert ("not this model's metadata" in caplog.text) == (name == "stats")
+
+
 def test_stray_files_are_no_model(tmp_path):
     assert model_file(make(tmp_path, "labels.txt config.json data.pkl graph.pb a.py")) is None
 
@@ -75,9 +105,10 @@ def test_stray_files_are_no_model(tmp_path):
         ("2.0/model.onnx", "it holds '2.0'; name that version's folder 2"),
         ("src/model.py", "the model in 'src' is one level too deep"),
         ("scaler.py", "it holds 'scaler.py'; name it model.py"),
-        ("m.keras", "model.export()"),
+        ("a.keras b.keras", "keep one, or name it model.keras"),
+        ("a.joblib.gz b.joblib.gz", "keep one, or name it model.joblib.gz"),
         ("weights.pth", "name it model.pt; otherwise load the weights from a model.py"),
-        ("model.joblib.gz", "if joblib wrote that, name it model.joblib"),
+        ("churn.bz2", "if joblib wrote that, name it model.joblib"),
         ("data.pkl", "if that is an estimator, name it model.joblib"),
         ("a.joblib b.pt", "it holds 'a.joblib', 'b.pt'; keep one, or name it model.joblib"),
         ("notes.txt", "it holds 'notes.txt'; the layout is"),

@@ -112,6 +112,21 @@ def lightgbm(folder):
     return booster.predict(ROWS)
 
 
+def catboost(folder):
+    from catboost import CatBoostRegressor
+
+    model = CatBoostRegressor(9, thread_count=1, verbose=0, allow_writing_files=False)
+    model.fit(ROWS, SUMS).save_model(str(folder / "model.cbm"))
+    return model.predict(ROWS)
+
+
+def keras(folder):
+    from keras import Input, Sequential, layers
+
+    (model := Sequential([Input([2]), layers.Dense(1)])).save(folder / "model.keras")
+    return model.predict_on_batch(ROWS)
+
+
 def torch_export(folder):
     import torch
 
@@ -164,6 +179,8 @@ HEAVY = {
     lightgbm: "model.txt",
     torch_export: "model.pt2",
     torchscript: "model.pt",
+    catboost: "model.cbm",
+    keras: "model.keras",
 }
 
 

@@ -21,11 +21,13 @@ from tensorgate.repository.fingerprint import (
 from tensorgate.repository.wanted import VersionSpec
 from tensorgate.runtimes.manifests import readers as manifests
 from tensorgate.runtimes.registry import (
-    ADVICE_BY_ENDING,
     FILE_NAMES,
+    advice_for,
     freely_named,
     has_standard_name,
+    outranks,
     pick_model_file,
+    stem_of,
 )
 from tensorgate.util.text import listing, quote
 
@@ -82,7 +84,14 @@ def is_one_model(folder: Path) -> bool:
         return False
     if versions:
         return not any(map(_has_versions, others))
-    return holds_a_model(folder) and not any(map(holds_a_model, others))
+    return holds_a_model(folder) and not any(_is_another_model(x, file) for x in others)
+
+
+def _is_another_model(folder: Path, file_above: Path | None) -> bool:
+    with contextlib.suppress(OSError):  # holds_a_model decides what that means.
+        if outranks(file_above, model_file(folder)) and not version_folders(folder):
+            return False
+    return holds_a_model(folder)
 
 
 def _has_versions(folder: Path) -> bool:
@@ -124,7 +133,8 @@ def why_no_model(folder: Path) -> str:
 def _why_no_model(folder: Path) -> str:
     if len(rivals := freely_named(_files(folder))) > 1:
         names = listing([file.name for file in rivals])
-        return f"it holds {names}; keep one, or name it model{rivals[0].suffix.lower()}"
+        ending = rivals[0].name.removeprefix(stem_of(rivals[0])).lower()
+        return f"it holds {names}; keep one, or name it model{ending}"
     inside = [Path(entry.path) for entry in entries(folder)]
     for path in inside:
         if path.name.lower() in manifests.FILE_NAMES:
@@ -134,9 +144,10 @@ def _why_no_model(folder: Path) -> str:
         if is_folder(path) and holds_a_model(path):
             if number := _VERSION_LIKE.fullmatch(path.name):
                 return f"it holds {quote(path.name)}; name that version's folder {number[1]}"
-            return f"the model in {quote(path.name)} is one level too deep; {_LAYOUT}"
-        if is_file(path) and path.suffix.lower() in ADVICE_BY_ENDING:
-            return f"it holds {quote(path.name)}; {ADVICE_BY_ENDING[path.suffix.lower()]}"
+            fix = "move that folder's files up into this one"
+            return f"the model in {quote(path.name)} is one level too deep; {fix}"
+        if is_file(path) and (advice := advice_for(path)):
+            return f"it holds {quote(path.name)}; {advice}"
     found = f"it holds {listing([path.name for path in inside])}" if inside else "it is empty"
     return f"{found}; {_LAYOUT}"
 

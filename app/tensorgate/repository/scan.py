@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Protocol
@@ -33,8 +34,8 @@ from tensorgate.repository.location import Location, open_location
 from tensorgate.repository.wanted import VersionSpec, Wanted
 from tensorgate.runtimes.format import VersionFiles
 from tensorgate.runtimes.manifests import readers as manifests
-from tensorgate.runtimes.registry import FILE_NAMES, format_of
-from tensorgate.util.text import listing
+from tensorgate.runtimes.registry import FILE_NAMES, advice_for, format_of, stem_of
+from tensorgate.util.text import quote
 
 log = logging.getLogger("tensorgate")
 
@@ -93,6 +94,8 @@ class Repository:
             )
         self._location = open_location(settings.path or _DEMO, settings)
         self._name = settings.model_name
+        if self._name:
+            check_model_name(self._name)
         self._name_is_optional = settings.kserve_status  # KServe names even a repository.
         self._folders = ModelFolders(self._location)
         if isinstance(settings.path, Path):  # A store is not asked until the port is open.
@@ -108,7 +111,8 @@ class Repository:
         if not path.exists():
             raise ConfigError(f"{shown} does not exist")
         if path.is_file() and format_of(path) is None:
-            raise ConfigError(f"{shown} is not a kind of model file: {listing(FILE_NAMES)}")
+            advice = advice_for(path) or f"those are {', '.join(FILE_NAMES)}"
+            raise ConfigError(f"{shown} is not a kind of model file; {advice}")
         return path
 
     def _models_at(self, path: Path) -> dict[str, Path]:
@@ -123,11 +127,27 @@ class Repository:
 
 
 def _default_name(path: Path) -> str:
-    if path.is_file() and path.stem.lower() != "model":
-        return path.stem
+    if path.is_file() and stem_of(path).lower() != "model":
+        return stem_of(path)
     # Links stay unresolved, or swapping one would rename the model.
     folder = Path(os.path.normpath(path.parent if path.is_file() else path))
     return (folder.parent.name if is_number(folder.name) else folder.name) or "model"
+
+
+def check_model_name(name: str) -> None:
+    """Clients drop . and .. from a URL's path, and a server splits it even at an escaped slash."""
+    if name in ("", ".", "..") or re.search(r"[/\ud800-\udfff]", name):
+        raise ConfigError(
+            f"no URL can name the model {quote(name)}; choose a name that is UTF-8 text, has no "
+            "slash, and is not empty, '.' or '..'"
+        )
+
+
+def _notes_on_name(name: str) -> tuple[str, ...]:
+    """Such a model answers on the other routes, so it is served."""
+    if name == "stats":
+        return ("GET /v2/models/stats gives all models' statistics, not this model's metadata",)
+    return ()
 
 
 def read_model(name: str, path: Path, overrides: Mapping[str, Any] = {}, peer: str = "") -> Wanted:
@@ -136,6 +156,7 @@ def read_model(name: str, path: Path, overrides: Mapping[str, Any] = {}, peer: s
     `peer` names the server whose defaults apply to a version with no manifest.
     """
     try:
+        check_model_name(name)
         return _read_model(name, path, overrides, peer)
     except (OSError, ConfigError) as error:
         raise_if_shortage(error)
@@ -165,7 +186,7 @@ def _read_model(name: str, path: Path, overrides: Mapping[str, Any], peer: str) 
         specs.append(
             VersionSpec(name, version, location, fingerprint(location), running, manifest, shared)
         )
-    notes = tuple(overlooked(path)) if path.is_dir() else ()
+    notes = _notes_on_name(name) + (tuple(overlooked(path)) if path.is_dir() else ())
     return Wanted(tuple(specs), config.versions, config.labels, notes=notes)
 
 

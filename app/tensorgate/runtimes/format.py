@@ -1,13 +1,20 @@
 """How a kind of model file is recognised, and how a manifest may say more about one."""
 
+import lzma
 import os
 import re
-from collections.abc import Mapping
+import zlib
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 HEAD_BYTES = 4096
+
+_DECOMPRESSORS: dict[str, Callable[[], Any]] = {
+    **dict.fromkeys((".gz", ".z"), lambda: zlib.decompressobj(32 + zlib.MAX_WBITS)),
+    **dict.fromkeys((".xz", ".lzma"), lzma.LZMADecompressor),
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,15 +31,23 @@ class Format:
     """Whether a folder's only file with this ending is its model, whatever it is called."""
 
     head: bytes = b""
-    """A pattern for the first bytes, where other kinds of file have the same ending."""
+    """A pattern for the first bytes, where other kinds of file have the same ending.
+
+    If the ending names a compression, they are the first bytes after decompressing.
+    """
 
     needs_folder: bool = False
     """Whether the file is nothing without the others in its folder."""
 
     is_plug_in: bool = False
 
+    @property
+    def ending(self) -> str:
+        path = Path(self.file_name)
+        return path.suffix if self.is_plug_in else "".join(path.suffixes)
+
     def has_ending_of(self, file: Path) -> bool:
-        return bool(file.suffix) and file.suffix.lower() == Path(self.file_name).suffix
+        return bool(self.ending) and file.name[1:].lower().endswith(self.ending)
 
     def has_head_of(self, file: Path) -> bool:
         if not self.head:
@@ -41,8 +56,11 @@ class Format:
             return False
         try:
             with file.open("rb") as stream:
-                return bool(re.search(self.head, stream.read(HEAD_BYTES)))
-        except (PermissionError, FileNotFoundError):
+                head = stream.read(HEAD_BYTES)
+            if decompressor := _DECOMPRESSORS.get(self.ending):
+                head = decompressor().decompress(head, HEAD_BYTES)
+            return bool(re.search(self.head, head))
+        except (PermissionError, FileNotFoundError, zlib.error, lzma.LZMAError):
             return False
 
 

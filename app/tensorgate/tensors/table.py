@@ -5,7 +5,7 @@ form that has one meaning. A missing value is NaN among numbers and None among s
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -87,6 +87,22 @@ class Table:
     has_underscores: bool = False
     """Whether the model's library put underscores for the spaces in its columns' names."""
 
+    column_prefix: str | None = None
+    """Set if the library names a matrix's columns itself: by this text and a number from 0."""
+
+    holds_objects: bool = False
+    """Whether its one input takes each row's JSON object whole."""
+
+    def for_names(self, names: Collection[str]) -> "Table":
+        """Itself; or its matrix as columns, if these are the library's own names for them."""
+        prefix, matrix = self.column_prefix, self.matrix
+        if prefix is None or not matrix or not matrix.shape:
+            return self
+        if not any(x.startswith(prefix) and x[len(prefix) :].isdigit() for x in names):
+            return self
+        own = [f"{prefix}{index}" for index in range(matrix.shape[1])]
+        return Table({name: TensorSpec(name, matrix.datatype, [-1]) for name in own})
+
     @property
     def matrix(self) -> TensorSpec | None:
         first = next(iter(self.specs.values()))
@@ -149,6 +165,8 @@ class Table:
             return given
         (name, array), *others = given.items()
         if matrix := self.matrix:
+            if (own := self.for_names(given).specs).keys() == given.keys():
+                return {matrix.name: self._joined({x: given[x] for x in own}, matrix)}
             return {matrix.name: self._joined(given, matrix) if others else array}
         if others or (array.ndim < 2 and len(self.specs) > 1):
             return given

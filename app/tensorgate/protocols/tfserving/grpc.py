@@ -100,8 +100,9 @@ def decode_predict(encoded: Encoded, description: Description, as_content: bool)
                 tensors[name] = Message.parse(tensor.SerializeToString())
     # A map has no order, so a table's columns cannot go by position.
     if signature.table and len(tensors) > 1:
+        table = signature.table.for_names(tensors)
         for name in tensors:
-            signature.table.spec(name)
+            table.spec(name)
     reader = TensorReader(encoded, signature)
     inputs = signature.complete({name: reader.read(x, name) for name, x in tensors.items()})
     return PredictCall(Request(inputs, outputs, signature.name), as_content)

@@ -112,7 +112,7 @@ def _with_table(
     if in_rows:
         _check_instances(value)
     elif is_named(head := first(value)):
-        if not any(table.find(name) for name in head if name not in _V2_KEYS):
+        if not any(map(table.for_names(head).find, head.keys() - _V2_KEYS)):
             _refuse_objects(head)
         in_rows = True  # Only KServe takes this form, and it answers with "predictions".
     inputs = read_table(value, key, table)

@@ -24,9 +24,12 @@ def read_table(value: Any, key: str, table: Table) -> Tensors:
     def arranged(columns: dict[str, Any]) -> Tensors:
         return table.arrange({name: table.read(cells, name) for name, cells in columns.items()})
 
+    head = value if is_named(value) else first(value)
+    if is_named(head) and (columns := table.for_names(head)) is not table:
+        return table.arrange(read_table(value, key, columns))
     if is_named(value):
         return arranged(value)
-    if is_named(head := first(value)):
+    if is_named(head) and not table.holds_objects:
         return read_slices(value, lambda x: arranged(_columns_of_objects(x, head, key, table)))
     if len(table.specs) == 1:
         return arranged(dict.fromkeys(table.specs, value))

@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -20,10 +20,22 @@ from tensorgate.tensors.spec import TensorSpec
 from tensorgate.util.text import quote, shorten, unknown
 
 Method: TypeAlias = Callable[[Any], Array]
+Build: TypeAlias = Callable[[Inputs, Tensors], Any]
+"""Makes what a model's methods take."""
 
 
 class NotATensor(Exception):
     """A method returned something that no tensor can hold. The text says what."""
+
+
+@dataclass(frozen=True, slots=True)
+class Predictor:
+    """A boosting library's model, ready to serve, whether it came from its own file or a pickle."""
+
+    inputs: Inputs
+    methods: Mapping[str, Method]
+    classes: Sequence[Any] = ()
+    build: Build = Inputs.matrix
 
 
 class TabularRuntime(Runtime):
@@ -41,6 +53,7 @@ class TabularRuntime(Runtime):
 
     def __init__(self, source: ModelSource) -> None:
         self._source = source
+        self._build: Build = Inputs.matrix
         try:
             for name in source.config.parameters.keys() - set(self.parameter_names):
                 raise ConfigError(unknown("parameter", name, self.parameter_names, self.platform))
@@ -56,9 +69,12 @@ class TabularRuntime(Runtime):
     def _load(self, source: ModelSource) -> None:
         """Set `_inputs`, `_methods` and, for a classifier, `_classes`."""
 
+    def _use(self, predictor: Predictor) -> None:
+        self._inputs, self._build = predictor.inputs, predictor.build
+        self._methods, self._classes = predictor.methods, predictor.classes
+
     def _features(self, tensors: Tensors) -> Any:
-        """What the methods take."""
-        return self._inputs.matrix(tensors)
+        return self._build(self._inputs, tensors)
 
     def _is_refusal(self, error: Exception) -> bool:
         """Whether the library raised this over the values that it was given."""

@@ -8,7 +8,7 @@ from typing import Any, Literal, TypeAlias
 from tensorgate.errors import ConfigError
 from tensorgate.util.text import listing, quote, unknown
 
-Kind: TypeAlias = Literal["number", "integer", "boolean", "text", "datetime", "any"]
+Kind: TypeAlias = Literal["number", "integer", "boolean", "text", "datetime", "label", "any"]
 
 _DECLARABLE = ("number", "integer", "boolean", "text", "datetime", "category", "any")
 
@@ -50,6 +50,8 @@ class Column:
 
 
 NUMBER, TEXT, ANY, UNUSED = Column("number"), Column("text"), Column(), Column(is_used=False)
+LABEL = Column("label")
+"""Strings or whole numbers, where the model takes 7 and "7" for the same category."""
 
 
 def is_missing(value: Any) -> bool:

@@ -1,5 +1,7 @@
 """From a request's tensors to the matrix or DataFrame that a model was fitted on."""
 
+import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,15 +18,20 @@ from tensorgate.util.text import listing, quote, shorten
 
 MATRIX = "features"
 
-_DATATYPES = {"integer": "INT64", "boolean": "BOOL", "text": "BYTES", "datetime": "BYTES"}
-_EXAMPLES = {"datetime": "2024-01-31T12:00:00", "text": "hello", "boolean": True}
+_DATATYPES = {"integer": "INT64", "boolean": "BOOL"}
+_DATATYPES |= dict.fromkeys(("text", "datetime", "label"), "BYTES")
+_EXAMPLES = {"datetime": "2024-01-31T12:00:00", "text": "hello", "label": "a", "boolean": True}
 
 
 class Inputs:
     """A model's named columns; or, with none, a matrix of `width` numbers in each row."""
 
     def __init__(
-        self, columns: Mapping[str, Column], width: int = -1, has_underscores: bool = False
+        self,
+        columns: Mapping[str, Column],
+        width: int = -1,
+        has_underscores: bool = False,
+        column_prefix: str | None = None,
     ) -> None:
         self.columns = columns
         specs = [
@@ -33,9 +40,10 @@ class Inputs:
         ]
         self.table = Table(
             {spec.name: spec for spec in specs or [TensorSpec(MATRIX, "FP64", [-1, width])]},
-            frozenset(name for name, column in columns.items() if column.kind == "any"),
+            frozenset(name for name, column in columns.items() if column.kind in ("any", "label")),
             {name: _example(column) for name, column in columns.items() if column.kind != "any"},
             has_underscores,
+            column_prefix,
         )
 
     @property
@@ -87,7 +95,25 @@ class Inputs:
                 problem := _unusual_value(_decoded(name, array, column), column)
             ):
                 found.setdefault(problem, []).append(name)
-        return "".join(f"; {problem} in {listing(names)}" for problem, names in found.items())
+        causes = "".join(f"; {problem} in {listing(names)}" for problem, names in found.items())
+        return causes + self._advice_on_dates(tensors)
+
+    def _advice_on_dates(self, tensors: Tensors) -> str:
+        """Only model.toml can tell that the user's own step wants dates, and not their text."""
+        untyped = [name for name, x in self.columns.items() if x.kind == "any" and x.is_used]
+        dates = [name for name in untyped if name in tensors and _starts_with_a_date(tensors[name])]
+        lines = " and ".join(
+            f'{json.dumps(name, ensure_ascii=False)} = "datetime"' for name in dates
+        )
+        return (
+            lines
+            and f"; if it needs dates, write in model.toml, under [parameters.columns]: {lines}"
+        )
+
+
+def _starts_with_a_date(cells: Array) -> bool:
+    first = next((cell for cell in cells.flat if cell is not None), None)
+    return isinstance(first, bytes) and bool(re.match(rb"\d{4}-\d\d-\d\d", first))
 
 
 def _example(column: Column) -> Any:
@@ -96,7 +122,11 @@ def _example(column: Column) -> Any:
 
 
 def _unusual_value(values: Array, column: Column) -> str:
-    if column.seen and not {x for x in values.tolist() if not is_missing(x)} <= set(column.seen):
+    if (
+        column.seen
+        and column.kind != "datetime"
+        and not {x for x in values.tolist() if not is_missing(x)} <= set(column.seen)
+    ):
         return "an unseen category"
     if pd.isna(values).any():
         return "a missing value"
@@ -124,12 +154,26 @@ def _series(name: str, array: Array, column: Column) -> Any:
     if column.is_category:
         return pd.Categorical(values)
     if column.kind == "datetime":
-        return _datetimes(name, values)
+        return _datetimes(name, values, _example(column))
+    if column.kind == "label":
+        return _labels(name, values)
     if column.needs_objects:
         return pd.Series(
             [column.missing_value if is_missing(x) else x for x in values.tolist()], dtype=object
         )
     return values
+
+
+def _labels(name: str, values: Array) -> Array:
+    labels = [int(x) if type(x) is float and x.is_integer() else x for x in values.tolist()]
+    for row, label in enumerate(labels):
+        if not isinstance(label, str | int):
+            raise InvalidInput(
+                f"input {quote(name)} at [{row}]: expected a string or a whole number, got "
+                f"{'a missing value' if is_missing(label) else label}; send the category that "
+                "stood for it in training"
+            )
+    return object_array(labels)
 
 
 def _codes(name: str, values: Array, categories: Categories) -> Array:
@@ -146,7 +190,7 @@ def _codes(name: str, values: Array, categories: Categories) -> Array:
     return np.array(codes, np.int64)
 
 
-def _datetimes(name: str, texts: Array) -> Any:
+def _datetimes(name: str, texts: Array, example: str) -> Any:
     try:
         times = pd.to_datetime(texts, format="ISO8601", errors="coerce")
     except ValueError:
@@ -154,6 +198,6 @@ def _datetimes(name: str, texts: Array) -> Any:
     for row in np.flatnonzero(pd.isna(times) & ~pd.isna(texts)):
         raise InvalidInput(
             f"input {quote(name)} at [{row}]: expected an ISO 8601 date or time, such as "
-            f"{_EXAMPLES['datetime']}; got {quote(texts[row])}"
+            f"{example}; got {quote(texts[row])}"
         )
     return times

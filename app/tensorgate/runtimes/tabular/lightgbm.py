@@ -11,7 +11,7 @@ import lightgbm
 
 from tensorgate.errors import ConfigError, LoadFailure
 from tensorgate.runtimes.base import ModelSource
-from tensorgate.runtimes.tabular.base import Method, TabularRuntime, both_classes
+from tensorgate.runtimes.tabular.base import Method, Predictor, TabularRuntime, both_classes
 from tensorgate.runtimes.tabular.columns import (
     NUMBER,
     Categories,
@@ -35,20 +35,23 @@ class LightGBMRuntime(TabularRuntime):
 
     def _load(self, source: ModelSource) -> None:
         check_release("lightgbm", source.file)
-        text = read_model_text(source.file)
-        booster = lightgbm.Booster(model_str=text)
-        declared = underscored(read_declared(source.config.parameters))
-        found = dict(zip(booster.feature_name(), columns_of(booster, declared), strict=True))
-        columns = with_declared(found if has_names(booster) else {}, declared)
-        self._inputs = Inputs(columns, len(found), has_underscores=True)
+        self._use(predictor_of(lightgbm.Booster(model_str=read_model_text(source.file)), source))
 
-        value = partial(booster.predict, num_threads=source.threads)
-        methods: dict[str, Method] = {"predict": value}
-        if _header(text, "objective").partition(" ")[0] in _CLASSIFYING:
-            self._classes = list(range(max(2, booster.num_model_per_iteration())))
-            methods["predict_proba"] = lambda matrix: both_classes(value(matrix))
-            methods["decision_function"] = partial(value, raw_score=True)
-        self._methods = methods
+
+def predictor_of(booster: Any, source: ModelSource) -> Predictor:
+    declared = underscored(read_declared(source.config.parameters))
+    found = dict(zip(booster.feature_name(), columns_of(booster, declared), strict=True))
+    columns = with_declared(found if has_names(booster) else {}, declared)
+    inputs = Inputs(columns, len(found), has_underscores=True, column_prefix="Column_")
+
+    value = partial(booster.predict, num_threads=source.threads)
+    methods: dict[str, Method] = {"predict": value}
+    objective = _header(booster.model_to_string(num_iteration=1), "objective")
+    if objective.partition(" ")[0] not in _CLASSIFYING:
+        return Predictor(inputs, methods)
+    methods["predict_proba"] = lambda matrix: both_classes(value(matrix))
+    methods["decision_function"] = partial(value, raw_score=True)
+    return Predictor(inputs, methods, list(range(max(2, booster.num_model_per_iteration()))))
 
 
 def read_model_text(file: Path) -> str:

@@ -1,8 +1,8 @@
 """Serves a fitted scikit-learn estimator or pipeline, or anything that acts as one."""
 
 from abc import abstractmethod
-from collections.abc import Callable
 from functools import partial
+from importlib import import_module
 from typing import Any
 
 import joblib
@@ -13,7 +13,7 @@ import threadpoolctl
 from sklearn.exceptions import NotFittedError
 
 from tensorgate.contract import Request, Tensors
-from tensorgate.errors import InvalidInput, LoadFailure
+from tensorgate.errors import ConfigError, InvalidInput, LoadFailure
 from tensorgate.runtimes.base import ModelSource
 from tensorgate.runtimes.faults import cause_of
 from tensorgate.runtimes.python.imports import ModelPackage
@@ -21,18 +21,23 @@ from tensorgate.runtimes.tabular import sklearn_files
 from tensorgate.runtimes.tabular.base import NotATensor, TabularRuntime
 from tensorgate.runtimes.tabular.columns import ANY, TEXT, Column, read_declared, with_declared
 from tensorgate.runtimes.tabular.inputs import Inputs
+from tensorgate.runtimes.tabular.object_inputs import ObjectInputs, dicts
 from tensorgate.runtimes.tabular.releases import OLDEST, check_release
 from tensorgate.runtimes.tabular.sklearn_columns import (
+    booster_library,
     class_names,
     columns_of,
+    dict_reader,
     parts_of,
     steps_of,
     takes_text,
+    width_of,
 )
 from tensorgate.tensors.datatypes import Array
 from tensorgate.util.text import listing
 
 _METHODS = ("predict", "predict_proba", "decision_function", "transform")
+_COLUMN_PREFIXES = {"xgboost": "f", "lightgbm": "Column_", "catboost": ""}
 _TEXT_INPUT = "text"
 _MAX_DENSE_ELEMENTS = 1 << 25
 
@@ -40,7 +45,7 @@ _MAX_DENSE_ELEMENTS = 1 << 25
 class _SklearnRuntime(TabularRuntime):
     platform = "sklearn"
 
-    _build: Callable[[Inputs, Tensors], Any]
+    _needs_float32 = False
 
     def __init__(self, source: ModelSource) -> None:
         # The file may name classes and functions of modules that lie beside it.
@@ -62,13 +67,23 @@ class _SklearnRuntime(TabularRuntime):
 
     def _load(self, source: ModelSource) -> None:
         self._estimator = estimator = self._read(source)
-        steps = list(steps_of(estimator))
-        _check_servable(estimator, steps, source)
         parts = list(parts_of(estimator))
         for library in OLDEST:
             if any(class_names(part, library) for part in parts):
                 check_release(library, source.file)
-        self._learn_inputs(steps[0], read_declared(source.config.parameters))
+        library = booster_library(estimator)
+        if library == "catboost" or "Booster" in class_names(estimator, library):
+            module = import_module(f"{__package__}.{library}")
+            self._use(module.predictor_of(estimator, source))
+            return
+        steps = list(steps_of(estimator))
+        _check_servable(estimator, steps, source)
+        declared = read_declared(source.config.parameters)
+        if (reader := dict_reader(estimator)) is not None:
+            _check_takes_objects(reader, declared, source)
+            self._inputs, self._build = ObjectInputs(reader), dicts
+        else:
+            self._learn_inputs(steps[0], declared)
         self._methods = {x: partial(self._call, x) for x in _METHODS if hasattr(estimator, x)}
         self._classes = _classes(estimator)
         self._is_regressor = "RegressorMixin" in class_names(steps[-1])
@@ -77,14 +92,19 @@ class _SklearnRuntime(TabularRuntime):
             self._device = ""  # The estimator's own parameter decides.
         threadpoolctl.threadpool_limits(source.threads, "openmp")  # It holds for this thread.
         for step in steps:
-            if class_names(step, "xgboost") or class_names(step, "lightgbm"):
-                step.set_params(n_jobs=source.threads)
+            _limit_threads(step, source)
 
     def _learn_inputs(self, first: Any, declared: dict[str, Column]) -> None:
         estimator = self._estimator
         names = list(map(str, _fitted(estimator, first, "feature_names_in_", ())))
         width = len(names) or _fitted(estimator, first, "n_features_in_", -1)
-        if is_lightgbm := bool(class_names(first, "lightgbm")):
+        library = booster_library(first)
+        if library == "catboost":
+            from tensorgate.runtimes.tabular import catboost
+
+            names = first.feature_names_ if catboost.has_names(first) else []
+            width = width_of(first)
+        elif library == "lightgbm":
             from tensorgate.runtimes.tabular import lightgbm
 
             names = first.booster_.feature_name() if lightgbm.has_names(first.booster_) else []
@@ -94,7 +114,7 @@ class _SklearnRuntime(TabularRuntime):
             self._build, names = Inputs.matrix, names or _numbered(width)
         elif names:
             self._build = Inputs.frame
-        elif any(column.kind == "text" for column in found):
+        elif any(column.kind in ("text", "label") for column in found):
             self._build, names = _objects, _numbered(width)
         elif width > 0:
             self._build, found = Inputs.matrix, []
@@ -106,7 +126,7 @@ class _SklearnRuntime(TabularRuntime):
             _check_needs_no_frame(estimator, first, self._source)
             self._build = Inputs.matrix
         columns = with_declared(dict(zip(names, found, strict=True)), declared)
-        self._inputs = Inputs(columns, width, is_lightgbm)
+        self._inputs = Inputs(columns, width, library == "lightgbm", _COLUMN_PREFIXES.get(library))
 
     def _features(self, tensors: Tensors) -> Any:
         if self._needs_float32:
@@ -119,7 +139,7 @@ class _SklearnRuntime(TabularRuntime):
             return False
         # The user's own steps raise these when they get a string in place of a number.
         is_mistyped = isinstance(error, TypeError | AttributeError) and not self._inputs.are_known
-        return is_mistyped or isinstance(error, ValueError)
+        return is_mistyped or isinstance(error, ValueError | OverflowError)
 
     def _call(self, method: str, features: Any) -> Array:
         # An n_jobs that suited training would start threads or processes for every request.
@@ -154,26 +174,47 @@ class SkopsRuntime(_SklearnRuntime):
 
 
 def _check_servable(estimator: Any, steps: list[Any], source: ModelSource) -> None:
-    if type(estimator).__name__ == "Booster":
-        problem = "a pickled Booster; save it with its save_model(), as model.ubj or model.txt"
-    elif not steps or not any(hasattr(estimator, method) for method in _METHODS):
-        problem = (
-            f"a {type(estimator).__name__}, which has none of the methods {listing(_METHODS)}; "
-            "save one estimator or Pipeline by itself, or load the file from a model.py"
+    if not steps or not any(hasattr(estimator, method) for method in _METHODS):
+        raise LoadFailure(
+            f"{source.file} holds a {type(estimator).__name__}, which has none of the methods "
+            f"{listing(_METHODS)}; save one estimator or Pipeline by itself, or load the file "
+            "from a model.py"
         )
-    elif class_names(steps[0]) & {"DictVectorizer", "FeatureHasher"}:
-        problem = f"a {type(steps[0]).__name__}, whose input is no table; load it from a model.py"
-    else:
-        return
-    raise LoadFailure(f"{source.file} holds {problem}")
+
+
+def _check_takes_objects(reader: Any, declared: dict[str, Column], source: ModelSource) -> None:
+    name = type(reader).__name__
+    if declared:
+        raise ConfigError(f"parameters.columns has no effect, as a {name} takes any keys")
+    has_text_keys = all(isinstance(key, str) for key in getattr(reader, "vocabulary_", ()))
+    if getattr(reader, "input_type", "dict") != "dict" or not has_text_keys:
+        raise LoadFailure(
+            f"{source.file} holds a {name} whose rows are not dicts with strings as keys; "
+            "load it from a model.py"
+        )
+
+
+def _limit_threads(step: Any, source: ModelSource) -> None:
+    library = booster_library(step)
+    if library == "xgboost":
+        # Not set_params: it reads every parameter, and an older release's pickle lacks some.
+        step.n_jobs = source.threads
+        step.get_booster().set_param({"nthread": source.threads})
+    elif library == "lightgbm":
+        step.set_params(n_jobs=source.threads)
+    elif library == "catboost":
+        from tensorgate.runtimes.tabular import catboost
+
+        catboost.adapt(step, source)
 
 
 def _check_needs_no_frame(estimator: Any, first: Any, source: ModelSource) -> None:
     if any(hasattr(step, "feature_names_in_") for step in steps_of(estimator)):
         raise LoadFailure(
             f"{source.file} was fitted on a DataFrame, but its first step, {type(first).__name__}, "
-            "has no feature_names_in_; list the columns in order in model.toml, under "
-            '[parameters.columns], as in age = "number"'
+            "has no feature_names_in_; list all the columns in order in model.toml, under "
+            '[parameters.columns], as in age = "number", city = "text" or joined = "datetime", '
+            "each on its own line"
         )
 
 

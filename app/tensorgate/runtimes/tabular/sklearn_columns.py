@@ -43,6 +43,11 @@ def class_names(estimator: Any, library: str = "sklearn") -> set[str]:
     return {cls.__name__ for cls in classes if cls.__module__.partition(".")[0] == library}
 
 
+def booster_library(estimator: Any) -> str:
+    """The boosting library that it belongs to, or ""."""
+    return next((x for x in ("xgboost", "lightgbm", "catboost") if class_names(estimator, x)), "")
+
+
 def steps_of(estimator: Any) -> Iterator[Any]:
     """The fitted steps that the data passes through, without pipelines and wrappers."""
     names = class_names(estimator)
@@ -74,8 +79,23 @@ def parts_of(estimator: Any) -> Iterator[Any]:
             yield from parts_of(member)
 
 
+def dict_reader(estimator: Any) -> Any:
+    """The step that takes the rows as dicts, if they go to one first."""
+    first = next(steps_of(estimator), None)
+    if class_names(first) & {"DictVectorizer", "FeatureHasher"}:
+        return first
+    return next((x for x in map(dict_reader, _members(first)) if x is not None), None)
+
+
 def takes_text(estimator: Any) -> bool:
     return any(hasattr(part, "build_analyzer") for part in parts_of(estimator))
+
+
+def width_of(step: Any) -> int:
+    """0 if it is unknown. CatBoost loses its n_features_in_ in a pickle."""
+    if class_names(step, "catboost"):
+        return len(step.feature_names_)
+    return getattr(step, "n_features_in_", 0)
 
 
 def columns_of(estimator: Any, count: int, declared: Mapping[str, Column]) -> list[Column]:
@@ -92,7 +112,7 @@ class _Tracer:
             return after
         step, rest, count = steps[0], steps[1:], len(after)
         names = class_names(step)
-        if getattr(step, "n_features_in_", count) != count:
+        if (width_of(step) or count) != count:
             return [ANY] * count  # An imputer dropped or added some.
         if members := _members(step):
             views = [self.through(list(steps_of(member)), [ANY] * count) for member in members]
@@ -109,7 +129,7 @@ class _Tracer:
             return list(map(_encoded, step.categories_))
         if hasattr(step, "build_analyzer"):
             return [TEXT] * count
-        if class_names(step, "xgboost") or class_names(step, "lightgbm"):
+        if booster_library(step):
             return self._boosted(step)
         is_plain = type(step).__name__ in names and not names & _TAKE_ANYTHING
         return [NUMBER if is_plain else ANY] * count
@@ -134,6 +154,10 @@ class _Tracer:
             from tensorgate.runtimes.tabular import xgboost
 
             return xgboost.columns_of(wrapper.get_booster())
+        if class_names(wrapper, "catboost"):
+            from tensorgate.runtimes.tabular import catboost
+
+            return catboost.columns_of(wrapper)
         from tensorgate.runtimes.tabular import lightgbm
 
         return lightgbm.columns_of(wrapper.booster_, lightgbm.underscored(self._declared))
@@ -151,7 +175,7 @@ def _plain(value: Any) -> Any:
 
 def _encoded(categories: Any) -> Column:
     if categories.dtype.kind == "M":
-        return Column("datetime")
+        return Column("datetime", np.datetime_as_string(categories[:1], "auto").tolist())
     seen = list(map(_plain, categories.tolist()))
     kind = kind_of(seen)
     missing_value = None if any(value is None for value in seen) else math.nan

@@ -42,7 +42,8 @@ def read_joblib(source: ModelSource) -> Any:
     if source.refuses_pickles:
         raise LoadFailure(
             f"{source.file} is a pickle, which runs code as it loads, and refuse_pickles is set; "
-            'save it with skops.io.dump(model, "model.skops")'
+            'replace it with what skops.io.dump(model, "model.skops") writes, or for XGBoost, '
+            "LightGBM and CatBoost with what their save_model() writes"
         )
     try:
         return joblib.load(source.file)

@@ -12,7 +12,8 @@ from scipy.special import softmax
 
 from tensorgate.errors import LoadFailure
 from tensorgate.runtimes.base import ModelSource
-from tensorgate.runtimes.tabular.base import Method, TabularRuntime, both_classes
+from tensorgate.runtimes.registry import RESAVE_XGBOOST
+from tensorgate.runtimes.tabular.base import Method, Predictor, TabularRuntime, both_classes
 from tensorgate.runtimes.tabular.columns import (
     NUMBER,
     Categories,
@@ -35,49 +36,58 @@ class XGBoostRuntime(TabularRuntime):
 
     def _load(self, source: ModelSource) -> None:
         check_release("xgboost", source.file)
-        self._booster = booster = open_booster(source)
-        found = columns_of(booster)
-        names = booster.feature_names
-        if not names and any(column.categories for column in found):
-            names = [f"f{index}" for index in range(len(found))]
-        columns = dict(zip(names, found, strict=True)) if names else {}
-        columns = with_declared(columns, read_declared(source.config.parameters))
-        self._inputs = Inputs(columns, len(found))
-
-        learner = json.loads(booster.save_config())["learner"]
-        self._is_linear = learner["gradient_booster"]["name"] == "gblinear"
+        booster = open_booster(source)
         wrapper = json.loads(booster.attr("scikit_learn") or "{}").get("_estimator_type")
-        # After early stopping the wrappers use the best iteration, and a Booster uses them all.
-        best = booster.attr("best_iteration") if wrapper and not self._is_linear else None
-        self._iterations = (0, int(best) + 1 if best else 0)
-        self._methods = self._offered(learner, wrapper == "classifier")
+        self._use(predictor_of(booster, source, wrapper))
 
-    def _offered(self, learner: dict[str, Any], gives_labels: bool) -> dict[str, Method]:
-        objective, sizes = learner["objective"]["name"], learner["learner_model_param"]
-        value, margin = partial(self._predict, False), partial(self._predict, True)
-        is_multiclass = objective.startswith("multi:")
-        if not (gives_labels or is_multiclass or objective.startswith("binary:")):
-            return {"predict": value}
-        self._classes = list(range(max(2, int(sizes["num_class"]), int(sizes["num_target"]))))
-        methods: dict[str, Method] = {"predict": value}
-        if gives_labels and is_multiclass:
-            methods["predict"] = lambda matrix: margin(matrix).argmax(axis=1)
-        elif gives_labels:
-            methods["predict"] = lambda matrix: (value(matrix) > 0.5).astype(np.int64)
-        if objective == "multi:softmax":
-            methods["predict_proba"] = lambda matrix: softmax(margin(matrix), axis=1)
-        elif objective not in ("binary:logitraw", "binary:hinge"):
-            methods["predict_proba"] = lambda matrix: both_classes(value(matrix))
-        return methods | {"decision_function": margin}
 
-    def _predict(self, as_margin: bool, matrix: Array) -> Any:
-        if self._is_linear:  # It cannot predict in place.
-            data = xgboost.DMatrix(matrix, nthread=self._source.threads)
-            return self._booster.predict(data, output_margin=as_margin, validate_features=False)
+def predictor_of(booster: Any, source: ModelSource, wrapper: str | None = None) -> Predictor:
+    """`wrapper` is the kind of scikit-learn estimator that saved it, if one did."""
+    booster.set_param({"nthread": source.threads})
+    found = columns_of(booster)
+    names = booster.feature_names
+    if not names and any(column.categories for column in found):
+        names = [f"f{index}" for index in range(len(found))]
+    columns = dict(zip(names, found, strict=True)) if names else {}
+    columns = with_declared(columns, read_declared(source.config.parameters))
+    inputs = Inputs(columns, len(found), column_prefix="f")
+
+    learner = json.loads(booster.save_config())["learner"]
+    is_linear = learner["gradient_booster"]["name"] == "gblinear"
+    # After early stopping the wrappers use the best iteration, and a Booster uses them all.
+    best = booster.attr("best_iteration") if wrapper and not is_linear else None
+    iterations = (0, int(best) + 1 if best else 0)
+
+    def predict(as_margin: bool, matrix: Array) -> Any:
+        if is_linear:  # It cannot predict in place.
+            data = xgboost.DMatrix(matrix, nthread=source.threads)
+            return booster.predict(data, output_margin=as_margin, validate_features=False)
         kind = "margin" if as_margin else "value"
-        return self._booster.inplace_predict(
-            matrix, iteration_range=self._iterations, predict_type=kind
-        )
+        return booster.inplace_predict(matrix, iteration_range=iterations, predict_type=kind)
+
+    value, margin = partial(predict, False), partial(predict, True)
+    return Predictor(inputs, *_offered(learner, wrapper == "classifier", value, margin))
+
+
+def _offered(
+    learner: dict[str, Any], gives_labels: bool, value: Method, margin: Method
+) -> tuple[dict[str, Method], list[int]]:
+    """The methods, and the classes."""
+    objective, sizes = learner["objective"]["name"], learner["learner_model_param"]
+    methods = {"predict": value}
+    is_multiclass = objective.startswith("multi:")
+    if not (gives_labels or is_multiclass or objective.startswith("binary:")):
+        return methods, []
+    if gives_labels and is_multiclass:
+        methods["predict"] = lambda matrix: margin(matrix).argmax(axis=1)
+    elif gives_labels:
+        methods["predict"] = lambda matrix: (value(matrix) > 0.5).astype(np.int64)
+    if objective == "multi:softmax":
+        methods["predict_proba"] = lambda matrix: softmax(margin(matrix), axis=1)
+    elif objective not in ("binary:logitraw", "binary:hinge"):
+        methods["predict_proba"] = lambda matrix: both_classes(value(matrix))
+    classes = list(range(max(2, int(sizes["num_class"]), int(sizes["num_target"]))))
+    return methods | {"decision_function": margin}, classes
 
 
 def open_booster(source: ModelSource) -> Any:
@@ -85,8 +95,8 @@ def open_booster(source: ModelSource) -> Any:
     data = source.file.read_bytes().removeprefix(codecs.BOM_UTF8).lstrip()
     if not data.startswith(b"{"):
         raise LoadFailure(
-            f"{source.file} is neither JSON nor UBJSON. A pickle must be named model.joblib; a "
-            "file in the old binary format must be saved again as model.ubj, by XGBoost 1.6 to 3.0"
+            f"{source.file} is neither JSON nor UBJSON. If it is a pickle, name it model.joblib; "
+            f"if it is in the old binary format, {RESAVE_XGBOOST}"
         )
     if source.file.suffix.lower() == ".json":
         data = b"{" + data[1:].lstrip()  # It tells JSON by a quote right after the brace.
