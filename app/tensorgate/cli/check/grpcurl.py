@@ -23,10 +23,10 @@ def decode(data: bytes, description: Description) -> grpc_infer.GrpcInferCall:
 
 def make_typed(message: Message) -> None:
     """Raw values are base64 in a command, so use typed contents where every input has them."""
-    if all(entry.datatype in grpc_infer._FIELDS for entry in message.inputs):
+    if all(entry.datatype in grpc_infer.TYPED_FIELDS for entry in message.inputs):
         for entry, raw in zip(message.inputs, message.raw_input_contents, strict=True):
             array = read_binary(memoryview(raw), entry.name, DATATYPES[entry.datatype], entry.shape)
-            values = getattr(entry.contents, grpc_infer._FIELDS[entry.datatype][0])
+            values = getattr(entry.contents, grpc_infer.TYPED_FIELDS[entry.datatype][0])
             values.extend(array.ravel().tolist())
         message.ClearField("raw_input_contents")
 

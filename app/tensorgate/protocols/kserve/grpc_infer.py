@@ -27,7 +27,7 @@ _Output = message_class("inference.ModelInferResponse.InferOutputTensor")
 
 _BINARY_OUTPUT = "binary_data_output"
 _WANTS_EMPTY_FINAL = "triton_enable_empty_final_response"
-_FIELDS: dict[str, tuple[str, type]] = {
+TYPED_FIELDS: dict[str, tuple[str, type]] = {
     "BOOL": ("bool_contents", np.bool_),
     **dict.fromkeys(("INT8", "INT16", "INT32"), ("int_contents", np.int32)),
     "INT64": ("int64_contents", np.int64),
@@ -64,7 +64,9 @@ class GrpcInferCall:
         if response.parameters:
             parts.append(_write_parameters(response.parameters))
         # A reply is wholly typed or wholly raw.
-        if self.wants_typed and all(BY_DTYPE[x.dtype].name in _FIELDS for x in outputs.values()):
+        if self.wants_typed and all(
+            BY_DTYPE[x.dtype].name in TYPED_FIELDS for x in outputs.values()
+        ):
             for name, array in outputs.items():
                 contents = field(5, *_write_typed(array))
                 parts += field(5, _entry(name, array.dtype, array.shape), *contents)
@@ -159,12 +161,12 @@ def _read_raw(
 def _read_typed(
     contents: Iterator[Any], name: str, datatype: Datatype, shape: Sequence[int], _: Signature
 ) -> Array:
-    if datatype.name not in _FIELDS:
+    if datatype.name not in TYPED_FIELDS:
         raise InvalidInput(
             f"input {quote(name)}: {datatype.name} has no field in contents; "
             "send all inputs in raw_input_contents"
         )
-    key, wide = _FIELDS[datatype.name]
+    key, wide = TYPED_FIELDS[datatype.name]
     arrays, count, wanted = [], 0, math.prod(shape)
     for piece in contents:
         for found, values in piece.ListFields():
@@ -219,7 +221,7 @@ def _entry(name: str, dtype: np.dtype[Any], shape: tuple[int, ...]) -> bytes:
 
 
 def _write_typed(array: Array) -> Parts:
-    key, flat = _FIELDS[BY_DTYPE[array.dtype].name][0], array.ravel()
+    key, flat = TYPED_FIELDS[BY_DTYPE[array.dtype].name][0], array.ravel()
     if array.dtype.kind == "f":  # Packed floats are laid out as raw ones are.
         return field(Contents.DESCRIPTOR.fields_by_name[key].number, write_binary(flat))
     return [
