@@ -1,5 +1,6 @@
 """The gRPC port: opening it, TLS, several workers, and shutting down."""
 
+import asyncio
 import json
 import os
 import signal
@@ -135,6 +136,25 @@ def test_with_no_port_neither_grpcio_nor_protobuf_is_needed(serve, gate):
 def test_an_app_refuses_a_port():
     with pytest.raises(ValueError, match="cannot serve gRPC"):
         create_app(demo=True, grpc_port=0)
+
+
+def test_a_burst_of_calls_is_not_cancelled(serve, gate):
+    server = serve(gate.repository, "--grpc-port=0")
+
+    async def burst():
+        options = [("grpc.enable_http_proxy", 0)]
+        async with grpc.aio.insecure_channel(server.grpc_address, options) as channel:
+            check = channel.unary_unary(f"/{CHECK}")
+            await check(b"")
+            server.process.send_signal(signal.SIGSTOP)  # So that they all arrive together.
+            try:
+                calls = [check(b"", timeout=PATIENCE_S) for _ in range(2500)]
+                await asyncio.sleep(0)
+            finally:
+                server.process.send_signal(signal.SIGCONT)
+            return {(await each.code()).name for each in calls}
+
+    assert asyncio.run(burst()) == {"OK"}
 
 
 def test_max_connections(serve, gate):

@@ -10,6 +10,7 @@ from tensorgate.config.settings import Settings
 from tensorgate.util.text import read_utf8
 
 _LARGEST_VALUE = 2**31 - 1
+_LARGEST_BURST = 2**16
 
 
 def server_options(settings: Settings) -> list[tuple[str, int | str]]:
@@ -17,6 +18,9 @@ def server_options(settings: Settings) -> list[tuple[str, int | str]]:
         "grpc.so_reuseport": int(settings.workers > 1),
         "grpc.max_receive_message_length": min(int(settings.max_body_size), _LARGEST_VALUE),
         "grpc.server_handshake_timeout_ms": max(1, int(settings.client_timeout_s * 1000)),
+        # By default, grpcio starts to cancel calls once 1,000 are waiting for the event loop.
+        "grpc.server.max_pending_requests": _LARGEST_BURST,
+        "grpc.server.max_pending_requests_hard_limit": _LARGEST_BURST,
     }
     if settings.max_connections:
         limit = min(settings.max_connections, _LARGEST_VALUE)
