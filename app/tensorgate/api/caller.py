@@ -42,6 +42,12 @@ class Endpoint(Generic[In, Out]):
     weight: int = 1
     """How many times as long as JSON tensors its messages take to decode and encode."""
 
+    variant_for: "Callable[[bytes, bytes], Endpoint[In, Out]] | None" = None
+    """Chooses the endpoint that takes a request, by its Content-Type and Accept headers."""
+
+    needs_task: bool = False
+    """Whether `try_submit` must leave its calls to `result`."""
+
 
 class Caller:
     """Who makes a call from outside the process, as far as is known before its body."""

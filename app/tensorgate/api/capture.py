@@ -21,11 +21,13 @@ import pybase64
 from tensorgate.api.caller import Headers
 from tensorgate.config.settings import Settings
 from tensorgate.errors import ConfigError
+from tensorgate.protocols.tables.media import formats
 
 log = logging.getLogger("tensorgate")
 
 # Only what a body cannot be read without. Any other header, or a query, may hold a secret.
 _KEPT_HEADERS = (b"content-encoding", b"inference-header-content-length")
+_TABLE_HEADERS = (b"content-type", b"accept")
 _MOST_WAITING_BYTES = 64 << 20
 _MOST_WAITING_REQUESTS = 1024
 _PRIVATE = 0o600
@@ -97,7 +99,9 @@ class Sample:
 def _line(path: str, headers: Headers, body: bytes) -> bytes:
     """The body is kept as text, not as JSON, so that it is replayed byte for byte."""
     entry: dict[str, object] = {"path": quote(path, safe="/:", errors="replace")}
-    kept = {x.decode(): headers[x].decode("latin-1") for x in _KEPT_HEADERS if x in headers}
+    is_json = formats(*(headers.get(name, b"") for name in _TABLE_HEADERS)) == ("json", None)
+    names = _KEPT_HEADERS if is_json else _KEPT_HEADERS + _TABLE_HEADERS
+    kept = {x.decode(): headers[x].decode("latin-1") for x in names if x in headers}
     if kept:
         entry["headers"] = kept
     else:

@@ -83,6 +83,9 @@ class InferenceApi:
 
         This never raises: a refusal comes at the call's next step.
         """
+        if endpoint.variant_for:
+            header = caller.headers.get
+            endpoint = endpoint.variant_for(header(b"content-type", b""), header(b"accept", b""))
         call = Call(self, endpoint, caller)
         call.transfer_began_at = call.started_at
         call.deadline = call.started_at + self._first_timeout_s
@@ -195,6 +198,8 @@ class Call(Interruptible, Generic[In, Out]):
         if version.is_closed or version.sequences or version.description.streams:
             return False
         size = self.held * self._endpoint.weight
+        if self._endpoint.needs_task:
+            return False
         if size <= SMALL_WORK:
             decoded = self._endpoint.decode(self._message, version.description)
         elif codec.may_run_now(size):

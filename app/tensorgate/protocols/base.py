@@ -25,6 +25,8 @@ class Reply:
 
     json: bytes
     binary: Sequence[bytes | memoryview] = ()
+    media_type: bytes = b""
+    """Set where `json` holds another format, such as CSV."""
 
 
 class Decoded(Protocol[_Out_co]):

@@ -30,7 +30,7 @@ _SLICE = 256 << 10
 
 def frame(reply: Reply) -> tuple[Headers, Parts]:
     if not reply.binary:
-        return [_JSON], [reply.json]
+        return [(b"content-type", reply.media_type) if reply.media_type else _JSON], [reply.json]
     return [_BINARY, (JSON_LENGTH_HEADER, b"%d" % len(reply.json))], [reply.json, *reply.binary]
 
 

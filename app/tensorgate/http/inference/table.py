@@ -2,20 +2,24 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 from starlette.types import Scope
 
 from tensorgate.api.caller import Endpoint
+from tensorgate.api.codec_scheduler import LARGE_WORK
 from tensorgate.contract import Address
 from tensorgate.errors import NotFound
 from tensorgate.protocols.base import Decoder, Reply
 from tensorgate.protocols.kserve import generate, infer
+from tensorgate.protocols.kserve.reply import InferCall
 from tensorgate.protocols.openai.completions import Chat, Completion
 from tensorgate.protocols.openai.embeddings import Embeddings, Reranking
 from tensorgate.protocols.openai.query import Query
+from tensorgate.protocols.tables import request as tables
+from tensorgate.protocols.tables.media import formats
 from tensorgate.protocols.tfserving import example, predict
 from tensorgate.util.text import quote
 
@@ -24,6 +28,7 @@ TF_MODEL = [f"/v1/models/{{name}}{tail}" for tail in ("", "/versions/{version}",
 LONGEST_CACHED_PATH = 300
 
 _STREAM_ADVICE = "call it at /v2/models/{name}/generate_stream"
+_CSV_WEIGHT = 16
 _TF_PATH = re.compile(
     r"/v1/models(?:/([^/:]+)(?:(/versions/|/labels/)([^/:]+))?)?(:[a-z]+|/metadata)?",
     re.IGNORECASE | re.ASCII,
@@ -59,12 +64,37 @@ def _openai(verb: str, query: type[Query]) -> Route:
     return Route(paths, Endpoint(query.bind, "openai", verb), query=query)
 
 
+def _with_tables(route: Route, as_json: tables.AsJson) -> Route:
+    """The route, which now also takes and gives CSV and Parquet."""
+    plain = route.endpoint
+
+    @lru_cache(maxsize=64)
+    def variant_for(content_type: bytes, accept: bytes) -> Endpoint[Any, Reply]:
+        came, wanted = formats(content_type, accept)
+        if came == "json" and not wanted:
+            return plain
+        decode = partial(tables.decode, plain.decode, as_json, came, wanted)
+        # Parquet always goes to the side thread: a small body may unpack to much.
+        weight = LARGE_WORK if "parquet" in (came, wanted) else _CSV_WEIGHT
+        return replace(plain, decode=decode, weight=weight, needs_task=True)
+
+    return replace(route, endpoint=replace(plain, variant_for=variant_for))
+
+
+def _predict(models: Sequence[str]) -> Route:
+    route = _tf("predict", predict.decode, models)
+    return _with_tables(route, lambda request, _: predict.PredictCall(request, in_rows=True))
+
+
 ROUTES = (
-    V2_INFER := _v2("infer", infer.decode, _STREAM_ADVICE, compresses=True),
+    V2_INFER := _with_tables(
+        _v2("infer", infer.decode, _STREAM_ADVICE, compresses=True),
+        lambda request, description: InferCall(request, description, ()),
+    ),
     V2_GENERATE := _v2("generate", generate.decode),
     V2_GENERATE_STREAM := _v2("generate_stream", generate.decode, streams=True),
-    TF_PREDICT := _tf("predict", predict.decode),
-    TF_PREDICT_ONLY_MODEL := _tf("predict", predict.decode, ["/v1/models"]),
+    TF_PREDICT := _predict(TF_MODEL),
+    TF_PREDICT_ONLY_MODEL := _predict(["/v1/models"]),
     TF_CLASSIFY := _tf("classify", example.decode_classify, weight=16),
     TF_REGRESS := _tf("regress", example.decode_regress, weight=16),
     EMBEDDINGS := _openai("embeddings", Embeddings),

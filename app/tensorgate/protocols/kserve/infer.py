@@ -11,9 +11,10 @@ from tensorgate.protocols.base import Body
 from tensorgate.protocols.kserve import prepared
 from tensorgate.protocols.kserve.raw import IMAGE_START, decode_image, decode_raw
 from tensorgate.protocols.kserve.reply import InferCall
-from tensorgate.protocols.kserve.request import RequestBuilder, member
+from tensorgate.protocols.kserve.request import RequestBuilder, member, start_request
+from tensorgate.protocols.tables.frames import has_frame, read_frame
 from tensorgate.tensors.binary import read_binary
-from tensorgate.tensors.datatypes import Array, Datatype
+from tensorgate.tensors.datatypes import BY_DTYPE, Array, Datatype
 from tensorgate.tensors.json.document import describe, each, first, is_list, read_document
 from tensorgate.tensors.limits import MAX_RANK
 from tensorgate.util.text import counted, listing, quote
@@ -40,7 +41,12 @@ def _interpret(
 ) -> InferCall:
     builder = RequestBuilder(description, document)
     parts = _BinaryParts(binary)
-    for index, entry in enumerate(_input_entries(document)):
+    if is_frame := "inputs" not in document and has_frame(document):
+        signature = description.signature(start_request(document).signature)
+        for name, array in read_frame(document, signature).items():
+            kind = BY_DTYPE[array.dtype].name
+            builder.add_input(name, kind, list(array.shape), None, lambda x, *_: x, array)
+    for index, entry in enumerate(() if is_frame else _input_entries(document)):
         name = _entry_name(entry, "inputs", index) or f"inputs[{index}]"
         datatype, shape = entry.get("datatype"), _shape(entry.get("shape"), name)
         if type(datatype) is not str:

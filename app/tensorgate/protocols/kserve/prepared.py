@@ -98,6 +98,7 @@ def _is_told_by_its_envelope(call: InferCall, text: bytes, list_count: int, body
         or b"\\" in text
         or b"\0" in text
         or b'"id"' in text
+        or b'"dataframe_' in text
         or text.count(b'"data"') != list_count
     ):
         return False

@@ -9,6 +9,7 @@ import orjson
 from tensorgate.contract import Description, Request, Response, Signature, Tensors
 from tensorgate.errors import InvalidInput
 from tensorgate.protocols.base import Body, Reply
+from tensorgate.protocols.tables.frames import has_frame, read_frame
 from tensorgate.protocols.tfserving.tables import is_named, read_table
 from tensorgate.tensors.datatypes import DATATYPES
 from tensorgate.tensors.json.document import describe, each, first, is_list, read_document
@@ -90,6 +91,9 @@ def _interpret(document: dict[str, Any], description: Description) -> PredictCal
     signature = chosen_signature(document, description)
     in_rows = "instances" in document
     if in_rows == ("inputs" in document):
+        if not in_rows and has_frame(document):
+            inputs = read_frame(document, signature)
+            return PredictCall(Request(inputs, signature.default_outputs, signature.name), True)
         raise InvalidInput(
             'the body needs exactly one of "instances" (rows) and "inputs" (columns); '
             f"it has {'both' if in_rows else listing(document)}"

@@ -1,0 +1,1 @@
+"""Tables as analysts send them: CSV, Parquet, and the JSON that pandas writes."""

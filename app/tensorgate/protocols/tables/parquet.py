@@ -1,0 +1,128 @@
+"""Reads Parquet with pyarrow, which is imported on first use."""
+
+import contextlib
+import math
+from collections.abc import Callable, Collection, Iterator
+from typing import Any
+
+from tensorgate.contract import Signature
+from tensorgate.errors import InvalidInput, Unsupported
+from tensorgate.protocols.tables.columns import Block, Columns
+from tensorgate.util.text import if_missing, quote, shorten
+
+_CELL_SIZE = 8
+_MOST_BATCH_TEXT = 256 << 20
+
+
+def arrow() -> Any:
+    """The pyarrow package, with the parts that we use."""
+    if problem := if_missing("pyarrow", "parquet"):
+        raise Unsupported(f"Parquet {problem}")
+    import pyarrow.compute
+    import pyarrow.parquet
+
+    return pyarrow
+
+
+@contextlib.contextmanager
+def _reading() -> Iterator[None]:
+    try:
+        yield
+    except (arrow().ArrowException, OSError, ValueError, OverflowError) as error:
+        raise InvalidInput(
+            f"cannot read the table as Parquet: {shorten(str(error), 200)}"
+        ) from None
+
+
+class ParquetReader:
+    """One Parquet file. `charge` is told of bytes before they are unpacked, and may raise."""
+
+    def __init__(
+        self,
+        file: Any,
+        signature: Signature,
+        keep: Collection[str] | None = None,
+        charge: Callable[[int], object] = lambda size: None,
+    ) -> None:
+        self._arrow, self._file, self._charge = arrow(), file, charge
+        with _reading():
+            opened = self._arrow.parquet.ParquetFile(file, thrift_container_size_limit=1 << 16)
+            self._metadata, self._schema = opened.metadata, opened.schema_arrow
+            names = ["" if x.startswith("__index_level_") else x for x in self._schema.names]
+        self.row_count: int = self._metadata.num_rows
+        self.columns = Columns(names, signature, keep)
+        for position in self.columns.specs:
+            if self._arrow.types.is_nested(kind := self._schema.types[position]):
+                raise InvalidInput(
+                    f"column {quote(names[position])} is a {shorten(str(kind))}; "
+                    "a cell must hold one value, so give each value a column"
+                )
+
+    def blocks(self, size: int) -> Iterator[Block]:
+        """Each block has about `size` bytes of numbers."""
+        columns, start = self.columns, 1
+        taken = [columns.header[position] for position in columns.specs]
+        kept = [columns.header[position] for position in columns.kept]
+        rows = max(1, size // (_CELL_SIZE * len(taken)))
+        with _reading():
+            as_dictionary, rows = self._plan(set(taken), rows)
+            file = self._arrow.parquet.ParquetFile(
+                self._file,
+                metadata=self._metadata,
+                read_dictionary=as_dictionary,
+                buffer_size=1 << 16,
+                pre_buffer=False,
+            )
+            names = list(dict.fromkeys(taken + kept))
+            for batch in file.iter_batches(rows, columns=names, use_threads=False):
+                if start + len(batch) - 1 > self.row_count:
+                    raise ValueError("it has more rows than its footer says")
+                cells = {x: self._cells(batch[columns.header[x]]) for x in columns.specs}
+                passed = [batch[name].cast(self._schema.field(name).type) for name in kept]
+                if len(batch):
+                    yield Block(cells, passed, range(start, start + len(batch)))
+                start += len(batch)
+
+    def _plan(self, names: set[str], rows: int) -> tuple[list[str], int]:
+        """Charge what the footer tells. Returns the columns to read as dictionaries, and the rows
+        of a batch: a text that is stored once may be in every row, and must not be copied yet."""
+        self._charge(max(0, self.row_count) * _CELL_SIZE * len(names))
+        texts, longest = set(), dict[str, int]()
+        schema = self._metadata.schema
+        positions = [x for x in range(len(schema)) if schema.column(x).path in names]
+        for group in map(self._metadata.row_group, range(self._metadata.num_row_groups)):
+            for position in positions:
+                chunk = group.column(position)
+                name, size = chunk.path_in_schema, max(0, chunk.total_uncompressed_size)
+                self._charge(size)
+                if chunk.physical_type == "FIXED_LEN_BYTE_ARRAY":
+                    self._charge(max(0, group.num_rows * schema.column(position).length))
+                elif chunk.physical_type == "BYTE_ARRAY":
+                    texts.add(name)
+                    if any(encoding.startswith("DELTA") for encoding in chunk.encodings):
+                        longest[name] = max(size, longest.get(name, 1))  # Never a dictionary.
+        if longest:
+            rows = max(1, min(rows, _MOST_BATCH_TEXT // sum(longest.values())))
+        return list(texts - longest.keys()), rows
+
+    def _cells(self, column: Any) -> Any:
+        types, compute = self._arrow.types, self._arrow.compute
+        is_dictionary = types.is_dictionary(column.type)
+        values = column.dictionary if is_dictionary else column
+        if "string" in str(values.type) or "binary" in str(values.type):
+            lengths = compute.binary_length(values.cast(self._arrow.large_binary()))
+            lengths = lengths.take(column.indices) if is_dictionary else lengths
+            self._charge(compute.sum(lengths).as_py() or 0)
+        if is_dictionary:
+            column = column.dictionary_decode()
+        if types.is_decimal(column.type):
+            texts = column.cast(self._arrow.string())
+            return [x and (float(x) if column.type.scale else int(x)) for x in texts.to_pylist()]
+        if types.is_temporal(column.type):
+            column = column.cast(self._arrow.string())
+        if types.is_floating(column.type) and self.columns.signature.table:
+            column = column.fill_null(math.nan)
+        is_plain = types.is_floating(column.type) or types.is_integer(column.type)
+        if is_plain and not column.null_count:
+            return column.to_numpy()
+        return column.to_pylist()
