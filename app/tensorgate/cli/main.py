@@ -8,6 +8,7 @@ from tensorgate.cli.check.command import command as check
 from tensorgate.cli.compare.command import command as compare
 from tensorgate.cli.launch import Command, Launch, run
 from tensorgate.cli.options import given, setting_options, with_one_source
+from tensorgate.cli.score.command import command as score
 from tensorgate.cli.tfserving.command import command as tfserving
 from tensorgate.cli.triton import command as triton
 from tensorgate.config.settings import Settings
@@ -41,3 +42,4 @@ main.add_command(tfserving)
 main.add_command(triton)
 main.add_command(check)
 main.add_command(compare)
+main.add_command(score)

@@ -41,6 +41,8 @@ def copy_cells(value: Any, name: str) -> Array:
     if np.ma.isMaskedArray(value) or (hasattr(value, "dtype") and np.asarray(value).dtype != "O"):
         return to_tensor(value)
     cells = np.array(value, object, order="C")
+    if set(map(type, cells.ravel().tolist())) - {type(None)} == {bytes}:
+        return cells
     items = [x.item() if isinstance(x, np.generic) else x for x in cells.flat]
     # NAType is pandas' own missing value.
     items = [None if type(x).__name__ == "NAType" else x for x in items]

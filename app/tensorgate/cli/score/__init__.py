@@ -1,0 +1,1 @@
+"""`tensorgate score`: a model's outputs for each row of a file, with no server."""
