@@ -79,8 +79,8 @@ class CellReader:
             if not self._columns.signature.table:
                 return {}
             text = "\n" + text.replace("\r\n", "\n") + "\n"
-            for before, after in (delimiter * 2, delimiter * 2, "\n" + delimiter, delimiter + "\n"):
-                text = text.replace(before + after, f"{before}nan{after}")
+            for gap in (delimiter * 2, delimiter * 2, "\n" + delimiter, delimiter + "\n"):
+                text = text.replace(gap, "nan".join(gap))
             try:
                 table = self._load(text.split("\n"), positions)
             except ValueError:

@@ -3,6 +3,7 @@
 import contextlib
 import math
 from collections.abc import Callable, Collection, Iterator
+from importlib import import_module
 from typing import Any
 
 from tensorgate.contract import Signature
@@ -18,10 +19,9 @@ def arrow() -> Any:
     """The pyarrow package, with the parts that we use."""
     if problem := if_missing("pyarrow", "parquet"):
         raise Unsupported(f"Parquet {problem}")
-    import pyarrow.compute
-    import pyarrow.parquet
-
-    return pyarrow
+    import_module("pyarrow.compute")
+    import_module("pyarrow.parquet")
+    return import_module("pyarrow")
 
 
 @contextlib.contextmanager
