@@ -88,6 +88,9 @@ class Request:
 
     regions: RegionTensors | None = None
 
+    row_numbers: Sequence[int] = ()
+    """Where its rows stood in the caller's request, if it is a part of that."""
+
 
 @dataclass(slots=True)
 class Response:
@@ -120,6 +123,13 @@ class Signature:
 
     rank_notes: Mapping[int, str] = field(default_factory=dict)
     """The likely cause of an input with this many dimensions too many, or too few if negative."""
+
+    listed_rows: int = 0
+    """Set where each row is a text that the runtime answers by itself. Whatever the model's
+    `Batching`, it then gets waiting requests as a list, with up to this many rows in all."""
+
+    example: Mapping[str, Any] | None = None
+    """BYTES inputs that show what the model is for, as nested lists."""
 
     @property
     def default_outputs(self) -> tuple[str, ...]:

@@ -5,7 +5,6 @@ import re
 import shlex
 import subprocess
 import sys
-import sysconfig
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -33,23 +32,13 @@ def folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def python(folder):
-    """An environment on top of this one, whose tokenizers is too new for transformers."""
-    subprocess.run([sys.executable, "-m", "venv", "--without-pip", folder / "venv"], check=True)
-    (packages,) = folder.glob("venv/lib/*/site-packages")
-    (packages / "outer.pth").write_text(sysconfig.get_path("purelib"))
-    python, (install,) = folder / "venv/bin/python", commands("pip")
-    pip = [sys.executable, "-m", "pip", "--python", python]
-    subprocess.run([*pip, "install", "-q", "--no-compile", *install.split()[3:]], check=True)
-    return python
-
-
-@pytest.fixture(scope="module")
-def expected(python, folder, photos):
+def expected(folder, photos):
     (export,) = commands("python")
     _, *arguments = shlex.split(export.replace(REPOSITORY, shlex.quote(str(folder / "models"))))
     reference = Path(__file__).with_name("resnet_reference.py")
-    output = subprocess.check_output([python, reference, *arguments, *photos], cwd=ROOT, text=True)
+    output = subprocess.check_output(
+        [sys.executable, reference, *arguments, *photos], cwd=ROOT, text=True
+    )
     return json.loads(output.splitlines()[-1])
 
 

@@ -10,12 +10,14 @@ from tensorgate.storage.cache import Cache
 from tensorgate.storage.progress import Progress
 from tensorgate.storage.store import open_store
 from tensorgate.storage.url import parse_url
+from tests.runtimes.text import folders
 from tests.storage.models import READER, adder, answer, wait_for_answer
 from tests.support import eventually
 
 pytestmark = pytest.mark.heavy
 
 URL = "hf://owner/name"
+UNUSED = {"pytorch_model.bin", "2_Dense/pytorch_model.bin", "tf_model.h5", "train.py"}
 
 
 @pytest.fixture
@@ -43,7 +45,7 @@ def test_minilm_from_the_real_hub(cache):
     inputs = {"input_ids": ids, "attention_mask": ids * 0 + 1, "token_type_ids": ids * 0}
     with tensorgate.load(url) as models:
         assert models.infer("all-MiniLM-L6-v2", inputs)["last_hidden_state"].shape == (1, 3, 384)
-    assert sum(file.stat().st_size > 4096 for file in (cache / "files").iterdir()) == 1
+    assert sum(file.stat().st_size > 10**6 for file in (cache / "files").iterdir()) == 1
 
 
 @pytest.mark.parametrize(
@@ -65,6 +67,38 @@ def test_only_the_chosen_file_is_fetched(hub, start, tail, expected, file):
     assert answer(start(URL + tail), "name") == expected
     assert hub.downloads == [file]
     assert hub.last_headers["Authorization"] == "Bearer hf_test"
+
+
+@pytest.fixture
+def sentence_model(tmp_path):
+    """The files of a repository that has its weights in three formats."""
+    folders.sentence_model(folder := tmp_path / "weights", dense=True)
+    files = {str(x.relative_to(folder)): x.read_bytes() for x in folder.rglob("*") if x.is_file()}
+    return files | dict.fromkeys(UNUSED, "large")
+
+
+def test_only_the_weights_that_are_used_are_fetched(hub, start, sentence_model):
+    hub.put(sentence_model)
+    reply = start(URL).post("/v1/models/name:predict", json={"instances": ["a cat"]})
+    assert np.shape(reply.json()["predictions"]) == (1, 8)
+    assert set(hub.downloads) == sentence_model.keys() - UNUSED
+
+
+def test_an_export_comes_first_unless_the_weights_are_named(hub, start, sentence_model):
+    hub.put(sentence_model | {"onnx/model.onnx": adder(1)})
+    assert answer(start(URL), "name") == 1
+    assert "tokenizer.json" in hub.downloads
+    assert not any(name.endswith(".safetensors") for name in hub.downloads)
+    metadata = start(f"{URL}/model.safetensors").get("/v2/models/name").json()
+    assert metadata["platform"] == "transformers"
+
+
+@pytest.mark.parametrize("safe", ["model.safetensors", "2_Dense/model.safetensors"])
+def test_pickled_weights_are_not_fetched_without_the_flag(hub, sentence_model, safe):
+    hub.put({name: data for name, data in sentence_model.items() if name != safe})
+    with pytest.raises(ConfigError, match=r"pytorch_model\.bin.*--trust-hub-code"):
+        tensorgate.load(URL)
+    assert not any(name.endswith(".bin") for name in hub.downloads)
 
 
 @pytest.mark.parametrize("folder", ["", "1/"])
@@ -161,7 +195,7 @@ def test_a_download_of_the_wrong_size_is_not_kept(hub, cache):
 
 
 def test_mistakes_are_named(hub, caplog):
-    hub.put({"model.safetensors": "large", "config.json": "{}"})
+    hub.put({"model.safetensors": "large"})
     with pytest.raises(ConfigError, match=r"hf://owner/typo: .*404"):
         tensorgate.load("hf://owner/typo")
     with pytest.raises(ConfigError, match=rf"{URL}/typo.onnx does not exist"):

@@ -44,7 +44,7 @@ from tensorgate.errors import (
 )
 from tensorgate.protocols.base import Decoded
 from tensorgate.runtimes.base import Outputs
-from tensorgate.runtimes.text.signatures import TRUNCATED
+from tensorgate.runtimes.text.signatures import TRUNCATED, generates, whole_answer
 from tensorgate.telemetry.metrics import HELD_BYTES
 from tensorgate.tensors.datatypes import Array
 from tensorgate.tensors.limits import empty_rows
@@ -270,7 +270,9 @@ class Call(Interruptible, Generic[In, Out]):
             if self._job is None:
                 if self._version.is_closed:
                     self._move_to_successor(decoded)
-                if self._version.description.streams:
+                if (description := self._version.description).streams:
+                    if generates(description.signature(decoded.request.signature)):
+                        return await self._whole_answer()
                     return await self._only_response()
                 self._job = await self._queue(decoded)
             outcome = await self._job.future
@@ -279,6 +281,15 @@ class Call(Interruptible, Generic[In, Out]):
             if outcome is not None:
                 raise copy.copy(outcome)  # The original would keep its traceback, in the job.
             self._job = None  # Its version closed before it could run.
+
+    async def _whole_answer(self) -> Tensors:
+        responses = []
+        with contextlib.closing(await self.open_stream()) as stream:
+            while (outcome := await stream.get()) is not None:
+                if isinstance(outcome, Fault):
+                    raise copy.copy(outcome)
+                responses.append(outcome)
+        return whole_answer(responses)
 
     async def _only_response(self) -> Tensors:
         if advice := self._endpoint.stream_advice:

@@ -74,7 +74,8 @@ def _tensor(spec: TensorSpec) -> str:
 
 def _example(url: str, models: Mapping[str, Description]) -> list[str]:
     for name, description in models.items():
-        signature = description.signatures.get(DEFAULT_SIGNATURE)
+        with_example = (x for x in description.signatures.values() if x.example)
+        signature = next(with_example, description.signatures.get(DEFAULT_SIGNATURE))
         if signature and (inputs := sample_inputs(signature, _MOST_ELEMENTS)) is not None:
             offered = examples(description, signature, inputs)
             example = offered.get("tfserving") or offered["v2"]

@@ -184,6 +184,37 @@ class ClassOptions(_Table):
         return self
 
 
+class TextOptions(_Table):
+    """Overrides for what a Hugging Face folder says about its model."""
+
+    task: (
+        Literal[
+            "embedding",
+            "reranking",
+            "text-classification",
+            "token-classification",
+            "zero-shot-classification",
+            "question-answering",
+            "image-classification",
+            "text-generation",
+        ]
+        | None
+    ) = None
+    """What the model does."""
+
+    pooling: Literal["mean", "cls", "max", "lasttoken"] | None = None
+    """How an embedding is made from the vectors of a text's tokens."""
+
+    normalize: bool | None = None
+    """Whether an embedding is scaled to length 1."""
+
+    max_length: int | None = Field(default=None, ge=8)
+    """The most tokens in one text or pair; for generation, in the prompt and answer together."""
+
+    truncate: bool = True
+    """Whether a longer text is cut, or gets a 400."""
+
+
 class ModelConfig(_Table):
     """The optional model.toml beside a model's version folders."""
 
@@ -212,7 +243,7 @@ class ModelConfig(_Table):
     """Requests that may wait for a version in each worker. The default is the server's."""
 
     device: str = Field(default="auto", pattern=r"^(auto|cpu|cuda(:[0-9]+)?)$")
-    """For ONNX, PyTorch and SavedModels: auto (CUDA if it is available), cpu, cuda or cuda:N."""
+    """For a neural network: auto (CUDA if it is available), cpu, cuda or cuda:N."""
 
     versions: Latest | Literal["all"] | list[VersionNumber] = Latest(latest=1)
     """Which versions to serve: { latest = N }, "all", or a list of numbers."""
@@ -232,6 +263,9 @@ class ModelConfig(_Table):
     torchscript: TorchScriptOptions = TorchScriptOptions()
     """For TorchScript, whose files give tensors no datatypes or shapes."""
 
+    text: TextOptions = TextOptions()
+    """For Hugging Face models, and ONNX graphs that have a tokenizer.json."""
+
     images: dict[str, ImageOptions] = {}
     """The numeric inputs that also take encoded images, by name."""
 
@@ -250,6 +284,7 @@ _TABLES: dict[tuple[object, int], type[_Table]] = {
     ("saved_model", 1): SavedModelOptions,
     ("torchscript", 1): TorchScriptOptions,
     ("torchscript", 3): DeclaredTensor,
+    ("text", 1): TextOptions,
     ("images", 2): ImageOptions,
     ("classes", 2): ClassOptions,
 }

@@ -23,6 +23,7 @@ from tensorgate.engine.instances.process import ProcessInstance
 from tensorgate.engine.instances.readiness import Readiness
 from tensorgate.engine.instances.services import Host, ModelServices
 from tensorgate.engine.instances.thread import ThreadInstance
+from tensorgate.engine.parts import run_in_parts, split
 from tensorgate.engine.priorities import put_by_priority
 from tensorgate.engine.queue import Job, JobQueue
 from tensorgate.engine.sequences import Sequences, Slot
@@ -56,6 +57,7 @@ class Version:
         self.timeout_s = config.timeout_s or settings.timeout_s
         self.load_timeout_s = settings.load_timeout_s
         self.refuses_pickles = settings.refuse_pickles
+        self.trusts_hub_code = settings.trust_hub_code
         self.is_started = False
         self.is_closed = False
         self.is_stuck = False
@@ -66,7 +68,9 @@ class Version:
         self.statistics = Statistics(self._metrics)
         self._engine = engine
         self._children = Tasks()
-        self._stream_ended = asyncio.Event()
+        self._listed_rows: dict[str, int] = {}
+        self._split_jobs: set[Job] = set()
+        self._lease_ended = asyncio.Event()
         self._loop = asyncio.get_running_loop()
         self._finished: deque[tuple[list[Job], list[Outcome], float, float]] = deque()
         self._announcement_is_due = self._delivery_is_due = False
@@ -87,7 +91,9 @@ class Version:
         return self.description
 
     def _schedule_for(self, description: Description) -> None:
-        self.queue.max_rows = description.batching.max_rows
+        signatures = description.signatures.values()
+        self._listed_rows = {x.name: x.listed_rows for x in signatures if x.listed_rows}
+        self.queue.max_rows = max([description.batching.max_rows, *self._listed_rows.values()])
         self.queue.delay_s = description.batching.delay_s
         self.statistics.describe(description)
         if description.sequences:
@@ -125,9 +131,9 @@ class Version:
     async def _end_streams(self, timeout_s: float) -> None:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(timeout_s):
-                while self.streams:
-                    self._stream_ended.clear()
-                    await self._stream_ended.wait()
+                while self.streams or self._split_jobs:
+                    self._lease_ended.clear()
+                    await self._lease_ended.wait()
         for stream in list(self.streams.values()):
             stream.end(Unavailable(f"model {quote(self.spec.name)} was unloaded"))
 
@@ -163,7 +169,16 @@ class Version:
         rows = row_count(request)
         job = Job(request, self._loop.create_future(), request.deadline, monotonic(), rows)
         request.call_id = next(_call_ids)
-        if (batching := description.batching).max_rows:
+        batching = description.batching
+        if request.signature in self._listed_rows:
+            job.rows, job.merge_key = max(map(len, request.inputs.values())), request.signature
+            check_rows(request, job.rows, batching)
+            if parts := split(request, job.rows, self.queue.max_rows):
+                self._start_parts(job, parts)
+                return job
+            # Inputs whose rows do not match are not split, and the runtime refuses them.
+            job.rows = min(job.rows, self.queue.max_rows)
+        elif batching.max_rows:
             check_rows(request, rows, batching)
             if 0 < rows < batching.max_rows and not slot:
                 signature = description.signatures[request.signature]
@@ -180,6 +195,31 @@ class Version:
             self._announcement_is_due = True
             self._loop.call_soon(self._announce)
         return job
+
+    def _start_parts(self, job: Job, parts: list[list[int]]) -> None:
+        """Each part joins the end of the queue once the one before it has been answered."""
+
+        async def run_part(request: Request) -> Outcome | None:
+            if self.queue.closed or job.future.done():
+                return None
+            part = self.submit(request)
+            job.future.add_done_callback(lambda _: part.future.cancel())
+            outcome = await part.future
+            job.started_at = job.started_at or part.started_at
+            return outcome
+
+        async def run() -> None:
+            outcome = None
+            try:
+                outcome = await run_in_parts(job.request, parts, run_part)
+            finally:
+                job.ended_at = monotonic()
+                _resolve(job, outcome)
+                self._split_jobs.remove(job)
+                self._lease_ended.set()
+
+        self._split_jobs.add(job)
+        self._children.start(run())
 
     def _announce(self) -> None:
         self._announcement_is_due = False
@@ -209,7 +249,7 @@ class Version:
         def forget() -> None:
             del self.streams[call_id]
             self.queue.withdraw(job)
-            self._stream_ended.set()
+            self._lease_ended.set()
 
         self.streams[call_id] = stream = Stream(job, self.spec.version, is_bounded, forget)
         job.future.add_done_callback(lambda _: stream.end_with_job(streams))

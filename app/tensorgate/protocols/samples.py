@@ -42,6 +42,8 @@ def sample_shapes(signature: Signature) -> dict[str, list[int]]:
 
 def sample_inputs(signature: Signature, most_elements: int) -> Tensors | None:
     """None if they would have more elements than that."""
+    if signature.example:
+        return {name: np.array(value, object) for name, value in signature.example.items()}
     shapes = sample_shapes(signature)
     if sum(map(math.prod, shapes.values())) > most_elements:
         return None

@@ -29,6 +29,7 @@ from tensorgate.runtimes.registry import (
     pick_model_file,
     stem_of,
 )
+from tensorgate.runtimes.text.files import export_in, serves_weights
 from tensorgate.util.text import listing, quote
 
 _LAYOUT = f"the layout is <model>/<version number>/<file>, with one of {', '.join(FILE_NAMES)}"
@@ -50,7 +51,7 @@ def _files(folder: Path) -> list[Path]:
 
 
 def model_file(folder: Path) -> Path | None:
-    return pick_model_file(_files(folder))
+    return pick_model_file(_files(folder)) or export_in(folder)
 
 
 def file_named(name: str, folder: Path) -> Path | None:
@@ -89,7 +90,9 @@ def is_one_model(folder: Path) -> bool:
 
 def _is_another_model(folder: Path, file_above: Path | None) -> bool:
     with contextlib.suppress(OSError):  # holds_a_model decides what that means.
-        if outranks(file_above, model_file(folder)) and not version_folders(folder):
+        file = model_file(folder)
+        is_outranked = outranks(file_above, file) or serves_weights(file_above, file)
+        if is_outranked and not version_folders(folder):
             return False
     return holds_a_model(folder)
 

@@ -35,6 +35,7 @@ class ModelSource:
     """How many native threads this instance should use."""
 
     refuses_pickles: bool
+    trusts_hub_code: bool = False
 
 
 class Outputs(dict[str, Array]):
@@ -82,7 +83,7 @@ class Runtime(ABC):
         """
 
     def run_listed(self, requests: Sequence[Request]) -> list[Outcome]:
-        """Answer several in one call. Only for a runtime whose batching mode is "listed"."""
+        """Answer several in one call. Only for batching mode "listed", or `listed_rows`."""
         raise NotImplementedError
 
     async def start(self) -> None:  # noqa: B027

@@ -10,6 +10,7 @@ from pathlib import Path
 from tensorgate.errors import LoadFailure
 from tensorgate.runtimes.base import ModelSource, Runtime
 from tensorgate.runtimes.format import Format
+from tensorgate.runtimes.text.files import WEIGHTS, is_weights
 from tensorgate.util.text import if_missing
 
 _PLUG_IN_GROUP = "tensorgate.runtimes"
@@ -29,7 +30,7 @@ _PICKLED_MODEL = rb"sklearn|xgboost|lightgbm|\A(\x78[\x01\x5e\x9c\xda]|\x1f\x8b|
 # In order of precedence: a model.py may load the files beside it.
 FORMATS = (
     Format("model.py", f"{_HERE}.python.runtime:PythonRuntime", any_name=False),
-    Format("model.onnx", f"{_HERE}.onnx.runtime:OnnxRuntime", "onnxruntime", "onnx"),
+    Format("model.onnx", f"{_HERE}.text.onnx:OnnxTextRuntime", "onnxruntime", "onnx"),
     Format(
         "saved_model.pb",
         f"{_HERE}.tensorflow.saved_model:SavedModelRuntime",
@@ -70,6 +71,13 @@ _FALLBACKS = (
     ),
 )
 FILE_NAMES = [format.file_name for format in (*FORMATS, _CATBOOST, _KERAS)]
+# A last resort, and only beside a config.json: other formats' folders often hold such weights.
+_HUB_WEIGHTS = Format(
+    "model.safetensors",
+    f"{_HERE}.text.runtime:TransformersRuntime",
+    "sentence_transformers",
+    "transformers",
+)
 
 RESAVE_XGBOOST = 'load it in XGBoost 1.6 to 3.0, and replace it with save_model("model.ubj")'
 _FOR_WEIGHTS = "load the weights from a model.py, or write a model.pt2 with torch.export.save()"
@@ -87,7 +95,8 @@ ADVICE_BY_ENDING = {
     ),
     ".model": f"if XGBoost wrote that in its old binary format, {RESAVE_XGBOOST}",
     ".pth": f"if that is TorchScript, name it model.pt; otherwise {_FOR_WEIGHTS}",
-    **dict.fromkeys((".ckpt", ".safetensors"), _FOR_WEIGHTS),
+    ".ckpt": _FOR_WEIGHTS,
+    ".safetensors": f"write the whole folder with save_pretrained(), {_FOR_WEIGHTS}",
 }
 """What to do with a file that no format takes."""
 
@@ -182,13 +191,16 @@ def _pick_usual(files: Sequence[Path]) -> Path | None:
     models = _in_formats(files, (*FORMATS, *_OTHER_ENDINGS))
     # An ONNX graph often lies beside what it was exported from.
     models = [file for file in models if file.suffix.lower() == ".onnx"] or models
-    return models[0] if len(models) == 1 else doubtful
+    weights = (by_name[name] for name in WEIGHTS if name in by_name)
+    return models[0] if len(models) == 1 else next(filter(is_weights, weights), doubtful)
 
 
 def format_of(file: Path) -> Format | None:
     for format in _formats():
         if format.file_name == file.name.lower() and format.has_head_of(file):
             return format
+    if is_weights(file):
+        return _HUB_WEIGHTS
     formats = [format for format in (*_formats(), *_FALLBACKS) if format.has_ending_of(file)]
     return next((x for x in formats if x.has_head_of(file)), formats[0] if formats else None)
 

@@ -4,6 +4,7 @@ import numpy as np
 
 from tensorgate.cli.check.host import Host
 from tensorgate.cli.check.report import Finding
+from tensorgate.cli.compare.differences import Comparison
 from tensorgate.cli.compare.tolerance import Tolerance, element_name
 from tensorgate.contract import Request, Tensors
 from tensorgate.engine.version import Version
@@ -26,6 +27,11 @@ def differences(
     return found
 
 
+def _differ(one: object, other: object, tolerance: Tolerance) -> bool:
+    (comparison := Comparison(tolerance)).compare(one, other)
+    return bool(comparison.differences)
+
+
 def _difference(
     name: str, first: Array, second: Array, tolerance: Tolerance, labels: tuple[str, str]
 ) -> str:
@@ -38,7 +44,8 @@ def _difference(
         gap = Tolerance(tolerance.relative * slack, tolerance.absolute * slack).gap(ones, others)
         position = gap.position if gap and gap.beyond else None
     else:
-        position = next(map(int, np.flatnonzero(ones != others)), None)
+        unequal = map(int, np.flatnonzero(ones != others))
+        position = next((i for i in unequal if _differ(ones[i], others[i], tolerance)), None)
     if position is None:
         return ""
     one, other = (shorten(str(values[position])) for values in (ones, others))

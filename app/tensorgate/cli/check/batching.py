@@ -37,7 +37,7 @@ class BatchTest:
 
     async def run(self, signature: Signature, candidates: Iterable[Tensors]) -> Finding | None:
         description = self.version.description
-        batching = description.batching
+        batching = self._batching()
         is_on = batching.max_rows > 1 and batching.mode != "none"
         if description.streams or description.sequences or batching.max_rows == 1:
             return None
@@ -60,6 +60,11 @@ class BatchTest:
                 message = f"batching only costs time, as each batch is run again in parts: {error}"
                 return _finding("warning", message)
             return _finding("note", f"batching would not work: {error}")
+
+    def _batching(self) -> Batching:
+        description = self.version.description
+        rows = description.signatures[self.request.signature].listed_rows
+        return Batching(rows, mode="listed") if rows else description.batching
 
     async def _judge(self, candidates: Iterable[Tensors], is_on: bool) -> Finding:
         rows, alone = await self._answered(candidates)
@@ -95,7 +100,7 @@ class BatchTest:
 
     async def _answered(self, candidates: Iterable[Tensors]) -> tuple[list[Tensors], list[Tensors]]:
         """Different rows that the model takes, and what it says to each alone."""
-        wanted = min(self.version.description.batching.max_rows or _MOST_ROWS, _MOST_ROWS)
+        wanted = min(self._batching().max_rows or _MOST_ROWS, _MOST_ROWS)
         seen: list[Tensors] = []
         distinct: list[tuple[Tensors, Tensors]] = []
         others: list[tuple[Tensors, Tensors]] = []
@@ -117,7 +122,7 @@ class BatchTest:
 
     async def _together(self, rows: list[Tensors]) -> list[Tensors]:
         """A merged call is made here, since the server would hide its failure by halving it."""
-        if self.version.description.batching.mode == "listed":
+        if self._batching().mode == "listed":
             requests = [replace(self.request, inputs=row) for row in rows]
             outcomes = await self.host.call_together(self.version, requests)
             return list(map(_outputs, outcomes))

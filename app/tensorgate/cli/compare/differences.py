@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
+import orjson
 
 from tensorgate.cli.compare.answers import Failure, Tensor, flatten
 from tensorgate.cli.compare.tolerance import Tolerance, element_name
@@ -69,7 +70,11 @@ class Comparison:
             if old != new:
                 self._tensors(Tensor((), [old]), Tensor((), [new]), where)
         elif not _are_equal(old, new):
-            self.add(Difference("values", where or "body", _shown(old), _shown(new)))
+            records = _records(old), _records(new)
+            if all(records):
+                self.compare(*records, where)
+            else:
+                self.add(Difference("values", where or "body", _shown(old), _shown(new)))
 
     def _tensors(self, old: Tensor, new: Tensor, where: str) -> None:
         if old.datatype != new.datatype:
@@ -127,6 +132,15 @@ def _as_bytes(value: Any) -> Any:
         return value.encode(errors="surrogateescape")
     except UnicodeEncodeError:  # A lone surrogate that came as an escape.
         return value
+
+
+def _records(value: Any) -> Any:
+    """The list of objects that a text holds as JSON, as entities do; their scores may be close."""
+    text = _as_bytes(value)
+    try:
+        return orjson.loads(text) if type(text) is bytes and text.startswith(b"[{") else None
+    except orjson.JSONDecodeError:
+        return None
 
 
 def _are_equal(old: Any, new: Any) -> bool:

@@ -34,6 +34,7 @@ class Owner(Protocol):
     timeout_s: float
     load_timeout_s: float
     refuses_pickles: bool
+    trusts_hub_code: bool
 
     def finish(self, jobs: list[Job], outcomes: list[Outcome], started_at: float) -> None: ...
 
@@ -56,7 +57,12 @@ class Instance(ABC):
         self._owner = owner
         self._index = index
         self._setup = InstanceSetup(
-            owner.spec, index, owner.threads, owner.load_timeout_s, owner.refuses_pickles
+            owner.spec,
+            index,
+            owner.threads,
+            owner.load_timeout_s,
+            owner.refuses_pickles,
+            owner.trusts_hub_code,
         )
         self._open_services()
         self._started: Future[Description] = Future()

@@ -49,6 +49,7 @@ class InstanceSetup:
     threads: int
     load_timeout_s: float
     refuses_pickles: bool
+    trusts_hub_code: bool
 
     @property
     def concurrency(self) -> int:
@@ -77,6 +78,7 @@ class ModelRunner:
                 instance=setup.instance,
                 threads=setup.threads,
                 refuses_pickles=setup.refuses_pickles,
+                trusts_hub_code=setup.trusts_hub_code,
             )
             self._runtime = runtime_for(self._file, spec.manifest.format)(source)
         except BaseException as error:
@@ -97,6 +99,7 @@ class ModelRunner:
             if not description.device:
                 warn_if_gpu_is_asked_for(self._source, "the model's own code chooses its device")
             self._batching = _batching(description, config)
+            self._listed = {x.name for x in description.signatures.values() if x.listed_rows}
             self._merger = Merger(description, self._runtime.checks_outputs)
             batched = replace(description, batching=self._batching)
             self._transforms = Transforms(self._source, batched)
@@ -143,7 +146,7 @@ class ModelRunner:
         return [transforms.for_the_caller(x, outcomes[i]) for i, x in enumerate(requests)]
 
     async def _run_together(self, requests: Sequence[Request]) -> list[Outcome]:
-        if self._batching.mode == "merged":
+        if self._batching.mode == "merged" and requests[0].signature not in self._listed:
             return await self._merger.run(requests, self._run_one)
         if len(requests) == 1:
             return [await self._run_one(requests[0])]

@@ -13,11 +13,12 @@ from tensorgate.repository.layout import (
 )
 from tensorgate.repository.wanted import VersionSpec
 from tensorgate.runtimes.registry import format_of, has_standard_name
+from tensorgate.runtimes.text.files import is_weights, pickles_among, serves_weights
 from tensorgate.storage.url import is_plain_key
 from tensorgate.util.text import quote
 
 # Known to be data alone. Any other format, and whatever a plug-in reads, counts as code.
-_ONLY_DATA = {".onnx", ".ubj", ".json", ".txt", ".bst"}
+_ONLY_DATA = {".onnx", ".ubj", ".json", ".txt", ".bst", ".safetensors"}
 
 
 def where_the_model_is(path: Path) -> Path:
@@ -26,7 +27,10 @@ def where_the_model_is(path: Path) -> Path:
     if not exports.is_dir() or version_folders(path) or version_folders(exports):
         return path
     file = model_file(path)
-    is_at_the_top = (file and has_standard_name(file)) or file_named(CONFIG_FILE, path)
+    if is_weights(file) and (not (graph := model_file(exports)) or serves_weights(file, graph)):
+        return path
+    is_own = file and file.parent == path and has_standard_name(file)
+    is_at_the_top = is_own or file_named(CONFIG_FILE, path)
     return path if is_at_the_top else exports
 
 
@@ -37,14 +41,16 @@ def stands_alone(spec: VersionSpec, file: Path) -> bool:
     return file.suffix.lower() not in (".py", ".pb") and not _manifest_near(spec.location)
 
 
-def refuse_danger(spec: VersionSpec, file: Path) -> None:
-    """Nothing that the repository says of itself can make this more lenient."""
+def refuse_danger(spec: VersionSpec, file: Path, keys: list[str]) -> None:
+    """`keys` are what the load needs. Nothing that the repository says can make this lenient."""
     format = format_of(file)
     outside = [x.labels for x in spec.config.classes.values() if not is_plain_key(x.labels)]
     if outside:
         danger = f"{file} takes its labels from {quote(outside[0])}, outside its folder"
     elif config := _manifest_near(spec.location):
         danger = f"{config} can run code and read any file on this machine"
+    elif is_weights(file) and (pickles := pickles_among(keys)):
+        danger = f"{file.parent} has weights in {quote(pickles[0])}, which can run code as it loads"
     elif file.suffix.lower() not in _ONLY_DATA or format is None or format.is_plug_in:
         danger = f"{file} can run code as it loads"
     else:

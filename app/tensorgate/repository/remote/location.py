@@ -20,10 +20,11 @@ from tensorgate.repository.remote.skeleton import ListingSkeleton
 from tensorgate.repository.wanted import VersionSpec, Wanted
 from tensorgate.runtimes.manifests import readers as manifests
 from tensorgate.runtimes.registry import needs_its_folder
+from tensorgate.runtimes.text import files as text_files
 from tensorgate.storage.cache import Cache, digest
 from tensorgate.storage.progress import Progress
 from tensorgate.storage.store import RemoteFile, open_store
-from tensorgate.storage.url import parse_url
+from tensorgate.storage.url import is_plain_key, parse_url
 from tensorgate.util.text import listing
 
 log = logging.getLogger("tensorgate")
@@ -118,12 +119,12 @@ class RemoteLocation:
         location, refusal = spec.location, None
         try:
             main = file_to_load(spec)
-            if self._is_hub and not self._settings.trust_hub_code:
-                hub_rules.refuse_danger(spec, main)
             if self._is_hub and hub_rules.stands_alone(spec, main):
                 location = main
             is_code = spec.manifest.shares_files or main.suffix.lower() == ".py"
-            files = self._needed(location, is_code)
+            files = self._needed_with(main, location, is_code)
+            if self._is_hub and not self._settings.trust_hub_code:
+                hub_rules.refuse_danger(spec, main, [file.key for file in files])
             files = list(dict.fromkeys(files + self._label_files(spec)))
         except LoadFailure as failure:  # It is known without a download.
             files, refusal = [], LoadFailure(self.shown(failure), code=failure.code)
@@ -153,6 +154,18 @@ class RemoteLocation:
             shared_fingerprint="",
             download=download,
         )
+
+    def _needed_with(self, main: Path, location: Path, is_code: bool) -> list[RemoteFile]:
+        """A Hugging Face folder has more than its model needs, and a graph needs its tokenizer."""
+        if text_files.is_weights(main):
+            beside, trusts = self._skeleton.below(main.parent), self._settings.trust_hub_code
+            return [beside[name] for name in text_files.used_among(beside, main.name, trusts)]
+        files = self._needed(location, is_code)
+        if self._is_hub and main.suffix.lower() == ".onnx":
+            listed = {x.key: x for x in self._skeleton.listed if is_plain_key(x.key)}
+            graph = str(main.relative_to(self._skeleton.root))
+            files += [listed[key] for key in text_files.settings_for_graph(graph, listed)]
+        return files
 
     def _needed(self, location: Path, is_code: bool) -> list[RemoteFile]:
         if not location.is_dir():

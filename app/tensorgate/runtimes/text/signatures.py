@@ -10,6 +10,9 @@ from tensorgate.contract import DEFAULT_SIGNATURE, Description, Signature, Tenso
 from tensorgate.runtimes.base import Outputs
 from tensorgate.tensors.spec import TensorSpec
 
+TEXT_SIGNATURE = "text"
+"""The name of the signature that takes text, where the default one may take token ids."""
+
 TRUNCATED = "truncated"
 """The response parameter that counts the rows whose text was cut. It is absent if none was."""
 

@@ -127,6 +127,11 @@ def _within_limits(encoded: Array, recipe: Recipe, deadline: float) -> list[byte
     return files
 
 
+def open_image(element: bytes) -> Image.Image:
+    """Reads only the header. `element` is an image file, or its base64."""
+    return _open(_as_file(element))
+
+
 def _as_file(element: bytes) -> bytes:
     if not (start := _BASE64.match(element)):
         return element

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 import numpy as np
-from tokenizers import Padding, Tokenizer, Truncation
+from tokenizers import Tokenizer
 
 import triton_python_backend_utils as pb_utils
 
@@ -14,9 +14,9 @@ class TritonPythonModel:
         parameters = json.loads(args["model_config"])["parameters"]
         tokenizer = Tokenizer.from_file(str(Path(__file__).with_name("tokenizer.json")))
         # The file pads every text to 128 tokens; the request's longest is enough.
-        tokenizer.padding = Padding(length=None)
-        tokenizer.truncation = Truncation(max_length=int(parameters["max_tokens"]["string_value"]))
-        self.tokenizer = tokenizer.compile()
+        tokenizer.enable_padding()
+        tokenizer.enable_truncation(int(parameters["max_tokens"]["string_value"]))
+        self.tokenizer = tokenizer
 
     def execute(
         self, requests: list[pb_utils.InferenceRequest]
