@@ -29,7 +29,9 @@ def saved(tmp_path_factory):
         "text": Sequential([Input([], dtype="string"), words]),
         "lambda": Sequential([Input([2]), layers.Lambda(lambda x: x * 2)]),
         "old": Sequential([Input([2]), layers.Dense(1)]),
+        "built_by_a_call": Sequential([layers.Dense(1)]),
     }
+    models["built_by_a_call"](X)
     folder = tmp_path_factory.mktemp("keras")
     for name, model in models.items():
         (folder / name).mkdir()
@@ -57,6 +59,11 @@ def test_inputs_and_outputs_go_by_their_keys_or_their_layers(client, saved):
             name: pytest.approx(x) for name, x in expected.items()
         }
     assert client.get("/v2/models/lists").json()["platform"] == "keras_tensorflow"
+
+
+def test_the_size_of_the_first_batch_binds_no_caller(client, saved):
+    got = predict(client, "built_by_a_call", X[:1].tolist()).json()["outputs"]
+    assert np.array(got) == pytest.approx(saved[1]["built_by_a_call"].predict_on_batch(X[:1]))
 
 
 def test_text(client):

@@ -1,6 +1,7 @@
 """Serves a Keras 3 `.keras` file, on the backend that Keras is set to: TensorFlow by default."""
 
 import contextlib
+import logging
 import os
 import zipfile
 from typing import Any
@@ -30,6 +31,8 @@ except ModuleNotFoundError as error:
         + how_to_install("tensorflow")
     ) from None
 
+logging.getLogger("tensorflow").setLevel(logging.ERROR)  # It warns of each new model's tracing.
+
 _OLDEST = (3, 12)  # A forged file can get past the safe mode of earlier releases.
 _DATATYPES = {x.dtype.name: x.name for x in DATATYPES.values()} | {"string": "BYTES"}
 _EXPORT = (
@@ -50,7 +53,10 @@ class KerasRuntime(Runtime):
         # A Sequential keeps the structure of its tensors in the model that it builds.
         graph = model._functional if isinstance(model, keras.Sequential) else model
         if not isinstance(graph, keras.Function):
-            raise LoadFailure(f"{source.file} does not describe its inputs; {_EXPORT}")
+            raise LoadFailure(
+                f"{source.file} does not describe its inputs; begin the model with "
+                "keras.Input(SHAPE), and save it again"
+            )
         self._structure = graph.input
         inputs = self._specs(graph.input, [x.name for x in graph.inputs])
         names = graph.output_names if len(graph.outputs) > 1 else ["output"]
@@ -78,7 +84,8 @@ class KerasRuntime(Runtime):
                     f"{self._source.file}: {quote(name)} is no dense tensor of numbers or "
                     "strings; load the model from a model.py"
                 )
-            shape = [-1 if size is None else size for size in tensor.shape]
+            # A model that was built by its first call keeps that batch's size, but takes any.
+            shape = [size if axis and size else -1 for axis, size in enumerate(tensor.shape)]
             specs.append(TensorSpec(name, _DATATYPES[tensor.dtype], shape))
         return specs
 
@@ -114,6 +121,8 @@ def _load(source: ModelSource) -> Any:
             f"{source.file}: Keras {keras.__version__} cannot load it safely; "
             "run pip install 'keras>=3.12', and restart the server"
         )
+    if source.file.suffix != ".keras":
+        raise LoadFailure(f"{source.file}: Keras needs a lower-case ending; name it model.keras")
     if not zipfile.is_zipfile(source.file):
         raise LoadFailure(
             f"{source.file} is no Keras 3 archive. If it is whole, it may be the HDF5 that Keras 2 "
