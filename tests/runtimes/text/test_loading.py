@@ -82,6 +82,17 @@ def test_pickled_weights_can_be_refused(copy):
         assert models.infer("mood", {"text": ["a"]})["label"].shape == (1,)
 
 
+def test_weights_in_shards(copy):
+    from transformers import AutoModelForSequenceClassification
+
+    folder = copy("mood")
+    model = AutoModelForSequenceClassification.from_pretrained(folder)
+    model.save_pretrained(folder, max_shard_size="8KB")
+    (folder / "model.safetensors").unlink(missing_ok=True)
+    with tensorgate.load(folder) as models:
+        assert models.infer("mood", {"text": ["a"]})["label"].shape == (1,)
+
+
 def test_a_folder_with_modules_is_one_model(repository):
     with tensorgate.load(repository / "dense") as models:
         assert models.infer("dense", {"text": ["a"]})["embedding"].shape == (1, 8)
