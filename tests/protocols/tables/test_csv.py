@@ -2,10 +2,11 @@
 
 import csv
 import io
+from unittest import mock
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tensorgate.contract import Signature
@@ -123,6 +124,46 @@ def test_what_the_csv_module_writes_is_read_back_in_any_blocks(rows, quoting):
     columns = read_blocks(reader.columns, reader.blocks(20)).values()
     found = list(zip(*(column.tolist() for column in columns), strict=True))
     assert found[len(filler) :] == [(x.encode(), y, z) for x, y, z in rows]
+
+
+CELLS = st.sampled_from(
+    [
+        *[
+            "",
+            " ",
+            "1",
+            "-0.5",
+            "1.234",
+            "1,234",
+            "2,5",
+            "1e999",
+            "007",
+            "nan",
+            "a",
+            "#",
+            '"a;b"',
+            '""',
+        ],
+        *['"1"', '"a""b"', 'a"b', '"a"b', '"', " 2 ", "1_0", "0x1", "\xe9", "\x0c"],
+    ]
+)
+
+
+def outcome(text):
+    try:
+        reader = CsvReader(io.BytesIO(text.encode()), tabular(a="BYTES", b="FP64"))
+        return repr(read_blocks(reader.columns, reader.blocks(1)))
+    except InvalidInput as fault:
+        return str(fault)
+
+
+@settings(max_examples=400)
+@given(st.lists(st.tuples(CELLS, CELLS), max_size=3), st.sampled_from(",;\t"), st.booleans())
+def test_the_fast_path_reads_as_the_csv_module_does(rows, delimiter, is_crlf):
+    text = ("\r\n" if is_crlf else "\n").join(map(delimiter.join, [("a", "b"), *rows]))
+    with mock.patch.object(CsvReader, "_read_plain", return_value=None):
+        expected = outcome(text)
+    assert outcome(text) == expected
 
 
 def test_written_text_is_no_formula():

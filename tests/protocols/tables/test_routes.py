@@ -124,3 +124,21 @@ def test_parquet_that_unpacks_to_too_much_is_refused(server):
     assert len(body) < 10_000
     reply = post(server, body, PARQUET)
     assert (reply.status_code, "limit of 256 MiB" in reply.text) == (400, True)
+
+
+@pytest.mark.heavy
+def test_a_parquet_footer_that_understates_its_pages_is_not_believed(server):
+    body = parquet({"item": ["a"], "net": [1]}, use_dictionary=False, compression="zstd")
+    # The first page's header starts with its type and its unpacked size. Make that 1 GiB.
+    assert body[4:7:2] == b"\x15\x15"
+    reply = post(server, body[:7] + b"\x80\x80\x80\x80\x08" + body[8:], PARQUET)
+    assert (reply.status_code, "limit of 256 MiB" in reply.text) == (400, True)
+
+
+@pytest.mark.heavy
+def test_damaged_parquet_metadata_never_ends_the_server(server):
+    body = parquet({"item": ["a"], "net": [1]}, store_schema=False)
+    # An optional column becomes a required one, which its chunk's statistics contradict.
+    damaged = body.replace(b"\x25\x02\x18\x04item", b"\x25\x00\x18\x04item")
+    assert damaged != body
+    assert post(server, damaged, PARQUET).status_code == 400

@@ -4,11 +4,12 @@ import contextlib
 import math
 from collections.abc import Callable, Collection, Iterator
 from importlib import import_module
-from typing import Any
+from typing import Any, BinaryIO
 
 from tensorgate.contract import Signature
 from tensorgate.errors import InvalidInput, Unsupported
 from tensorgate.protocols.tables.columns import Block, Columns
+from tensorgate.protocols.tables.parquet_pages import pages
 from tensorgate.util.text import if_missing, quote, shorten
 
 _CELL_SIZE = 8
@@ -39,10 +40,10 @@ class ParquetReader:
 
     def __init__(
         self,
-        file: Any,
+        file: BinaryIO,
         signature: Signature,
         keep: Collection[str] | None = None,
-        charge: Callable[[int], object] = lambda size: None,
+        charge: Callable[[int], object] | None = None,
     ) -> None:
         self._arrow, self._file, self._charge = arrow(), file, charge
         with _reading():
@@ -84,32 +85,29 @@ class ParquetReader:
                 start += len(batch)
 
     def _plan(self, names: set[str], rows: int) -> tuple[list[str], int]:
-        """Charge what the footer tells. Returns the columns to read as dictionaries, and the rows
-        of a batch: a text that is stored once may be in every row, and must not be copied yet."""
-        self._charge(max(0, self.row_count) * _CELL_SIZE * len(names))
-        texts, longest = set(), dict[str, int]()
-        schema = self._metadata.schema
-        positions = [x for x in range(len(schema)) if schema.column(x).path in names]
-        for group in map(self._metadata.row_group, range(self._metadata.num_row_groups)):
-            for position in positions:
-                chunk = group.column(position)
-                name, size = chunk.path_in_schema, max(0, chunk.total_uncompressed_size)
-                self._charge(size)
-                if chunk.physical_type == "FIXED_LEN_BYTE_ARRAY":
-                    self._charge(max(0, group.num_rows * schema.column(position).length))
-                elif chunk.physical_type == "BYTE_ARRAY":
-                    texts.add(name)
-                    if any(encoding.startswith("DELTA") for encoding in chunk.encodings):
-                        longest[name] = max(size, longest.get(name, 1))  # Never a dictionary.
-        if longest:
-            rows = max(1, min(rows, _MOST_BATCH_TEXT // sum(longest.values())))
-        return list(texts - longest.keys()), rows
+        """Charge the pages and their cells. Returns the columns to read as dictionaries, and the
+        rows of a batch: a text that is stored once may be in every row, and must not be copied yet.
+        """
+        if not self._charge:
+            return [], rows
+        leaves = {x: y for x, y in enumerate(self._metadata.schema) if y.path in names}
+        texts = {x.path for x in leaves.values() if x.physical_type == "BYTE_ARRAY"}
+        largest, delta = dict.fromkeys(names, 1), set()
+        for page in pages(self._file, list(leaves), self._charge):
+            leaf = leaves[page.column]
+            self._charge(page.size + page.values * max(_CELL_SIZE, leaf.length))
+            largest[leaf.path] = max(largest[leaf.path], page.size)
+            if page.is_delta:  # It cannot be read as a dictionary, but no text exceeds its page.
+                delta.add(leaf.path)
+        if delta:
+            rows = max(1, min(rows, _MOST_BATCH_TEXT // sum(largest[name] for name in delta)))
+        return list(texts - delta), rows
 
     def _cells(self, column: Any) -> Any:
         types, compute = self._arrow.types, self._arrow.compute
         is_dictionary = types.is_dictionary(column.type)
         values = column.dictionary if is_dictionary else column
-        if "string" in str(values.type) or "binary" in str(values.type):
+        if self._charge and ("string" in str(values.type) or "binary" in str(values.type)):
             lengths = compute.binary_length(values.cast(self._arrow.large_binary()))
             lengths = lengths.take(column.indices) if is_dictionary else lengths
             self._charge(compute.sum(lengths).as_py() or 0)

@@ -87,7 +87,7 @@ def read_parquet(body: Body, signature: Signature) -> Tensors:
             )
         body.reserve(size)
 
-    reader = ParquetReader(arrow().BufferReader(body.json), signature, None, charge)
+    reader = ParquetReader(BytesIO(body.json), signature, None, charge)
     return read_blocks(reader.columns, reader.blocks(SLICE_BYTES))
 
 
