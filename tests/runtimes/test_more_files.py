@@ -167,6 +167,8 @@ def test_a_boosters_own_column_names_go_by_name(client, shelf, name, prefix):
     columns = {second: rows[:, 1].tolist(), first: rows[:, 0].tolist()}
     assert infer(client, name, **columns) == wanted
     assert predictions(client, name, instances=[{second: b, first: a} for a, b in rows]) == wanted
+    frame = {"columns": [second.upper(), first], "data": rows[:, ::-1].tolist()}
+    assert predictions(client, name, dataframe_split=frame) == wanted
     as_kserve = {key: dict(enumerate(cells)) for key, cells in columns.items()}
     assert predictions(client, name, inputs=[as_kserve]) == wanted
     assert f"missing input '{first}'" in refusal(client, name, instances=[{second: 1}])

@@ -109,6 +109,11 @@ class Columns:
                 f"the table has {len(named)}: {listing([self.header[index] for index in named])}"
                 + (f"; {fix}" if len(named) > width else "")
             )
+        if table := self.signature.table:  # A booster's own names, such as f1, give the order.
+            own = InputNames(specs := table.for_names([f"{table.column_prefix}0"]).specs)
+            found = {spec.name: x for x in named if (spec := own.find(self.header[x]))}
+            if len(found) == len(named):
+                named = [found[name] for name in specs]
         return dict.fromkeys(named, matrix)
 
     def _by_name(self, named: list[int]) -> dict[int, TensorSpec]:
