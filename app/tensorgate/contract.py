@@ -91,6 +91,14 @@ class Request:
     row_numbers: Sequence[int] = ()
     """Where its rows stood in the caller's request, if it is a part of that."""
 
+    protocol: str = ""
+    """Set if `inputs` is a whole body of this protocol, for a model that reads it `verbatim`."""
+
+
+def verbatim(body: bytes) -> Tensors:
+    """A whole body as a request's inputs or a response's outputs. It has no rows to batch."""
+    return {"": np.array(body, object)}
+
 
 @dataclass(slots=True)
 class Response:
@@ -229,6 +237,8 @@ class Signature:
 
     def check(self, request: Request) -> None:
         """Check a request that was not decoded against this signature, and arrange its table."""
+        if request.protocol:
+            return
         request.inputs = self.arrange(request.inputs)
         for name in request.outputs:
             self.output(name)
@@ -350,6 +360,9 @@ class Description:
 
     signature_defs: Mapping[str, Any] | None = None
     """A SavedModel's own account of its signatures."""
+
+    verbatim: tuple[str, ...] = ()
+    """The protocols whose bodies the model reads and answers itself."""
 
     envelopes: dict[object, Any] = field(
         default_factory=_LocalCache, init=False, repr=False, compare=False

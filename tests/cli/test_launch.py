@@ -5,10 +5,12 @@ import os
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import httpx
 import pytest
 
+import tensorgate
 from tests.support import PATIENCE_S
 
 
@@ -24,7 +26,6 @@ def test_standard_output_may_be_full_closed_or_unread(redirection):
     script = f'exec "$0" -m tensorgate serve --demo --host=127.0.0.1 --http-port=0 {redirection}'
     with subprocess.Popen(
         ["sh", "-c", script, sys.executable],
-        env=os.environ | {"PREDICT_PROBA": "True"},
         stdout=writing,
         stderr=subprocess.PIPE,
         text=True,
@@ -41,4 +42,10 @@ def test_standard_output_may_be_full_closed_or_unread(redirection):
             process.kill()
             os.close(reading)
             os.close(writing)
-    assert "PREDICT_PROBA has no effect here" in log
+
+
+def test_kserves_async_mode_waits_for_the_folder(serve, tmp_path):
+    server = serve(tmp_path / "late", ready=False, env={"MODEL_INIT_MODE": "async"})
+    server.wait_for_log("waiting up to")
+    (tmp_path / "late").symlink_to(Path(tensorgate.__file__).with_name("demo") / "half_plus_two")
+    assert server.wait_until_ready().predict("late", instances=[2]).json() == {"predictions": [3]}

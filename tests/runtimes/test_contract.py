@@ -1,6 +1,9 @@
 """What every runtime promises. Each saves a model that maps rows of two numbers to a number."""
 
 import asyncio
+import os
+import subprocess
+import sys
 import warnings
 
 import httpx
@@ -169,6 +172,23 @@ def triton_fil(folder):
     return xgboost(folder, "xgboost.ubj")[:, None]
 
 
+def mlflow_pyfunc(folder):
+    script = """if True:
+    import sys, mlflow.pyfunc, numpy as np
+
+    class Weighs(mlflow.pyfunc.PythonModel):
+        def predict(self, context, model_input, params=None):
+            return model_input @ np.array([1, 4], "f")
+
+    signature = mlflow.models.infer_signature(np.ones((3, 2), "f"), np.ones(3, "f"))
+    options = {"python_model": Weighs(), "signature": signature, "pip_requirements": []}
+    mlflow.pyfunc.save_model(sys.argv[1], **options)
+    """
+    env = os.environ | {"MLFLOW_DISABLE_TELEMETRY": "true"}
+    subprocess.run([sys.executable, "-c", script, folder], env=env, check=True)
+    return SUMS
+
+
 LIGHT = {python: "model.py", triton_python: "model.py", onnx: "model.onnx"}
 HEAVY = {
     saved_model: "saved_model.pb",
@@ -189,6 +209,7 @@ TRITON = {
     triton_tensorflow: "model.savedmodel/saved_model.pb",
     triton_fil: "xgboost.ubj",
 }
+MANIFESTS = {mlflow_pyfunc: "MLmodel"}
 
 
 def test_every_format_is_held_to_it():
@@ -215,7 +236,10 @@ class Served:
 
 @pytest.fixture(
     scope="module",
-    params=[*LIGHT, *(pytest.param(save, marks=pytest.mark.heavy) for save in HEAVY | TRITON)],
+    params=[
+        *LIGHT,
+        *(pytest.param(save, marks=pytest.mark.heavy) for save in HEAVY | TRITON | MANIFESTS),
+    ],
 )
 def served(request, tmp_path_factory):
     repository, save = tmp_path_factory.mktemp("contract"), request.param
@@ -234,7 +258,7 @@ def served(request, tmp_path_factory):
         config.unlink()
         config.write_text(text.replace("size: 64", f"size: {len(ROWS)}"))
         (repository / "batched/model.toml").unlink()
-    file = (LIGHT | HEAVY | TRITON)[save]
+    file = (LIGHT | HEAVY | TRITON | MANIFESTS)[save]
     cut = repository / ("cut/1" if save in TRITON else "cut") / file
     cut.parent.mkdir(parents=True)
     if save in TRITON:

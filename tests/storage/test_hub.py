@@ -155,6 +155,9 @@ def test_code_does_not_run_without_the_flag(hub, tmp_path, name, by_name):
             {"model.toml": '[classes.y]\nlabels = "../../labels"', "model.onnx": "0"},
             "outside its folder",
         ),
+        ({"model.toml": 'python = "e.tar"', "model.onnx": "0"}, "names a program to run"),
+        ({"MLmodel": "flavors:\n  spark: {}"}, "MLmodel can run code"),
+        ({"model-settings.json": '{"implementation": "a.B"}'}, "settings.json can run code"),
     ],
 )
 def test_a_repository_cannot_vouch_for_itself(hub, files, words):

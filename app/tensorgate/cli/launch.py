@@ -3,9 +3,11 @@
 import difflib
 import logging
 import os
+import time
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib.util import find_spec
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -78,8 +80,8 @@ def run(launch: Launch, make_source: Callable[[Settings], "Source"]) -> None:
     logs.configure(settings.log_level, settings.log_format)
     for warning in launch.warnings:
         log.warning("%s", warning)
-    if os.environ.get("PREDICT_PROBA", "").lower() == "true":  # KServe's scikit-learn server.
-        log.warning("PREDICT_PROBA has no effect here; ask for the output predict_proba instead")
+    if os.environ.get("MODEL_INIT_MODE") == "async" and isinstance(settings.path, Path):
+        _wait_for(settings.path, settings.load_timeout_s)
     size_native_pools(settings.threads_per_worker)
     os.environ.setdefault("PYTHONUNBUFFERED", "1")  # So that a child's print shows at once.
     source = make_source(settings)
@@ -88,6 +90,15 @@ def run(launch: Launch, make_source: Callable[[Settings], "Source"]) -> None:
     from tensorgate.server import main as server
 
     server.serve(settings, source, lambda *served: announce(settings, *served))
+
+
+def _wait_for(path: Path, timeout_s: float) -> None:
+    """With an oci:// model, KServe links the folder in after the server has started."""
+    if not path.exists():
+        log.info("waiting up to %g s for %s (MODEL_INIT_MODE)", timeout_s, path)
+    due = time.monotonic() + timeout_s
+    while not path.exists() and time.monotonic() < due:
+        time.sleep(0.1)
 
 
 def _open_standard_streams() -> None:

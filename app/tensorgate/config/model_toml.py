@@ -221,6 +221,9 @@ class ModelConfig(_Table):
     execution: Literal["thread", "inline", "process"] = "thread"
     """Where the model runs: on its own thread, on the event loop, or in its own process."""
 
+    python: str = ""
+    """The model's own interpreter, environment folder or conda-pack archive. Implies process."""
+
     instances: int = Field(default=1, ge=1, le=256)
     """Copies of the model that run side by side in each worker."""
 
@@ -300,6 +303,8 @@ def read_model_config(file: Path) -> ModelConfig:
     except ValidationError as error:
         problems = dict.fromkeys(map(_explain, error.errors()))
         raise ConfigError(f"{file}: {'; '.join(problems)}") from None
+    if config.python and "execution" in config.model_fields_set and config.execution != "process":
+        raise ConfigError(f"{file}: python needs a process of its own; remove execution")
     if config.batch_delay_ms and not config.max_batch_size:
         raise ConfigError(f"{file}: batch_delay_ms does nothing without max_batch_size")
     for label, version in config.labels.items():

@@ -19,7 +19,7 @@ from tensorgate.http.inference.table import (
 from tensorgate.telemetry import logs
 
 OPEN_PATHS = re.compile(
-    r"/|/v2/health/(live|ready)|/v2/models/[^/]+(/versions/[^/]+)?/ready"
+    r"/|/ping|/v2/health/(live|ready)|/v2/models/[^/]+(/versions/[^/]+)?/ready"
     r"|/openapi\.json|/docs(/[^/]+)?|/ui/?|/ui/static/[^/]+"
 )
 """What needs no key: the probes, and the pages that hold no data."""

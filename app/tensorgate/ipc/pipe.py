@@ -17,6 +17,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from tensorgate.ipc.pickles import dumps
+
 _COUNTS = struct.Struct("=QI")  # the pickle's size; the number of buffers
 _POSITION = struct.Struct("=Qq")  # a buffer's size; its offset in the shared memory
 _ON_THE_SOCKET = -1
@@ -69,7 +71,7 @@ class TensorPipe:
                 streamed.append(data)
             return False
 
-        head = pickle.dumps(message, 5, buffer_callback=keep_inside)
+        head = dumps(message, keep_inside)
         self._write(b"".join((_COUNTS.pack(len(head), len(positions)), head, *positions)))
         for data in streamed:
             self._write(data)

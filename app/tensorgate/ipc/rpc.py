@@ -19,6 +19,7 @@ from concurrent.futures import Future
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar, cast
 
 from tensorgate.errors import Fault, InternalError, Unavailable
+from tensorgate.ipc.pickles import dumps
 from tensorgate.util.aio import Tasks
 
 Interface = TypeVar("Interface")
@@ -193,5 +194,5 @@ class BlockingRpcClient:
 
 
 def _framed(number: int, method: str, payload: object) -> bytes:
-    data = pickle.dumps((number, method, payload))
+    data = dumps((number, method, payload))
     return _SIZE.pack(len(data)) + data

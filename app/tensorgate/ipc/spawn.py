@@ -10,6 +10,7 @@ import sys
 import tempfile
 import threading
 import time
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import BinaryIO
 
@@ -34,15 +35,21 @@ except OSError:
     _FIRST_FOLDER = Path("/")
 
 
-def spawn(module: str, *shared_fds: int) -> tuple[subprocess.Popen[bytes], socket.socket]:
-    """Run `module.main(connection)` in a child, which dies when the calling thread ends."""
+def spawn(
+    module: str, *shared_fds: int, command: Sequence[str] = (), env: Mapping[str, str] | None = None
+) -> tuple[subprocess.Popen[bytes], socket.socket]:
+    """Run `module.main(connection)` in a child, which dies when the calling thread ends.
+
+    `command` starts another Python, which keeps its own module path.
+    """
     ours, theirs = blocking_pair()
     with theirs:
-        search_path = [str(_FIRST_FOLDER / str(entry)) for entry in sys.path]
+        search_path = [str(_FIRST_FOLDER / str(entry)) for entry in sys.path if not command]
         arguments = [module, str(theirs.fileno()), str(os.getpid()), *search_path]
         try:
             process = subprocess.Popen(
-                [sys.executable, "-c", _BOOTSTRAP, *arguments],
+                [*(command or (sys.executable, "-c", _BOOTSTRAP)), *arguments],
+                env=env,
                 cwd=_FIRST_FOLDER if os.access(_FIRST_FOLDER, os.X_OK) else None,
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno(), *shared_fds],

@@ -85,6 +85,10 @@ def is_one_model(folder: Path) -> bool:
         return False
     if versions:
         return not any(map(_has_versions, others))
+    for manifest in (x for x in files if x.name.lower() in manifests.FILE_NAMES):
+        inner = list(filter(holds_a_model, others))
+        if not any(map(_has_versions, inner)) and manifests.is_one_model(manifest, inner):
+            return True
     return holds_a_model(folder) and not any(_is_another_model(x, file) for x in others)
 
 
@@ -140,10 +144,6 @@ def _why_no_model(folder: Path) -> str:
         return f"it holds {names}; keep one, or name it model{ending}"
     inside = [Path(entry.path) for entry in entries(folder)]
     for path in inside:
-        if path.name.lower() in manifests.FILE_NAMES:
-            fix = "add a model.py that loads the model"
-            return f"it holds {quote(path.name)}, and manifests are not followed; {fix}"
-    for path in inside:
         if is_folder(path) and holds_a_model(path):
             if number := _VERSION_LIKE.fullmatch(path.name):
                 return f"it holds {quote(path.name)}; name that version's folder {number[1]}"
@@ -158,7 +158,7 @@ def _why_no_model(folder: Path) -> str:
 def overlooked(folder: Path) -> Iterator[str]:
     """Files in a model's folder that have no effect where they lie."""
     versions = [version for version in version_folders(folder) if model_file(version)]
-    if versions and (file := model_file(folder)):
+    if versions and (file := model_file(folder)) and file.name.lower() not in manifests.FILE_NAMES:
         yield f"{file} is ignored, as there are version folders; move it into one"
     for version in versions:
         for name in _CONFIG_FILES:

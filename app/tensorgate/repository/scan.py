@@ -3,6 +3,7 @@
 import logging
 import os
 import re
+from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Protocol
@@ -117,13 +118,17 @@ class Repository:
 
     def _models_at(self, path: Path) -> dict[str, Path]:
         if path.is_file() or is_one_model(path):
-            return {self._name or self._location.model_name(_default_name(path)): path}
+            given = self._name or manifests.declared_name(path)
+            return {given or self._location.model_name(_default_name(path)): path}
         models = self._folders.list(path)
         name = self._name if len(models) <= 1 else None
         if name != self._name and not self._name_is_optional:
             shown = self._location.shown(path)
             raise ConfigError(f"--model-name needs one model, but {shown} holds {len(models)}")
-        return {name or folder.name: folder for folder in models}
+        names = {folder: manifests.declared_name(folder) or folder.name for folder in models}
+        # A declared name is used only if no other model or folder has it.
+        uses = Counter(x for folder in models for x in {folder.name, names[folder]})
+        return {name or (own if uses[own] == 1 else x.name): x for x, own in names.items()}
 
 
 def _default_name(path: Path) -> str:
@@ -178,9 +183,13 @@ def _read_model(name: str, path: Path, overrides: Mapping[str, Any], peer: str) 
         manifest = manifests.read_manifest(
             VersionFiles(name, folder, location, file, is_regular, file == path, found, peer)
         )
+        if location == path and manifest.version is not None:
+            version = manifest.version
         shares_files = manifest.shares_files and location.is_dir() and location != folder
         shared = shared_fingerprint(folder) if shares_files else ""
         config = own.model_copy(update={**manifest.overrides, **stated})
+        if config.python:
+            config = config.model_copy(update={"execution": "process"})
         # Moving a label or changing the policy is no reason to load a version again.
         running = config.model_copy(update={"versions": "all", "labels": {}})
         specs.append(

@@ -109,6 +109,9 @@ class Manifest:
     overrides: Mapping[str, Any] = field(default_factory=dict)
     """Fields of `ModelConfig`. What model.toml states comes before them."""
 
+    version: int | None = None
+    """Its number, if the version has no numbered folder."""
+
     steps: tuple[str, ...] = ()
     """The models that this one calls, which are loaded with it."""
 

@@ -80,6 +80,9 @@ _HUB_WEIGHTS = Format(
 )
 
 RESAVE_XGBOOST = 'load it in XGBoost 1.6 to 3.0, and replace it with save_model("model.ubj")'
+MANIFEST_NAMES = ("model-settings.json", "mlmodel")
+"""These stand for a model that has no file which a format takes."""
+
 _FOR_WEIGHTS = "load the weights from a model.py, or write a model.pt2 with torch.export.save()"
 ADVICE_BY_ENDING = {
     ".py": "name it model.py",
@@ -191,6 +194,7 @@ def _pick_usual(files: Sequence[Path]) -> Path | None:
     models = _in_formats(files, (*FORMATS, *_OTHER_ENDINGS))
     # An ONNX graph often lies beside what it was exported from.
     models = [file for file in models if file.suffix.lower() == ".onnx"] or models
+    doubtful = doubtful or next(filter(None, map(by_name.get, MANIFEST_NAMES)), None)
     weights = (by_name[name] for name in WEIGHTS if name in by_name)
     return models[0] if len(models) == 1 else next(filter(is_weights, weights), doubtful)
 

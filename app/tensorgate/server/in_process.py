@@ -40,7 +40,7 @@ class _InThisProcess(Repository):
 
 
 def _without_a_process(spec: VersionSpec) -> VersionSpec:
-    if spec.config.execution != "process":
+    if spec.config.execution != "process" or spec.config.python:
         return spec
     return replace(spec, config=spec.config.model_copy(update={"execution": "thread"}))
 

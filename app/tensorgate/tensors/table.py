@@ -10,7 +10,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-import orjson
 
 from tensorgate.errors import InvalidInput
 from tensorgate.tensors.conform import conform, to_tensor
@@ -223,6 +222,8 @@ def _read_plain_cells(items: list[Any], shape: list[int], name: str, datatype: D
 
 def _read_json_texts(texts: Any, name: str) -> Array:
     """MLServer's pandas codec writes each cell of a non-string object column as JSON."""
+    import orjson  # A model's own environment need not have it, and never comes here.
+
     try:
         # Only a string may be long: parsing a long list costs many times its size.
         if type(texts) is list and all(len(x) < 1024 or x[:1] == '"' for x in texts):

@@ -1,6 +1,8 @@
 """Reading operators' text files, and pieces of messages that stay short and printable."""
 
 import difflib
+import sys
+import threading
 from collections.abc import Collection, Iterable
 from importlib.util import find_spec
 from itertools import islice
@@ -10,6 +12,9 @@ from tensorgate.errors import ConfigError
 
 _LONGEST_QUOTE = 80
 _MOST_NAMES = 8
+
+in_own_environment = threading.Event()
+"""Set in a process that runs in a model's own environment, where our extras do not apply."""
 
 
 def shorten(text: str, limit: int = _LONGEST_QUOTE) -> str:
@@ -46,7 +51,10 @@ def how_to_install(extra: str) -> str:
 
 def if_missing(library: str, extra: str, title: str = "") -> str:
     """Return "needs X, which is not installed" and how to install it; or "" if it is installed."""
-    advice = f"needs {title or library}, which is not installed; {how_to_install(extra)}"
+    fix = (
+        f"install it for {sys.executable}" if in_own_environment.is_set() else how_to_install(extra)
+    )
+    advice = f"needs {title or library}, which is not installed; {fix}"
     return "" if find_spec(library) else advice
 
 

@@ -9,7 +9,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tensorgate
-from tensorgate.errors import ConfigError
 from tensorgate.runtimes.manifests.yaml_subset import parse
 from tests.repository.test_scan import lay_out, scan
 from tests.support import write_model
@@ -39,9 +38,11 @@ def settings(implementation=SKLEARN, **parameters):
 
 
 def refusals(root, files, manifest, text, path=""):
+    """For each version, what the manifest asks for that its bare file does not give."""
     lay_out(root, *files.split(), manifest)
     (root / manifest).write_bytes(text if isinstance(text, bytes) else text.encode())
-    return [spec.manifest.refusal for wanted in scan(root / path).values() for spec in wanted.specs]
+    found = [spec.manifest for wanted in scan(root / path).values() for spec in wanted.specs]
+    return [x.refusal or x.config.get("asks") or x.config.get("method", "") for x in found]
 
 
 @pytest.mark.parametrize(
@@ -72,7 +73,7 @@ def refusals(root, files, manifest, text, path=""):
 )
 def test_mlflow(repository, files, text, asked):
     [refusal] = refusals(repository, files, "MLmodel", text)
-    assert f"MLmodel asks for {asked}" in refusal if asked else refusal == ""
+    assert asked in refusal if asked else refusal == ""
 
 
 @pytest.mark.parametrize(
@@ -91,18 +92,18 @@ def test_mlflow(repository, files, text, asked):
         ("weights/model.joblib", CUSTOM, "the class 'runtime.Mine'"),
         ("w/model.joblib", settings("a.B", uri="/not/mounted/w/model.joblib"), "the class 'a.B'"),
         ("model.joblib", settings("mine.SKLearnModel"), "the class 'mine.SKLearnModel'"),
-        ("model.joblib b.joblib", settings(uri="b.joblib"), "the model in 'b.joblib'"),
-        ("model.joblib b/model.joblib", settings(uri="b/"), "the model in 'b/'"),
+        ("model.joblib b.joblib", settings(uri="b.joblib"), ""),
+        ("model.joblib b/model.joblib", settings(uri="b/"), ""),
         ("2/model.joblib", settings(uri="1/model.joblib"), "the model in '1/model.joblib'"),
-        ("model.joblib model.onnx", settings(), "the model in 'model.joblib'"),
+        ("model.joblib model.onnx", settings(), ""),
         ("model.onnx", settings(), f"a model for {SKLEARN}"),
-        ("model.joblib", settings(extra={"predict_fn": "transform"}), "the method 'transform'"),
+        ("model.joblib", settings(extra={"predict_fn": "transform"}), "transform"),
         ("model.joblib", settings(content_type="base64"), "the content type base64"),
     ],
 )
 def test_mlserver(repository, files, text, asked):
     [refusal] = refusals(repository, files, "model-settings.json", text)
-    assert f"model-settings.json asks for {asked}" in refusal if asked else refusal == ""
+    assert asked in refusal if asked else refusal == ""
 
 
 @pytest.mark.parametrize("name", ["MLMODEL", "Model-Settings.JSON"])
@@ -132,7 +133,7 @@ def test_a_manifest_above_the_path_counts(repository, path):
     [
         ("a/1/model.onnx b/1/model.onnx", "model-settings.json", CUSTOM, ""),
         ("a/model.onnx", "model-settings.json", "{", ""),
-        ("a/model.onnx", "MLmodel", mlmodel("x"), ""),
+        ("a/1/model.onnx", "MLmodel", mlmodel("x"), ""),
         ("a.joblib b.joblib", "model-settings.json", settings(uri="b.joblib"), "a.joblib"),
     ],
 )
@@ -140,21 +141,20 @@ def test_a_manifest_for_something_else_does_not(repository, files, manifest, tex
     assert set(refusals(repository, files, manifest, text, path)) == {""}
 
 
-def test_the_load_fails_and_the_advice_works(repository):
+def test_only_a_model_py_of_ours_comes_before_the_manifest(repository):
     refusals(repository, "m/1/model.joblib", "m/1/model-settings.json", CUSTOM)
-    with pytest.raises(ConfigError, match=r"asks for the class .* with a model\.py"):
-        tensorgate.load(repository)
     model = repository / "m/1/model.py"
     model.write_text("from mlserver import MLModel")
-    assert "asks for the class" in scan(repository)["m"].specs[0].manifest.refusal
+    assert "the class" in scan(repository)["m"].specs[0].manifest.config["asks"]
     write_model(repository, "m", ECHO)
     with tensorgate.load(repository) as models:
         assert models.infer("m", {"x": [3]})["x"].tolist() == [3]
 
 
-def test_a_folder_with_only_a_manifest_is_explained(repository, caplog):
-    assert refusals(repository, "m/artifacts/a.joblib", "m/MLmodel", mlmodel("x")) == []
-    assert "it holds 'MLmodel', and manifests are not followed; add a model.py" in caplog.text
+def test_a_folder_with_only_a_manifest_is_a_model(repository):
+    assert refusals(repository, "m/artifacts/a.joblib", "m/MLmodel", mlmodel("x")) == [
+        "the loader module 'mlflow.x'"
+    ]
 
 
 OTHER = st.recursive(st.text() | st.none(), lambda x: st.lists(x) | st.dictionaries(st.text(), x))
@@ -165,3 +165,11 @@ ASCII = st.text(st.characters(min_codepoint=32, max_codepoint=126), min_size=1)
 def test_a_scalar_is_read_as_it_was_written_among_any_other_yaml(text, other, width):
     document = {"a": other, "b": {"c": other, "key": text, "z": other}, "z": other}
     assert parse(yaml.safe_dump(document, width=width))["b"].mapping()["key"].text() == text
+
+
+def test_a_triton_environment_that_is_missing_gets_a_warning(repository):
+    config = 'parameters { key: "EXECUTION_ENV_PATH" value { string_value: "/not/mounted" } }'
+    refusals(repository, "m/1/model.py", "m/config.pbtxt", config)
+    [spec] = scan(repository)["m"].specs
+    assert not spec.config.python
+    assert "EXECUTION_ENV_PATH '/not/mounted' does not exist" in spec.manifest.warnings[0]

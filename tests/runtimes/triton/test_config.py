@@ -78,7 +78,6 @@ def test_an_error_gives_its_place(read, repository, text, place, words):
         ("optimization { cuda { graphs: true } }", "cuda has no effect"),
         ("dynamic_batching { preferred_batch_size: [2, 4] }", "preferred_batch_size has no"),
         ("instance_group [{}, { passive: true }]", "passive has no effect"),
-        ('parameters { key: "EXECUTION_ENV_PATH" value {} }', "install the model's packages"),
         ('name: "other"', "served as 'm'"),
         ("instance_group { kind: KIND_GPU }", "no GPU"),
     ],

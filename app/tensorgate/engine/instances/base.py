@@ -12,10 +12,10 @@ from typing import Protocol
 
 from tensorgate.contract import Description, Outcome
 from tensorgate.engine.instances.overlap import Dispatcher
-from tensorgate.engine.instances.runner import InstanceSetup
+from tensorgate.engine.instances.runner import InstanceSetup, has_lost_device
 from tensorgate.engine.instances.services import ModelServices
 from tensorgate.engine.queue import Job, JobQueue
-from tensorgate.errors import Fault, LoadFailure, Reason
+from tensorgate.errors import LoadFailure
 from tensorgate.repository.wanted import VersionSpec
 from tensorgate.telemetry.logs import fields
 from tensorgate.util.host import release_memory
@@ -153,10 +153,3 @@ class Instance(ABC):
         """Stop at once, where that is possible."""
         if dispatcher := self.services.dispatcher:
             dispatcher.cancel_all()
-
-
-def has_lost_device(outcomes: list[Outcome]) -> bool:
-    for outcome in outcomes:
-        if isinstance(outcome, Fault) and outcome.reason is Reason.DEVICE_LOST:
-            return True
-    return False

@@ -14,6 +14,7 @@ from tensorgate.engine.queue import Job
 from tensorgate.errors import LoadFailure
 from tensorgate.ipc.pipe import Deadline, TensorPipe
 from tensorgate.ipc.spawn import how_it_ended, kill, memory_file, spawn
+from tensorgate.runtimes.environments.interpreter import Interpreter
 
 _TRUSTED_FOR_S = 0.005  # A child that answered this lately is taken to be alive, unasked.
 
@@ -22,12 +23,19 @@ class ModelChild:
     """A child process that holds one model, as its parent sees it."""
 
     def __init__(
-        self, setup: InstanceSetup, client: socket.socket, logging: tuple[str, str]
+        self,
+        setup: InstanceSetup,
+        client: socket.socket,
+        logging: tuple[str, str],
+        python: Interpreter | None,
     ) -> None:
+        command, env = (python.command, python.variables) if python else ([], None)
         with memory_file() as memory:
             descriptors = client.fileno(), memory.fileno()
             self._config = child_main.ChildConfig(setup, *descriptors, *logging)
-            self.process, connection = spawn(child_main.__name__, *descriptors)
+            self.process, connection = spawn(
+                child_main.__name__, *descriptors, command=command, env=env
+            )
             self._pipe = TensorPipe(connection, is_parent=True)
             self._pipe.share(memory.fileno())
         self.born_at = self._heard_at = monotonic()

@@ -23,8 +23,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from tensorgate.contract import Outcome, Request, Tensors
-from tensorgate.engine.instances.base import has_lost_device
-from tensorgate.engine.instances.runner import Driver, InstanceSetup, ModelRunner
+from tensorgate.engine.instances.runner import Driver, InstanceSetup, ModelRunner, has_lost_device
 from tensorgate.errors import Fault, LoadFailure
 from tensorgate.ipc.forks import isolate_forks
 from tensorgate.ipc.pipe import TensorPipe

@@ -9,14 +9,17 @@ from concurrent.futures import Future
 from time import monotonic
 
 from tensorgate.contract import Description, Outcome
-from tensorgate.engine.instances.base import Owner, has_lost_device
+from tensorgate.engine.instances.base import Owner
 from tensorgate.engine.instances.child import ModelChild
 from tensorgate.engine.instances.overlap import Dispatcher
+from tensorgate.engine.instances.runner import has_lost_device
 from tensorgate.engine.instances.thread import ThreadInstance
 from tensorgate.engine.queue import Job
 from tensorgate.errors import DeadlineExceeded, Fault, LoadFailure, ModelFailure, Reason
 from tensorgate.ipc.spawn import STEADY_AFTER_S, backoff_s, blocking_pair
 from tensorgate.repository.fingerprint import fingerprint
+from tensorgate.repository.layout import file_to_load, model_folder
+from tensorgate.runtimes.environments.interpreter import Interpreter
 from tensorgate.runtimes.faults import as_load_failure
 from tensorgate.telemetry.logs import fields
 from tensorgate.util.text import quote
@@ -36,6 +39,7 @@ class ProcessInstance(ThreadInstance):
         super().__init__(owner, index)
         self._logging = log_level, log_format
         self._child: ModelChild | None = None
+        self._python: Interpreter | None = None
         self._aborted = False
         self._may_send_ahead = False
         self._call_s = _AHEAD_S
@@ -59,6 +63,7 @@ class ProcessInstance(ThreadInstance):
                 pass
         finally:
             self._end_child(self._owner.load_timeout_s)
+            self._python = None
 
     def _step(self) -> bool:
         if self._child and self._child.has_ended:
@@ -96,10 +101,14 @@ class ProcessInstance(ThreadInstance):
     def _start_child(self) -> Description:
         owner = self._owner
         try:
+            if (path := owner.spec.config.python) and not self._python:
+                file_to_load(owner.spec)  # A version that is refused must start no program.
+                folder = model_folder(owner.spec.location)
+                self._python = Interpreter(path, folder, owner.load_timeout_s)
             ours, theirs = blocking_pair()
             self._open_services(ours)
             with theirs:
-                self._child = ModelChild(self._setup, theirs, self._logging)
+                self._child = ModelChild(self._setup, theirs, self._logging, self._python)
             if self._aborted:
                 self._child.process.kill()
             turn = self.services.load_turn

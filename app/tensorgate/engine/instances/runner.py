@@ -21,10 +21,11 @@ from tensorgate.config.model_toml import ModelConfig, Warmup
 from tensorgate.contract import Batching, Description, Outcome, Request
 from tensorgate.engine.batching import Merger, alike
 from tensorgate.engine.instances.overlap import CallTasks
-from tensorgate.errors import Fault, InvalidInput, LoadFailure, ModelFailure
+from tensorgate.errors import Fault, InvalidInput, LoadFailure, ModelFailure, Reason
 from tensorgate.repository.layout import file_to_load, model_folder
 from tensorgate.repository.wanted import VersionSpec
 from tensorgate.runtimes.base import ModelSource
+from tensorgate.runtimes.environments.requirements import warn_of_unmet
 from tensorgate.runtimes.event_loops import run_until_done
 from tensorgate.runtimes.faults import as_call_fault, as_load_failure, cause_of, trace_of
 from tensorgate.runtimes.frameworks.devices import warn_if_gpu_is_asked_for
@@ -80,6 +81,8 @@ class ModelRunner:
                 refuses_pickles=setup.refuses_pickles,
                 trusts_hub_code=setup.trusts_hub_code,
             )
+            if not setup.instance:
+                warn_of_unmet(self._file, source.model_folder)
             self._runtime = runtime_for(self._file, spec.manifest.format)(source)
         except BaseException as error:
             raise as_load_failure(error, self._file) from None
@@ -247,6 +250,13 @@ class Driver:
 def _is_being_cancelled() -> bool:
     task = asyncio.current_task()
     return bool(task and task.cancelling())
+
+
+def has_lost_device(outcomes: list[Outcome]) -> bool:
+    for outcome in outcomes:
+        if isinstance(outcome, Fault) and outcome.reason is Reason.DEVICE_LOST:
+            return True
+    return False
 
 
 def _batching(description: Description, config: ModelConfig) -> Batching:

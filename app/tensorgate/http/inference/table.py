@@ -10,8 +10,9 @@ from starlette.types import Scope
 
 from tensorgate.api.caller import Endpoint
 from tensorgate.api.codec_scheduler import LARGE_WORK
-from tensorgate.contract import Address
+from tensorgate.contract import Address, Description, Request
 from tensorgate.errors import NotFound
+from tensorgate.protocols import verbatim
 from tensorgate.protocols.base import Decoder, Reply
 from tensorgate.protocols.kserve import generate, infer
 from tensorgate.protocols.kserve.reply import InferCall
@@ -64,16 +65,23 @@ def _openai(verb: str, query: type[Query]) -> Route:
     return Route(paths, Endpoint(query.bind, "openai", verb), query=query)
 
 
-def _with_tables(route: Route, as_json: tables.AsJson) -> Route:
-    """The route, which now also takes and gives CSV and Parquet."""
-    plain = route.endpoint
+def _with_tables(route: Route, as_json: tables.AsJson, always_json: bool = False) -> Route:
+    """The route, which now also takes and gives CSV and Parquet.
+
+    A model may read the route's JSON bodies itself, and with `always_json` the others too.
+    """
+    decode_json, protocol = route.endpoint.decode, route.endpoint.protocol
+    plain = replace(route.endpoint, decode=verbatim.or_else(protocol, decode_json))
 
     @lru_cache(maxsize=64)
     def variant_for(content_type: bytes, accept: bytes) -> Endpoint[Any, Reply]:
         came, wanted = formats(content_type, accept)
-        if came == "json" and not wanted:
+        if came == "json" and (always_json or not wanted):
             return plain
-        decode = partial(tables.decode, plain.decode, as_json, came, wanted)
+        wanted = "json" if always_json else wanted
+        decode: Decoder = partial(tables.decode, decode_json, as_json, came, wanted)
+        if always_json or came == "json":
+            decode = verbatim.or_else(protocol, decode)
         # Parquet always goes to the side thread: a small body may unpack to much.
         weight = LARGE_WORK if "parquet" in (came, wanted) else _CSV_WEIGHT
         return replace(plain, decode=decode, weight=weight, needs_task=True)
@@ -81,9 +89,17 @@ def _with_tables(route: Route, as_json: tables.AsJson) -> Route:
     return replace(route, endpoint=replace(plain, variant_for=variant_for))
 
 
+def _in_rows(request: Request, description: Description) -> predict.PredictCall:
+    return predict.PredictCall(request, in_rows=True)
+
+
 def _predict(models: Sequence[str]) -> Route:
-    route = _tf("predict", predict.decode, models)
-    return _with_tables(route, lambda request, _: predict.PredictCall(request, in_rows=True))
+    return _with_tables(_tf("predict", predict.decode, models), _in_rows)
+
+
+def _invocations() -> Route:
+    endpoint = Endpoint(verbatim.decode_invocation, "mlflow", "invocations", _STREAM_ADVICE)
+    return _with_tables(Route(["/invocations"], endpoint), _in_rows, always_json=True)
 
 
 ROUTES = (
@@ -97,6 +113,7 @@ ROUTES = (
     TF_PREDICT_ONLY_MODEL := _predict(["/v1/models"]),
     TF_CLASSIFY := _tf("classify", example.decode_classify, weight=16),
     TF_REGRESS := _tf("regress", example.decode_regress, weight=16),
+    INVOCATIONS := _invocations(),
     EMBEDDINGS := _openai("embeddings", Embeddings),
     RERANK := _openai("rerank", Reranking),
     CHAT := _openai("chat/completions", Chat),

@@ -50,7 +50,7 @@ def _add_health(routes: Routes, models: ModelsApi) -> None:
     async def live(request: Request) -> Response:
         return _verdict("live", models.why_not_live())
 
-    @routes.add("GET", ["/v2/health/ready"], "Whether it takes traffic", reply="Ready")
+    @routes.add("GET", ["/v2/health/ready", "/ping"], "Whether it takes traffic", reply="Ready")
     async def ready(request: Request) -> Response:
         await models.check_readiness()
         return _verdict("ready", models.why_not_ready())

@@ -9,6 +9,7 @@ from tensorgate.api.models import ModelsApi
 from tensorgate.errors import InvalidInput
 from tensorgate.http.inference.handler import InferenceHandler
 from tensorgate.http.inference.table import (
+    INVOCATIONS,
     TF_CLASSIFY,
     TF_MODEL,
     TF_PREDICT,
@@ -67,6 +68,8 @@ def add_routes(router: APIRouter, models: ModelsApi, handler: InferenceHandler) 
     routes.add_inference(TF_PREDICT, handler, "Run a model", examples=_PREDICT_EXAMPLES, **bodies)
     summary = "Run the only model, on a server that has just one"
     routes.add_inference(TF_PREDICT_ONLY_MODEL, handler, summary, **bodies)
+    summary = "Run the only model, as MLflow's server does"
+    Routes(router, "MLflow").add_inference(INVOCATIONS, handler, summary, **bodies)
     for route in (TF_CLASSIFY, TF_REGRESS):
         summary = f"Run a {route.endpoint.verb} signature on tf.Example records"
         routes.add_inference(route, handler, summary, body="ExamplesRequest", reply="ExamplesReply")

@@ -12,6 +12,7 @@ from tensorgate.repository.layout import (
     version_folders,
 )
 from tensorgate.repository.wanted import VersionSpec
+from tensorgate.runtimes.manifests import readers as manifests
 from tensorgate.runtimes.registry import format_of, has_standard_name
 from tensorgate.runtimes.text.files import is_weights, pickles_among, serves_weights
 from tensorgate.storage.url import is_plain_key
@@ -38,6 +39,8 @@ def stands_alone(spec: VersionSpec, file: Path) -> bool:
     """Whether the model needs nothing else from its folder, but files that share its name."""
     if spec.config.classes and is_number(spec.location.name):
         return False  # Its labels may be beside the version folders, where a lone file never looks.
+    if file.name.lower() in manifests.FILE_NAMES:
+        return False
     return file.suffix.lower() not in (".py", ".pb") and not _manifest_near(spec.location)
 
 
@@ -47,10 +50,14 @@ def refuse_danger(spec: VersionSpec, file: Path, keys: list[str]) -> None:
     outside = [x.labels for x in spec.config.classes.values() if not is_plain_key(x.labels)]
     if outside:
         danger = f"{file} takes its labels from {quote(outside[0])}, outside its folder"
+    elif spec.config.python:
+        danger = f"the model.toml of {file} names a program to run (python)"
     elif config := _manifest_near(spec.location):
         danger = f"{config} can run code and read any file on this machine"
     elif is_weights(file) and (pickles := pickles_among(keys)):
         danger = f"{file.parent} has weights in {quote(pickles[0])}, which can run code as it loads"
+    elif spec.manifest.format and not stands_alone(spec, file):
+        danger = f"the manifest of {file} can run code"
     elif file.suffix.lower() not in _ONLY_DATA or format is None or format.is_plug_in:
         danger = f"{file} can run code as it loads"
     else:

@@ -1,72 +1,46 @@
-"""Finds the manifests that apply to a model file, and words the refusal to serve it bare."""
+"""Finds the manifests that apply to a model file, and what they ask for beyond that file."""
 
 import contextlib
 import os
 import re
 from pathlib import Path, PurePosixPath
 
-from tensorgate.runtimes.format import Manifest, VersionFiles
 from tensorgate.runtimes.manifests import mlflow, mlserver
-from tensorgate.runtimes.registry import format_of
-from tensorgate.util.text import quote, shorten
+from tensorgate.runtimes.registry import MANIFEST_NAMES, format_of
+from tensorgate.util.text import quote
 
 _Document = mlflow.MLmodel | mlserver.ModelSettings
-_KINDS: dict[str, type[_Document]] = {
-    mlflow.FILE_NAME.lower(): mlflow.MLmodel,
-    mlserver.FILE_NAME: mlserver.ModelSettings,
-}
-FILE_NAMES = list(_KINDS)
+FILE_NAMES = MANIFEST_NAMES
 
 _LEVELS_ABOVE = 3
 _MAX_SIZE = 16 << 20
 # A value of the wrong type shows as one of these when it is used.
-_MALFORMED = (ValueError, TypeError, AttributeError, LookupError, RecursionError)
+MALFORMED = (ValueError, TypeError, AttributeError, LookupError, RecursionError)
 
 
-def refuse_if_different(files: VersionFiles) -> Manifest | None:
-    """The reader of MLflow's and MLServer's manifests, which are checked and not followed."""
-    if files.file and files.is_regular and (text := _refusal(files.file, files.is_chosen)):
-        return Manifest(refusal=text)
-    return None
+def manifests_of(file: Path) -> list[Path]:
+    """The manifests that decide how `file` is served. It may be one of them itself."""
+    found = _find(file)
+    return [] if found and _is_our_code(file) else found
 
 
-def _refusal(file: Path, is_chosen: bool) -> str:
-    """Why serving `file` alone would not give its manifest's answers; empty if it would.
+def library_of(file: Path) -> str:
+    format = format_of(file)
+    return format.library if format else ""
+
+
+def difference(manifest: _Document, file: Path, is_chosen: bool) -> str:
+    """What the manifest asks for that the bare file does not give.
 
     `is_chosen` means that the user gave the file's own path, so a manifest may name another.
-    Raises OSError for an error that is not the manifest's own, such as a lack of descriptors.
     """
-    file = Path(os.path.normpath(file))
-    if file.name.lower() in FILE_NAMES:  # A plug-in serves the manifest itself.
-        return ""
-    manifests = _find(file)
-    if manifests and _is_our_code(file):
-        return ""
-    for manifest in manifests:
-        kind = _KINDS[manifest.name.lower()]
-        try:
-            asked = _difference(kind(_read(manifest), manifest.parent), file, is_chosen)
-        except (PermissionError, *_MALFORMED) as error:
-            return (
-                f"{manifest} cannot be read ({shorten(str(error), 200)}), so it may ask for "
-                f"more than {file.name}; repair it, or remove it to serve the file as it is"
-            )
-        if asked:
-            return (
-                f"{manifest} asks for {asked}, not for the bare {file.name}; serve a folder "
-                "with a model.py that does that, or remove the manifest to serve the bare file"
-            )
-    return ""
-
-
-def _difference(manifest: _Document, file: Path, is_chosen: bool) -> str:
-    """What the manifest asks for that the bare file does not give."""
     if code := manifest.other_code():
         return code
+    if file.name.lower() in FILE_NAMES:
+        return "a model that has no file of a known format"
     if other := manifest.other_model(file):
         return "" if is_chosen else f"the model in {quote(other)}"
-    format = format_of(file)
-    return manifest.other_options(file, format.library if format else "")
+    return manifest.other_options(file, library_of(file))
 
 
 def folders_above(path: str) -> list[str]:
@@ -95,7 +69,7 @@ def _find(file: Path) -> list[Path]:
             if name.lower() in taken:
                 continue
             manifest = folder / name
-            if is_own or name.lower() != mlserver.FILE_NAME or _reaches(manifest, file):
+            if is_own or name.lower() != mlserver.FILE_NAME or reaches(manifest, file):
                 found.append(manifest)
         below = folder
     return found
@@ -110,13 +84,13 @@ def _names_in(folder: Path) -> list[str]:
         return [x for x in (mlflow.FILE_NAME, mlserver.FILE_NAME) if os.path.lexists(folder / x)]
 
 
-def _reaches(manifest: Path, file: Path) -> bool:
-    with contextlib.suppress(PermissionError, *_MALFORMED):
-        return mlserver.ModelSettings(_read(manifest), manifest.parent).reaches(file)
+def reaches(manifest: Path, file: Path) -> bool:
+    with contextlib.suppress(PermissionError, *MALFORMED):
+        return mlserver.ModelSettings(read(manifest), manifest.parent).reaches(file)
     return False
 
 
-def _read(manifest: Path) -> str:
+def read(manifest: Path) -> str:
     if not os.path.isfile(manifest):  # noqa: PTH113 (Path.is_file raises for some broken links)
         raise ValueError("it is not a regular file")
     if manifest.stat().st_size > _MAX_SIZE:
@@ -129,4 +103,4 @@ def _is_our_code(file: Path) -> bool:
     if file.suffix.lower() != ".py":
         return False
     text = file.read_bytes()
-    return b"tensorgate" in text or not re.search(rb"MLModel|PythonModel|set_model", text)
+    return b"tensorgate" in text or not re.search(rb"MLModel|mlserver|PythonModel|set_model", text)

@@ -5,6 +5,7 @@ import json
 import os
 from importlib.machinery import PathFinder
 from pathlib import Path
+from typing import Any
 
 from tensorgate.runtimes.manifests.yaml_subset import Node, parse
 from tensorgate.util.text import listing, quote
@@ -12,6 +13,8 @@ from tensorgate.util.text import listing, quote
 FILE_NAME = "MLmodel"
 SUBFOLDERS = ("data", "artifacts", "extra_files", "tf2model", "tfmodel")
 """Where MLflow puts a model's files, other than beside the manifest."""
+MODEL_FOLDERS = ("data", "data/model", "tf2model", "tfmodel")
+"""Those of them in which a bare file may be the whole model."""
 
 # The flavors whose loader only calls the model, and the libraries whose files each one saves.
 _FLAVORS = {
@@ -47,6 +50,25 @@ class MLmodel:
         self._flavor = names[0] if names else ""
         self._options = self._flavors.get(self._flavor, Node()).mapping() | pyfunc
 
+    @property
+    def has_code(self) -> bool:
+        return bool(_text(self._options, "code"))
+
+    def column_names(self) -> list[str]:
+        """Empty unless the signature's inputs are named columns."""
+        inputs = self._signature("inputs")
+        are_named = all(x.get("name") and x["type"] != "tensor" for x in inputs)
+        return [str(x["name"]) for x in inputs] if are_named else []
+
+    def passed_params(self) -> list[str]:
+        """The params that a request may set, and that the loader passes to the model."""
+        is_passed = self._flavor in ("xgboost", "pytorch")
+        return [str(x["name"]) for x in self._signature("params") if is_passed]
+
+    def _signature(self, part: str) -> list[dict[str, Any]]:
+        signature = self._document.get("signature", Node()).mapping()
+        return list(json.loads(_text(signature, part) or "[]"))
+
     def other_code(self) -> str:
         if self._flavor:
             return ""
@@ -73,17 +95,16 @@ class MLmodel:
             return f"the params {listing(params)} in its signature"
         code = _text(self._options, "code") if library in ("sklearn", "skops") else ""
         if code and (module := _shadowed(self._folder / code, file)):
-            return f"its own {code}/{module} (to use that, copy it beside the file)"
+            return f"its own {code}/{module}"
         return ""
 
     def _params_that_count(self) -> list[str]:
         """These two loaders pass the params' defaults to the model. The others drop them."""
         if self._flavor not in ("xgboost", "pytorch"):
             return []
-        signature = self._document.get("signature", Node()).mapping()
         return [
             str(param["name"])
-            for param in json.loads(_text(signature, "params") or "[]")
+            for param in self._signature("params")
             if self._flavor == "pytorch" or (param["name"] in _XGBOOST_PARAMS and param["default"])
         ]
 

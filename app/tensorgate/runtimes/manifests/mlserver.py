@@ -34,7 +34,41 @@ class ModelSettings:
         self._uri: str = self._parameters.get("uri") or "."
         name = settings.get("implementation") or settings.get("MLSERVER_MODEL_IMPLEMENTATION") or ""
         exported = f"{name.partition('.')[0]}.{name.rpartition('.')[2]}"
-        self._implementation: str = exported if exported in _RUNTIMES else name
+        self.implementation: str = exported if exported in _RUNTIMES else name
+        self.is_mlflow = self.implementation in (_MLFLOW, "")
+        self.name: str = settings.get("name") or ""
+        self.version = str(self._parameters.get("version") or "")
+        self.environment: str = (
+            self._parameters.get("environment_path")
+            or self._parameters.get("environment_tarball")
+            or ""
+        )
+
+    def named_file(self, file: Path) -> Path | None:
+        """The file that one of MLServer's own runtimes would load."""
+        target = self._target(file)
+        names = ("MLmodel",) if self.is_mlflow else _RUNTIMES[self.implementation][1]
+        return next((x for x in (target, *(target / x for x in names)) if x.is_file()), None)
+
+    def moved_uri(self, file: Path) -> str:
+        """In place of a uri that says where the folder was once mounted: the path inside it."""
+        is_gone = self._uri.startswith("/") and not Path(self._uri).exists()
+        target = self._target(file)
+        return os.path.relpath(target, self._folder) if is_gone and target.exists() else ""
+
+    def only_other_method(self, file: Path, library: str) -> str:
+        """The predict_fn, if that is all that the bare file lacks."""
+        if self.implementation not in (_SKLEARN, "") or library != "sklearn":
+            return ""
+        return "" if self.other_model(file) or self._has_base64() else self._method()
+
+    def _method(self) -> str:
+        return str((self._parameters.get("extra") or {}).get("predict_fn", "predict"))
+
+    def _has_base64(self) -> bool:
+        tensors = [x for side in ("inputs", "outputs") for x in self._settings.get(side) or ()]
+        owners = (self._settings, *tensors)
+        return any((x.get("parameters") or {}).get("content_type") == "base64" for x in owners)
 
     def reaches(self, file: Path) -> bool:
         """Whether this manifest, in a folder above a model's own, is about that model."""
@@ -44,31 +78,27 @@ class ModelSettings:
         return file.parent.parent == self._folder and bool(self.other_code())
 
     def other_code(self) -> str:
-        if self._implementation in _RUNTIMES:
+        if self.implementation in _RUNTIMES:
             return ""
-        return f"the class {quote(self._implementation)} (implementation)"
+        return f"the class {quote(self.implementation)} (implementation)"
 
     def other_model(self, file: Path) -> str:
         target = self._target(file)
-        if self._implementation == _MLFLOW:
+        if self.implementation == _MLFLOW:
             return "" if file.is_relative_to(target) else self._uri
         if not _is_same(target, file.parent):
             return "" if _is_same(target, file) else self._uri
-        _, usual_names = _RUNTIMES[self._implementation]
+        _, usual_names = _RUNTIMES[self.implementation]
         chosen = next((target / x for x in usual_names if (target / x).is_file()), file)
         return "" if _is_same(chosen, file) else chosen.name
 
     def other_options(self, file: Path, library: str) -> str:
-        if _RUNTIMES[self._implementation][0] not in (None, library):
-            return f"a model for {self._implementation}"
-        method = (self._parameters.get("extra") or {}).get("predict_fn", "predict")
-        if method != "predict" and self._implementation in (_SKLEARN, ""):  # Others ignore it.
-            return f"the method {quote(str(method))} (predict_fn)"
-        tensors = [x for side in ("inputs", "outputs") for x in self._settings.get(side) or ()]
-        for owner in (self._settings, *tensors):
-            if (owner.get("parameters") or {}).get("content_type") == "base64":
-                return "the content type base64"
-        return ""
+        if _RUNTIMES[self.implementation][0] not in (None, library):
+            return f"a model for {self.implementation}"
+        method = self._method()
+        if method != "predict" and self.implementation in (_SKLEARN, ""):  # Others ignore it.
+            return f"the method {quote(method)} (predict_fn)"
+        return "the content type base64" if self._has_base64() else ""
 
     def _target(self, file: Path) -> Path:
         """The file or folder that the uri names."""

@@ -8,13 +8,14 @@ import no framework and run none of the model's code. They may raise ConfigError
 from collections.abc import Callable
 
 from tensorgate.runtimes.format import Manifest, VersionFiles
-from tensorgate.runtimes.manifests import check
+from tensorgate.runtimes.manifests import check, follow
+from tensorgate.runtimes.manifests.execution_env import with_environment
 from tensorgate.runtimes.triton import config as triton
 
 # The first that applies decides.
 _READERS: tuple[Callable[[VersionFiles], Manifest | None], ...] = (
     triton.read_manifest,
-    check.refuse_if_different,
+    follow.read_manifest,
     triton.default_manifest,
 )
 
@@ -25,7 +26,10 @@ FILE_NAMES = check.FILE_NAMES
 """These lie beside a model's file or above it, where their reader looks for them."""
 
 folders_above = check.folders_above
+declared_name = follow.declared_name
+is_one_model = follow.is_one_model
 
 
 def read_manifest(files: VersionFiles) -> Manifest:
-    return next(filter(None, (read(files) for read in _READERS)), Manifest())
+    manifest = next(filter(None, (read(files) for read in _READERS)), Manifest())
+    return with_environment(manifest, files.model_folder)

@@ -3,10 +3,10 @@
 import json
 import re
 from collections.abc import Mapping
+from importlib import import_module
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
 from tensorgate.contract import Tensors
 from tensorgate.errors import InvalidInput
@@ -21,6 +21,11 @@ MATRIX = "features"
 _DATATYPES = {"integer": "INT64", "boolean": "BOOL"}
 _DATATYPES |= dict.fromkeys(("text", "datetime", "label"), "BYTES")
 _EXAMPLES = {"datetime": "2024-01-31T12:00:00", "text": "hello", "label": "a", "boolean": True}
+
+
+def _pandas() -> Any:
+    """Imported on use: the environment of a model that takes a matrix need not have it."""
+    return import_module("pandas")
 
 
 class Inputs:
@@ -83,8 +88,8 @@ class Inputs:
         }
         if all(type(x) is np.ndarray and x.dtype == np.float64 for x in series.values()):
             # One block is many times faster to build, and for the model to read.
-            return pd.DataFrame(np.column_stack(list(series.values())), columns=list(series))
-        return pd.DataFrame(series)
+            return _pandas().DataFrame(np.column_stack(list(series.values())), columns=list(series))
+        return _pandas().DataFrame(series)
 
     def likely_causes(self, tensors: Tensors) -> str:
         """A library's error counts columns within some inner step, so name the likely ones."""
@@ -128,7 +133,7 @@ def _unusual_value(values: Array, column: Column) -> str:
         and not {x for x in values.tolist() if not is_missing(x)} <= set(column.seen)
     ):
         return "an unseen category"
-    if pd.isna(values).any():
+    if any(map(is_missing, values.ravel().tolist())):
         return "a missing value"
     return "an infinite value" if values.dtype.kind == "f" and np.isinf(values).any() else ""
 
@@ -150,15 +155,15 @@ def _series(name: str, array: Array, column: Column) -> Any:
     values = _decoded(name, array, column)
     if column.categories:
         codes = _codes(name, values, column.categories)
-        return pd.Categorical.from_codes(codes, column.categories.values)
+        return _pandas().Categorical.from_codes(codes, column.categories.values)
     if column.is_category:
-        return pd.Categorical(values)
+        return _pandas().Categorical(values)
     if column.kind == "datetime":
         return _datetimes(name, values, _example(column))
     if column.kind == "label":
         return _labels(name, values)
     if column.needs_objects:
-        return pd.Series(
+        return _pandas().Series(
             [column.missing_value if is_missing(x) else x for x in values.tolist()], dtype=object
         )
     return values
@@ -192,10 +197,10 @@ def _codes(name: str, values: Array, categories: Categories) -> Array:
 
 def _datetimes(name: str, texts: Array, example: str) -> Any:
     try:
-        times = pd.to_datetime(texts, format="ISO8601", errors="coerce")
+        times = _pandas().to_datetime(texts, format="ISO8601", errors="coerce")
     except ValueError:
         raise InvalidInput(f"input {quote(name)}: all times must have the same offset") from None
-    for row in np.flatnonzero(pd.isna(times) & ~pd.isna(texts)):
+    for row in np.flatnonzero(_pandas().isna(times) & ~_pandas().isna(texts)):
         raise InvalidInput(
             f"input {quote(name)} at [{row}]: expected an ISO 8601 date or time, such as "
             f"{example}; got {quote(texts[row])}"

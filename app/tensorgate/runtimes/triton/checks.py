@@ -66,11 +66,6 @@ def warnings_for(config: Message, backend: Backend) -> list[str]:
         for policy in (_queue_policies(dynamic) if dynamic else ())
         if policy["allow_timeout_override"] and policy["timeout_action"] == "DELAY"
     ]
-    if "EXECUTION_ENV_PATH" in config["parameters"]:
-        warnings.append(
-            f"{config['parameters']['EXECUTION_ENV_PATH'].place}: EXECUTION_ENV_PATH has no "
-            "effect here; install the model's packages beside Tensorgate"
-        )
     return warnings
 
 
