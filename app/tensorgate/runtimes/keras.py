@@ -24,7 +24,7 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
 
 try:
-    import keras  # type: ignore[import-untyped]
+    import keras
 except ModuleNotFoundError as error:
     raise LoadFailure(
         f"Keras's backend is not installed ({error}); set KERAS_BACKEND to one that is, or, "

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import catboost  # type: ignore[import-untyped]
+import catboost
 
 from tensorgate.errors import LoadFailure
 from tensorgate.runtimes.base import ModelSource
