@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tensorgate
+from tensorgate.repository.scan import read_model
 from tensorgate.runtimes.manifests.yaml_subset import parse
 from tests.repository.test_scan import lay_out, scan
 from tests.support import write_model
@@ -173,3 +174,9 @@ def test_a_triton_environment_that_is_missing_gets_a_warning(repository):
     [spec] = scan(repository)["m"].specs
     assert not spec.config.python
     assert "EXECUTION_ENV_PATH '/not/mounted' does not exist" in spec.manifest.warnings[0]
+
+
+def test_under_triton_a_bare_onnx_file_keeps_tritons_rules(repository):
+    refusals(repository, "m/1/model.onnx", "m/1/MLmodel", mlmodel("onnx", data="model.onnx"))
+    [spec] = read_model("m", repository / "m", peer="triton").specs
+    assert spec.manifest.config["backend"] == "onnxruntime"

@@ -102,6 +102,14 @@ def test_columns_go_by_the_signatures_names(site, name):
         assert server.predict(name, instances=rows).json() == {"predictions": expected[name]}
 
 
+def test_an_undeclared_output_can_be_asked_for(server):
+    inputs = [{"name": x, "datatype": "INT64", "shape": [1], "data": [3]} for x in "ab"]
+    reply = server.infer("unsigned", inputs=inputs, outputs=[{"name": "b"}])
+    assert [(x["name"], x["data"]) for x in reply.json()["outputs"]] == [("b", [6])]
+    refused = server.infer("unsigned", inputs=inputs, outputs=[{"name": "c"}])
+    assert refused.json()["error"] == "unknown output 'c'; the model has 'a', 'b'"
+
+
 def test_invocations_and_ping(site, serve):
     server = serve(site[1] / "priced")
     assert server.http.get("/ping").status_code == 200

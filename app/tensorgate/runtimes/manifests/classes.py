@@ -19,7 +19,7 @@ from tensorgate.contract import DEFAULT_SIGNATURE, Description, Request, Tensors
 from tensorgate.errors import InvalidInput, LoadFailure
 from tensorgate.runtimes.base import ModelSource, Runtime
 from tensorgate.runtimes.faults import broken_contract
-from tensorgate.runtimes.manifests.tables import any_tensors, signature_of
+from tensorgate.runtimes.manifests.tables import any_tensors, asked_for, signature_of
 from tensorgate.runtimes.python.imports import ModelPackage
 from tensorgate.tensors.conform import to_tensor
 from tensorgate.tensors.datatypes import BY_DTYPE, DATATYPES, Array
@@ -45,7 +45,7 @@ class _ClassRuntime(Runtime):
         document = {"id": request.id or None, "parameters": request.parameters, "inputs": inputs}
         reply = await self._answer("v2", document)
         outputs = {entry["name"]: _array(entry) for entry in reply["outputs"]}
-        return {x: outputs[x] for x in request.outputs if x in outputs} or outputs
+        return asked_for(outputs, request.outputs, self.description.signature())
 
     @abstractmethod
     def _encode(self, reply: Any) -> bytes: ...

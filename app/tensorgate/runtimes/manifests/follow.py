@@ -47,6 +47,9 @@ def read_manifest(files: VersionFiles) -> Manifest | None:
         return Manifest(
             refusal=f"{path} cannot be read ({cause}); repair it, or remove it to serve a bare file"
         )
+    is_bare = result and not (result.refusal or result.config.get("asks"))
+    if is_bare and files.peer == "triton" and file.suffix.lower() == ".onnx":
+        return None  # Under `tensorgate triton`, Triton's own rules apply to it.
     wants_probabilities = os.environ.get("PREDICT_PROBA", "").lower() == "true"  # As in KServe.
     if (
         wants_probabilities

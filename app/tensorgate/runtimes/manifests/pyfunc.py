@@ -17,7 +17,7 @@ from tensorgate.errors import InvalidInput, LoadFailure
 from tensorgate.runtimes.base import ModelSource, Runtime
 from tensorgate.runtimes.faults import cause_of
 from tensorgate.runtimes.manifests.mlflow import FILE_NAME
-from tensorgate.runtimes.manifests.tables import UNNAMED_INPUT, NamedColumns
+from tensorgate.runtimes.manifests.tables import UNNAMED_INPUT, NamedColumns, asked_for
 from tensorgate.runtimes.registry import runtime_for
 from tensorgate.tensors.spec import TensorSpec
 from tensorgate.util.text import if_missing, listing
@@ -113,7 +113,7 @@ class MlflowRuntime(Runtime):
             if request.outputs != self.description.signature().default_outputs:
                 raise InvalidInput(f"the params {listing(params)} are only for the default output")
             return dict(zip(request.outputs, outputs.values(), strict=True))
-        return outputs
+        return asked_for(outputs, request.outputs, self.description.signature())
 
     async def close(self) -> None:
         if self._bare:

@@ -77,8 +77,7 @@ class PyfuncModel:
             result = self._model.predict(self._data(request.inputs), params=params or None)
         except MlflowException as error:
             raise _refusal(error) from None
-        outputs = self._tensors(result)
-        return {x: outputs[x] for x in request.outputs if x in outputs} or outputs
+        return self._tensors(result)
 
     def _data(self, inputs: Tensors) -> Any:
         if self._columns and inputs.keys() <= self._columns.keys():

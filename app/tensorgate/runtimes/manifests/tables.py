@@ -4,11 +4,12 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from tensorgate.contract import DEFAULT_SIGNATURE, Signature
+from tensorgate.contract import DEFAULT_SIGNATURE, Signature, Tensors
 from tensorgate.errors import InvalidInput
 from tensorgate.tensors.datatypes import Array
 from tensorgate.tensors.spec import TensorSpec
 from tensorgate.tensors.table import Table
+from tensorgate.util.text import unknown
 
 UNNAMED_INPUT = "features"
 UNNAMED_OUTPUT = "predict"
@@ -61,13 +62,32 @@ class _AnyRows(AnyTensors):
         return self
 
 
+class _AnyOutputs(dict[str, TensorSpec]):
+    def __contains__(self, name: object) -> bool:
+        return bool(name)
+
+    def __missing__(self, name: str) -> TensorSpec:
+        return TensorSpec(name, "FP64", None, optional=True)
+
+
+def asked_for(outputs: Tensors, names: tuple[str, ...], signature: Signature) -> Tensors:
+    """A caller who names no outputs gets all that the model returned, declared or not."""
+    if names == signature.default_outputs:
+        return outputs
+    for name in names:
+        if name not in outputs and name not in signature.default_outputs:
+            raise InvalidInput(unknown("output", name, outputs))
+    return {name: outputs[name] for name in names if name in outputs}
+
+
 def signature_of(inputs: Table | list[TensorSpec], outputs: list[TensorSpec]) -> Signature:
     """Where either is empty, the model may take or return anything."""
-    outputs = outputs or [TensorSpec(UNNAMED_OUTPUT, "FP64", None, optional=True)]
+    unknown_outputs = _AnyOutputs({UNNAMED_OUTPUT: _AnyOutputs()[UNNAMED_OUTPUT]})
+    by_name = {x.name: x for x in outputs} or unknown_outputs
     inputs = inputs or any_tensors([])
     if isinstance(inputs, list):
-        return Signature.of(inputs, outputs)
-    return Signature(DEFAULT_SIGNATURE, inputs.specs, {x.name: x for x in outputs}, table=inputs)
+        return Signature(DEFAULT_SIGNATURE, {x.name: x for x in inputs}, by_name)
+    return Signature(DEFAULT_SIGNATURE, inputs.specs, by_name, table=inputs)
 
 
 def any_tensors(declared: list[TensorSpec]) -> AnyTensors:
