@@ -37,7 +37,7 @@ def test_only_probes_and_the_api_s_description_are_open(repository):
             "models/echo/ready",
             "models/echo/versions/1/ready",
         ]
-        assert opened == {(f"/v2/{probe}", 200) for probe in probes}
+        assert opened == {("/ping", 200), *((f"/v2/{probe}", 200) for probe in probes)}
         assert "'echo'" not in client.get("/v2/models/ech/ready").text
 
 
