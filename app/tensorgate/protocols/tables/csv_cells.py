@@ -72,9 +72,9 @@ class CellReader:
             if delimiter == ",":
                 return {}
             text = text.replace(".", "?").replace(",", ".")
-            lines = text.split("\n")
+            lines = []
         try:
-            table = self._load(lines, positions)
+            table = self._load(text, lines, positions)
         except ValueError:
             if not self._columns.signature.table:
                 return {}
@@ -82,7 +82,7 @@ class CellReader:
             for gap in (delimiter * 2, delimiter * 2, "\n" + delimiter, delimiter + "\n"):
                 text = text.replace(gap, "nan".join(gap))
             try:
-                table = self._load(text.split("\n"), positions)
+                table = self._load(text, [], positions)
             except ValueError:
                 return {}
         if np.isinf(table).any():
@@ -91,7 +91,15 @@ class CellReader:
             self._shown_marks = set(marks)
         return dict(zip(positions, table.T, strict=True))
 
-    def _load(self, lines: list[str], positions: list[int]) -> Array:
+    def _load(self, text: str, lines: list[str], positions: list[int]) -> Array:
+        """`lines` are those of `text`, if they are at hand."""
+        data, ends = text.rstrip("\r\n").encode(), b"\n" + self._delimiter.encode()
+        if not data.translate(None, b"0123456789.eE+-\r" + ends):
+            with contextlib.suppress(orjson.JSONDecodeError):  # Far faster for long numbers.
+                cells = orjson.loads(b"[%b]" % data.translate(bytes.maketrans(ends, b",,")))
+                table = np.fromiter(cells, np.float64, len(cells))
+                return table.reshape(-1, len(self._columns.header))[:, positions]
+        lines = lines or text.split("\n")
         return np.loadtxt(lines, np.float64, None, self._delimiter, usecols=positions, ndmin=2)
 
     def read(self, block: Block) -> Block:
