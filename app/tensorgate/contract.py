@@ -139,6 +139,9 @@ class Signature:
     example: Mapping[str, Any] | None = None
     """BYTES inputs that show what the model is for, as nested lists."""
 
+    checks_parameters: bool = False
+    """Set where a request's parameter is obeyed or refused, so that no protocol may drop one."""
+
     @property
     def default_outputs(self) -> tuple[str, ...]:
         """What a caller gets who names none."""

@@ -74,6 +74,18 @@ def test_prompts(server, repository, name):
     assert "unknown parameter 'prompt'" in refusal(server, name, (), {"prompt": "x"}, text=["a"])
 
 
+@pytest.mark.parametrize(
+    ("name", "parameter"),
+    [("embed", "prompt_name"), ("embed-onnx", "prompt_name"), ("gpt", "stop")],
+)
+def test_predict_refuses_a_parameter_that_it_would_drop(server, name, parameter):
+    given = {"signature_name": "text", "instances": ["a"]}
+    assert server.predict(name, **given).status_code == 200
+    reply = server.predict(name, **given, **{parameter: "query"})
+    assert reply.status_code == 400
+    assert f"the body has '{parameter}'" in reply.json()["error"]
+
+
 @pytest.mark.parametrize("name", ["strict", "strict-onnx"])
 def test_the_text_table_overrides_the_folder(server, repository, name):
     states = sentences(repository, "embed").encode(TEXTS[0], output_value="token_embeddings")

@@ -22,6 +22,7 @@ from tensorgate.util.text import listing, quote, suggestion, unknown
 
 _BASE64_SUFFIX = "_bytes"
 _V2_KEYS = {"name", "datatype", "shape", "data", "parameters"}
+_BODY_KEYS = {"signature_name", "instances", "inputs", "dataframe_split", "dataframe_records"}
 
 
 @dataclass(slots=True)
@@ -89,6 +90,11 @@ def chosen_signature(document: dict[str, Any], description: Description) -> Sign
 
 def _interpret(document: dict[str, Any], description: Description) -> PredictCall:
     signature = chosen_signature(document, description)
+    if signature.checks_parameters and (others := sorted(document.keys() - _BODY_KEYS)):
+        raise InvalidInput(
+            f":predict takes no parameters, but the body has {listing(others)}; send them in "
+            'the "parameters" of a v2 request, to /v2/models/NAME/infer'
+        )
     in_rows = "instances" in document
     if in_rows == ("inputs" in document):
         if not in_rows and has_frame(document):

@@ -66,13 +66,14 @@ class Generation:
         if config.pad_token_id is None:
             config.pad_token_id = self._end_ids[0]
 
-        inputs, example = signatures.COMPLETION.inputs, {"prompt": [b"Once upon a time"]}
+        inputs = signatures.COMPLETION.inputs
+        example: dict[str, Any] = {"prompt": [b"Once upon a time"]}
         outputs = (*signatures.COMPLETION.outputs, *signatures.GENERATION_ENDING)
-        self.signature = replace(Signature.of(inputs, outputs), example=example)
         if self._tokenizer.chat_template:
-            either = [replace(x, optional=True) for x in (*inputs, *signatures.CHAT.inputs)]
-            chat = {"messages": [[b"user", b"What is the capital of France?"]]}
-            self.signature = replace(Signature.of(either, outputs), example=chat)
+            inputs = tuple(replace(x, optional=True) for x in (*inputs, *signatures.CHAT.inputs))
+            example = {"messages": [[b"user", b"What is the capital of France?"]]}
+        signature = Signature.of(inputs, outputs)
+        self.signature = replace(signature, example=example, checks_parameters=True)
 
     def run(self, request: Request) -> Tensors:
         parameters = request.parameters

@@ -110,6 +110,7 @@ class RowBatcher:
             usual_outputs=tuple(x for x in signature.outputs if x not in task.on_request),
             listed_rows=config.max_batch_size if is_stated else _USUAL_BATCH_ROWS,
             example=task.example,
+            checks_parameters=True,
         )
 
     def run(self, request: Request) -> Tensors:
