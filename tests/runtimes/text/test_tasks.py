@@ -10,6 +10,7 @@ import pytest
 
 from tests.runtimes.text.calls import arrays, ask, body, refusal
 from tests.runtimes.text.folders import LENGTH
+from tests.support import Server
 
 pytestmark = [pytest.mark.heavy, pytest.mark.timeout(400)]
 
@@ -63,6 +64,15 @@ def test_an_export_still_takes_token_ids_by_default(server):
 
 def test_an_export_that_lacks_a_module_takes_no_text(server):
     assert "a Dense module" in refusal(server, "dense-onnx", text=["a"])
+
+
+def test_openais_routes_say_why_an_export_takes_no_text(repository, tmp_path):
+    with Server(tmp_path, repository / "dense-onnx" / "onnx" / "model.onnx") as alone:
+        (name,) = alone.http.get("/v1/models").json()["models"]
+        for model in (None, name):
+            reply = alone.http.post("/v1/embeddings", json={"input": "a", "model": model})
+            assert reply.status_code == 400
+            assert "a Dense module" in reply.json()["error"]["message"]
 
 
 @pytest.mark.parametrize("name", ["embed", "embed-onnx"])

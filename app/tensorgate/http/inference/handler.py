@@ -19,6 +19,7 @@ from tensorgate.http.inference.table import RouteMatch, local_path
 from tensorgate.protocols.base import Body, Reply
 from tensorgate.protocols.openai.members import refusal
 from tensorgate.protocols.openai.query import Query
+from tensorgate.runtimes.text.signatures import TEXT_SIGNATURE
 from tensorgate.util.text import listing
 
 HttpCall: TypeAlias = Call[Any, Reply]
@@ -89,7 +90,10 @@ class InferenceHandler:
         return query
 
     def _only_model_for(self, query: Query) -> str:
-        names = self._api.models.names_that(query.task.find, must_be_all=True)
+        models = self._api.models
+        names = models.names_that(query.task.find, must_be_all=True)
+        # A model that failed to take text will refuse the query, and say why.
+        names = names or models.names_that(lambda x: TEXT_SIGNATURE in x.unusable)[:1]
         if not names:
             raise NotFound(f"no served model answers this route, which needs {query.needs()}")
         if len(names) > 1:

@@ -14,7 +14,7 @@ from tensorgate.contract import Description, Request, Response
 from tensorgate.errors import ModelFailure, Reason
 from tensorgate.protocols.base import Body, Reply
 from tensorgate.protocols.openai.members import Members, refusal
-from tensorgate.runtimes.text.signatures import Task
+from tensorgate.runtimes.text.signatures import TEXT_SIGNATURE, Task
 from tensorgate.tensors.datatypes import Array
 from tensorgate.tensors.json.document import read_document
 from tensorgate.tensors.spec import TensorSpec
@@ -52,7 +52,8 @@ class Query(ABC):
     def bind(self, description: Description) -> Self:
         if (signature := self.task.find(description)) is None:
             problem = f"{quote(self.model)} does not answer this route, which needs {self.needs()}"
-            raise refusal("model", problem)
+            cause = description.unusable.get(TEXT_SIGNATURE)
+            raise refusal("model", f"{problem}; {cause}" if cause else problem)
         wanted = (*self.task.outputs, *self.extra_outputs)
         self.request.signature = signature.name
         self.request.outputs = tuple(x.name for x in wanted if x.name in signature.outputs)
