@@ -81,6 +81,8 @@ def test_prompts(server, repository, name):
     got = ask(server, name, (), {"prompt_name": "query"}, text=TEXTS)
     assert got["embedding"] == close(expected)
     assert "'query'" in refusal(server, name, (), {"prompt_name": "qery"}, text=["a"])
+    empty = {"model": name, "input": "a", "prompt_name": ""}
+    assert "'query'" in server.http.post("/v1/embeddings", json=empty).json()["error"]["message"]
     assert "unknown parameter 'prompt'" in refusal(server, name, (), {"prompt": "x"}, text=["a"])
 
 

@@ -29,7 +29,7 @@ class Embeddings(Query):
         self._format: str = members.take("encoding_format", str) or "float"
         if self._format not in ("float", "base64"):
             raise refusal("encoding_format", f"must be float or base64, got {quote(self._format)}")
-        if prompt_name := members.take("prompt_name", str):
+        if (prompt_name := members.take("prompt_name", str)) is not None:
             self.request.parameters["prompt_name"] = prompt_name
 
     def reply(self, response: Response) -> Reply:
