@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pandas as pd
 import pytest
 
 import tensorgate
@@ -122,6 +123,15 @@ def test_invocations_and_ping(site, serve):
     assert reply.json()["predictions"][0]["price"] == 5
     csv = {"content": "day,name,size\n2024-01-05,a,1.5\n", "headers": {"content-type": "text/csv"}}
     assert server.http.post("/invocations", **csv).json() == {"predictions": PRICES[:1]}
+    parquet = pd.DataFrame(RECORDS[:1]).astype({"size": "f4", "day": "M8[ns]"}).to_parquet()
+    headers = {"content-type": "application/vnd.apache.parquet"}
+    reply = server.http.post("/invocations", content=parquet, headers=headers)
+    assert reply.json() == {"predictions": PRICES[:1]}
+    refused = server.http.post("/invocations", content=parquet)
+    assert (refused.status_code, headers["content-type"] in refused.text) == (400, True)
+    large = pd.DataFrame({"name": pd.Categorical(["x" * 100_000] * 3000)}).to_parquet()
+    refused = server.http.post("/invocations", content=large, headers=headers)
+    assert (refused.status_code, "limit of 256 MiB" in refused.text) == (400, True)
     refused = server.http.post("/invocations", json={"dataframe_records": [{"size": 1}]})
     assert (refused.status_code, "missing inputs" in refused.text) == (400, True)
 

@@ -81,7 +81,7 @@ def _with_tables(route: Route, as_json: tables.AsJson, always_json: bool = False
         wanted = "json" if always_json else wanted
         decode: Decoder = partial(tables.decode, decode_json, as_json, came, wanted)
         if always_json or came == "json":
-            decode = verbatim.or_else(protocol, decode)
+            decode = verbatim.or_else(protocol, decode, came)
         # Parquet always goes to the side thread: a small body may unpack to much.
         weight = LARGE_WORK if "parquet" in (came, wanted) else _CSV_WEIGHT
         return replace(plain, decode=decode, weight=weight, needs_task=True)

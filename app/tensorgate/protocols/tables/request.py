@@ -75,6 +75,12 @@ def read_csv(body: Body, signature: Signature) -> Tensors:
 
 
 def read_parquet(body: Body, signature: Signature) -> Tensors:
+    reader = ParquetReader(BytesIO(body.json), signature, None, unpacking_limit(body))
+    return read_blocks(reader.columns, reader.blocks(SLICE_BYTES))
+
+
+def unpacking_limit(body: Body) -> Callable[[int], None]:
+    """A function that adds up what a Parquet body unpacks to, and raises past the limit."""
     unpacked = 0
 
     def charge(size: int) -> None:
@@ -87,8 +93,7 @@ def read_parquet(body: Body, signature: Signature) -> Tensors:
             )
         body.reserve(size)
 
-    reader = ParquetReader(BytesIO(body.json), signature, None, charge)
-    return read_blocks(reader.columns, reader.blocks(SLICE_BYTES))
+    return charge
 
 
 def read_blocks(columns: Columns, blocks: Iterable[Block]) -> Tensors:
