@@ -111,6 +111,16 @@ def test_a_matrix_loses_or_gains_no_row_silently(text):
         read(text, MATRIX)
 
 
+@pytest.mark.parametrize(
+    "text", ["a,b\n#DIV/0!,#DIV/0!\n3,1", "a;b\n1,5 €;2,5 €\n3;1", "a\n#DIV/0!\n3"]
+)
+def test_a_first_row_of_bad_cells_is_not_taken_for_the_header(text):
+    any_width = Signature.of([TensorSpec("x", "FP32", [-1, -1])], [])
+    with pytest.raises(InvalidInput, match="line 2 has no numbers"):
+        read(text, any_width)
+    assert read("Title\na\n3", any_width) == {"x": [[3]]}
+
+
 TEXTS = st.text(' ,;"\r\nab\xe9', min_size=1).filter(str.strip)
 ROWS = st.tuples(TEXTS, st.floats(allow_nan=False), st.integers(-(2**63), ID))
 

@@ -217,8 +217,12 @@ def _find_start(head: list[str], signature: Signature) -> _Start:
     return _start_by_position(rows, delimiter, signature)
 
 
+def _filled(cells: list[str]) -> list[str]:
+    return list(filter(None, map(str.strip, cells)))
+
+
 def _is_title(cells: list[str], width: int) -> bool:
-    filled = [cell for cell in cells if cell.strip()]
+    filled = _filled(cells)
     return len(filled) == 1 < width or not any(map(is_number, filled))
 
 
@@ -227,6 +231,15 @@ def _start_by_position(rows: list[_Row], delimiter: str, signature: Signature) -
     first = next((x for x, row in enumerate(rows) if _is_data(row.cells)), len(rows))
     if first:
         header = rows[first - 1]
+        names = _filled(header.cells)
+        # A title is narrower than its header, unless the table has just one column.
+        is_one_name = len(names) == 1 and names[0][0].isalpha()
+        for row in rows[: first - 1]:
+            if len(_filled(row.cells)) >= len(names) and not is_one_name:
+                raise InvalidInput(
+                    f"line {header.first_line} has no numbers: {listing(names)}; correct it if it "
+                    f"is data, or remove line {row.first_line} if that is a title"
+                )
         return _Start(delimiter, header.cells, header.last_line)
     cells = [cell.strip() for cell in rows[0].cells]
     if len(cells) > 1 and cells in (_counting(len(cells)), ["", *_counting(len(cells) - 1)]):
@@ -245,7 +258,7 @@ def _start_by_position(rows: list[_Row], delimiter: str, signature: Signature) -
 
 
 def _is_data(cells: list[str]) -> bool:
-    filled = [cell for cell in cells if cell.strip()]
+    filled = _filled(cells)
     return all(map(is_value, filled)) or any(map(is_number, filled))
 
 
