@@ -66,6 +66,8 @@ def test_kept_columns_pass_through_and_others_get_a_note():
     assert "ignored 'note'" in result.output
     assert Path("out.csv").read_text() == 'id,net,gross\n001,"2,5",3.75\n\'=A1,"-1,5",-1.5\n'
     assert "unknown column 'ids'" in score("price", "in.csv", "out.csv", "--keep=ids").output
+    Path("in.csv").write_text("id,id,item,net\n1,2,a,3\n")
+    assert "'id' twice" in score("price", "in.csv", "out.csv", "--keep=id").output
 
 
 def test_json_lines_in_many_blocks():

@@ -87,6 +87,8 @@ class Columns:
         self.specs = self._in_order(named, self.matrix) if self.matrix else self._by_name(named)
 
     def _position(self, name: str) -> int:
+        if self.header.count(name) > 1:
+            raise InvalidInput(f"--keep: the file has the column {quote(name)} twice; rename one")
         if name in self.header:
             return self.header.index(name)
         alike = [index for index, other in enumerate(self.header) if folded(other) == folded(name)]
