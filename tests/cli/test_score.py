@@ -70,6 +70,13 @@ def test_kept_columns_pass_through_and_others_get_a_note():
     assert "'id' twice" in score("price", "in.csv", "out.csv", "--keep=id").output
 
 
+def test_an_unknown_output_is_not_blamed_on_a_row():
+    Path("in.csv").write_text("item,net\na,1\n")
+    result = score("price", "in.csv", "out.csv", "--model-output=gros")
+    assert result.output.startswith("Error: unknown output 'gros'")
+    assert (result.exit_code, Path("out.csv").exists()) == (1, False)
+
+
 def test_json_lines_in_many_blocks():
     rows = [{"id": [10**30 + x], "a": 2**62 + x, "b": 0} for x in range(1000)]
     Path("in.jsonl").write_text("\n\n".join(map(json.dumps, rows)))
@@ -133,3 +140,10 @@ def test_a_pipeline_scores_each_format_as_its_library_does():
         assert found["predict"].tolist() == expected
         assert int(found["id"].iloc[-1]) == 2**62 + 599
     assert found["id"].equals(people["id"])
+
+    chosen = ["--model-output=predict_proba", "--model-output=predict"]
+    assert score("churn.joblib", "in.csv", "e.csv", *chosen).exit_code == 0
+    found = pd.read_csv("e.csv")
+    assert list(found) == [*(f"predict_proba_{x}" for x in names["model"].classes_), "predict"]
+    probabilities = names["model"].predict_proba(people[["age", "city"]])
+    assert found.iloc[:, :-1].to_numpy() == pytest.approx(probabilities)

@@ -17,7 +17,16 @@ from tensorgate.errors import Fault
 )
 @click.argument("output", type=click.Path(dir_okay=False, path_type=Path))
 @click.option("--keep", multiple=True, metavar="COLUMN", help="Copy it to OUTPUT.  [repeatable]")
-def command(model: Path, source: Path, output: Path, keep: tuple[str, ...]) -> None:
+@click.option(
+    "--model-output",
+    "outputs",
+    multiple=True,
+    metavar="NAME",
+    help="Write it, such as predict_proba, instead of the default outputs.  [repeatable]",
+)
+def command(
+    model: Path, source: Path, output: Path, keep: tuple[str, ...], outputs: tuple[str, ...]
+) -> None:
     """Run MODEL, a model's file or folder, on each row of INPUT, and write OUTPUT.
 
     Each file is CSV (.csv), Parquet (.parquet) or JSON Lines (.jsonl). OUTPUT appears only when
@@ -30,7 +39,7 @@ def command(model: Path, source: Path, output: Path, keep: tuple[str, ...]) -> N
             signal.signal(number, signal.default_int_handler)
     gc.set_threshold(100_000)  # Rows have no cycles, and searching them takes much of the time.
     try:
-        score(model, source, output, keep)
+        score(model, source, output, keep, outputs)
     except Fault as fault:
         click.echo(fault.trace, err=True, nl=False)
         raise click.ClickException(str(fault)) from None

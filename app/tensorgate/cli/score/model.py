@@ -1,6 +1,7 @@
 """The one model that `score` runs, through the API behind `tensorgate.load`."""
 
 import math
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -18,10 +19,11 @@ _USUAL_ROWS = 256  # In one call to a model whose cost for a row is unknown.
 class Scorer(LoadedModels):
     """A loaded model that answers blocks of rows."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, outputs: Sequence[str]) -> None:
         super().__init__(path)
         try:
             self._run(self._choose(path))
+            self._outputs = [self.signature.output(name).name for name in dict.fromkeys(outputs)]
         except BaseException:
             self.close()
             raise
@@ -50,7 +52,8 @@ class Scorer(LoadedModels):
         return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
     def _call(self, inputs: Tensors, rows: range) -> Tensors:
-        return self.infer(self._name, {x: y[rows.start : rows.stop] for x, y in inputs.items()})
+        some = {name: array[rows.start : rows.stop] for name, array in inputs.items()}
+        return self.infer(self._name, some, outputs=self._outputs)
 
     def _score(self, inputs: Tensors, block: Block, rows: range) -> Tensors:
         try:

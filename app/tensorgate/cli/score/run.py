@@ -18,13 +18,15 @@ from tensorgate.util.text import counted, listing, quote
 _BLOCK_SIZE = 2 << 20
 
 
-def score(model: Path, source: Path, output: Path, keep: Sequence[str]) -> None:
+def score(
+    model: Path, source: Path, output: Path, keep: Sequence[str], outputs: Sequence[str]
+) -> None:
     came, wanted = format_of(source), format_of(output, is_output=True)
     if output.exists() and (output.samefile(source) or not output.is_file()):
         raise ConfigError(f"{output} is the input, or is no regular file; choose another output")
     with source.open("rb") as file, replacing(output) as out:
         writer = WRITERS[wanted](out)
-        with contextlib.closing(writer), Scorer(model) as scorer:  # type: ignore[type-var]
+        with contextlib.closing(writer), Scorer(model, outputs) as scorer:  # type: ignore[type-var]
             try:
                 reader = READERS[came](file, scorer.signature, keep)
                 rows = _score_blocks(scorer, reader, writer, file, source, came, wanted)
