@@ -58,6 +58,7 @@ def test_a_length_past_the_limit_is_refused_before_the_body_is_sent(capped, size
     assert status == 413
     assert setting in reply["error"]
     assert "binary tensors" in reply["error"]
+    assert "body's JSON" not in reply["error"]  # It may be CSV or Parquet.
 
 
 @pytest.mark.parametrize(

@@ -79,7 +79,7 @@ class BodyReader:
     def _too_large(self, limit: int, size: int) -> TooLarge:
         settings = self._settings
         if limit == settings.max_json_size and size <= self._body_limit:
-            subject, setting = "body's JSON", "max_json_size"
+            subject, setting = "body, not counting binary tensors,", "max_json_size"
         elif self._body_limit == settings.max_body_size:
             subject, setting = "body", "max_body_size"
         else:
