@@ -34,6 +34,13 @@ def test_the_served_document_is_the_one_in_schemas(demo):
     assert demo.http.get("/openapi.json").json() == DOCUMENT
 
 
+@pytest.mark.parametrize("path", ["/v2/models/{name}/infer", "/v1/models/{name}:predict"])
+def test_tables_are_listed(path):
+    operation = DOCUMENT["paths"][path]["post"]
+    for part in (operation["requestBody"], operation["responses"]["200"]):
+        assert {"text/csv", "application/vnd.apache.parquet"} <= part["content"].keys()
+
+
 def test_both_dialects_have_examples():
     paths = {example.values[1] for example in examples()}
     assert {"/v2/models/iris/infer", "/v1/models/iris:predict"} <= paths

@@ -16,7 +16,7 @@ from tensorgate.errors import Fault, Forbidden, HungUp, InvalidInput, TooLarge, 
 from tensorgate.http.inference.handler import InferenceHandler
 from tensorgate.http.inference.table import V2_INFER, V2_MODEL
 from tensorgate.http.routes.openapi import Routes, address_in, json_response
-from tensorgate.http.routes.schemas import ref
+from tensorgate.http.routes.schemas import TABLES, ref
 from tensorgate.protocols.kserve import metadata
 from tensorgate.protocols.kserve.request import member
 from tensorgate.tensors.json.document import parse_object
@@ -94,10 +94,12 @@ def _add_models(routes: Routes, models: ModelsApi, handler: InferenceHandler) ->
         body={
             "application/json": ref("InferRequest"),
             "application/octet-stream": _JSON_THEN_BINARY,
+            **TABLES,
         },
         reply={
             "application/json": ref("InferReply"),
             "application/octet-stream": _JSON_THEN_BINARY,
+            **TABLES,
         },
         examples={
             "All outputs": {"inputs": [_FLOWERS]},

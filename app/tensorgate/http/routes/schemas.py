@@ -8,6 +8,12 @@ from tensorgate.tensors.limits import MAX_RANK
 
 Schema = dict[str, Any]
 
+TABLES: dict[str, Schema] = {
+    "text/csv": {"type": "string"},
+    "application/vnd.apache.parquet": {"type": "string", "format": "binary"},
+}
+"""A table's schema in each media type other than JSON."""
+
 _TEXT: Schema = {"type": "string"}
 _FLAG: Schema = {"type": "boolean"}
 _COUNT: Schema = {"type": "integer", "minimum": 0}

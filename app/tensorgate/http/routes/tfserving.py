@@ -19,6 +19,7 @@ from tensorgate.http.inference.table import (
     match_route,
 )
 from tensorgate.http.routes.openapi import Routes, address_in, json_response
+from tensorgate.http.routes.schemas import TABLES, ref
 from tensorgate.protocols.openai import documents
 from tensorgate.protocols.tfserving import metadata
 
@@ -64,12 +65,17 @@ def add_routes(router: APIRouter, models: ModelsApi, handler: InferenceHandler) 
         model = models.describe(address_in(request))
         return json_response(metadata.model_metadata(model.name, model.version, model.description))
 
-    bodies = {"body": "PredictRequest", "reply": "PredictReply"}
+    bodies = {
+        "body": {"application/json": ref("PredictRequest"), **TABLES},
+        "reply": {"application/json": ref("PredictReply"), **TABLES},
+    }
     routes.add_inference(TF_PREDICT, handler, "Run a model", examples=_PREDICT_EXAMPLES, **bodies)
     summary = "Run the only model, on a server that has just one"
     routes.add_inference(TF_PREDICT_ONLY_MODEL, handler, summary, **bodies)
     summary = "Run the only model, as MLflow's server does"
-    Routes(router, "MLflow").add_inference(INVOCATIONS, handler, summary, **bodies)
+    Routes(router, "MLflow").add_inference(
+        INVOCATIONS, handler, summary, body=bodies["body"], reply="PredictReply"
+    )
     for route in (TF_CLASSIFY, TF_REGRESS):
         summary = f"Run a {route.endpoint.verb} signature on tf.Example records"
         routes.add_inference(route, handler, summary, body="ExamplesRequest", reply="ExamplesReply")
