@@ -65,7 +65,7 @@ def write_mlserver(folder):
     folder.mkdir(parents=True)
     (folder / "models.py").write_text(MLSERVER)
     (folder / "factor.dat").write_text("3")
-    (folder / "model-settings.json").write_text(json.dumps(SETTINGS))
+    (folder / "model-settings.json").write_text(json.dumps(SETTINGS), "utf-8-sig")
     return folder
 
 

@@ -64,11 +64,13 @@ class MLServerRuntime(_ClassRuntime):
         _require(subject, "mlserver", *([package] if is_mlservers else []))
         # MLServer does this only for the import, but it also runs in that folder.
         sys.path.insert(0, str(source.file.parent.resolve()))
-        load = import_module("mlserver.repository.load").load_model_settings
-        settings = load(str(source.file.resolve()))
+        # MLServer's own reader fails on a byte order mark.
+        file, classes = source.file.resolve(), import_module("mlserver.settings")
+        document = json.loads(file.read_text("utf-8-sig"))
+        settings = classes.ModelSettings.model_validate(document | {"_source": str(file)})
         settings.name = source.name
-        if config["uri"]:
-            settings.parameters.uri = config["uri"]
+        settings.parameters = settings.parameters or classes.ModelParameters()
+        settings.parameters.uri = config["uri"] or settings.parameters.uri or str(file.parent)
         self._model = settings.implementation(settings)
         self._request_class = import_module("mlserver.types").InferenceRequest
         self._error_class = import_module("mlserver.errors").MLServerError
