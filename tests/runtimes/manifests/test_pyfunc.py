@@ -79,6 +79,11 @@ def test_a_pyfunc_gets_its_code_columns_and_nulls(server):
     assert server.predict("priced", instances=RECORDS).json() == {"predictions": PRICES}
 
 
+def test_params_in_a_predict_body_are_refused(server):
+    reply = server.predict("priced", instances=RECORDS, params={"scale": 10})
+    assert (reply.status_code, "of a v2 request" in reply.text) == (400, True)
+
+
 def test_params_and_a_chosen_output_in_v2(server):
     cells = {"name": ("BYTES", "a"), "day": ("BYTES", "2024-01-05"), "size": ("FP32", 1)}
     inputs = [{"name": x, "datatype": t, "shape": [1], "data": [y]} for x, (t, y) in cells.items()]

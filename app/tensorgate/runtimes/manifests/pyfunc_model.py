@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -60,7 +61,8 @@ class PyfuncModel:
             examples = {x: _EXAMPLES[kind] for x, kind in kinds.items() if kind in _EXAMPLES}
             inputs = NamedColumns({x.name: x for x in wide}, examples=examples)
         self._outputs = _specs(metadata.get_output_schema(), UNNAMED_OUTPUT)
-        self.signature = signature_of(inputs, self._outputs)
+        signature = signature_of(inputs, self._outputs)
+        self.signature = replace(signature, checks_parameters=bool(self._params))
 
     def answer(self, request: Request) -> Tensors:
         """A body that was sent to /invocations."""
