@@ -4,6 +4,7 @@ import subprocess
 import sys
 import tarfile
 import venv
+from importlib.metadata import version
 
 import pytest
 
@@ -82,6 +83,17 @@ def test_the_model_sees_only_its_environment_and_can_call_others(server):
 
 def test_tritons_archive_is_unpacked(server):
     assert server.predict("triton", inputs=[1]).json() == {"outputs": ["1.26.4"]}
+
+
+def test_tritons_unusable_environment_can_be_turned_off(repository):
+    folder = write_model(repository, "m", TRITON).parent
+    (folder / "config.pbtxt").write_text(CONFIG)
+    (folder / "e.tar.gz").symlink_to("/bin/true")
+    with pytest.raises(ConfigError, match=r'write python = "" in model\.toml'):
+        tensorgate.load(repository)
+    (folder / "model.toml").write_text('python = ""')
+    with tensorgate.load(repository) as models:
+        assert models.infer("m", {"x": [1]})["y"].tolist() == [version("numpy").encode()]
 
 
 def test_the_log_reports_what_is_not_met(server):

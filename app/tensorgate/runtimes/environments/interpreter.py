@@ -63,7 +63,10 @@ class Interpreter:
         except (tarfile.TarError, EOFError, subprocess.TimeoutExpired) as error:
             problem = shorten(str(error), 200)
         if problem:
-            raise LoadFailure(f"the environment {given} cannot run a model: {problem}")
+            raise LoadFailure(
+                f"the environment {given} cannot run a model: {problem}; or, to use the server's "
+                'own packages, write python = "" in model.toml'
+            )
         # -s and -P keep the user's own packages and the script's folder off the module path.
         self.command = [str(python), "-s", "-P", str(_BOOTSTRAP)]
 
