@@ -4,7 +4,9 @@ from urllib.parse import quote
 import pytest
 from fastapi.testclient import TestClient
 
+import tensorgate
 from tensorgate import create_app
+from tensorgate.errors import ConfigError
 from tensorgate.repository.layout import is_one_model, model_file, overlooked, why_no_model
 from tensorgate.runtimes.registry import FILE_NAMES, format_of
 from tests.support import ROOT
@@ -116,6 +118,18 @@ def test_stray_files_are_no_model(tmp_path):
 )
 def test_a_folder_with_no_model_is_explained(tmp_path, files, reason):
     assert reason in why_no_model(make(tmp_path, files))
+
+
+def test_an_mlserver_class_is_told_to_get_its_settings(tmp_path):
+    (tmp_path / "models.py").write_text("import numpy\nfrom mlserver import MLModel\n")
+    assert 'write {"implementation": "models.CLASS"}' in why_no_model(tmp_path)
+
+
+def test_a_saved_model_outside_tritons_folder_is_told_where_to_go(tmp_path):
+    make(tmp_path, "m/1/saved_model.pb")
+    (tmp_path / "m/config.pbtxt").write_text('platform: "tensorflow_savedmodel"')
+    with pytest.raises(ConfigError, match=r"move those into .*/m/1/model\.savedmodel"):
+        tensorgate.load(tmp_path)
 
 
 @pytest.mark.parametrize(

@@ -219,6 +219,8 @@ def _main_file(spec: VersionSpec) -> Path:
         file /= spec.manifest.inner_file
     if not (file and os.path.lexists(file)):
         found = f"it holds {listing([entry.name for entry in entries(folder)])}"
+        if (inner := spec.manifest.inner_file) and os.path.lexists(folder / inner):
+            found += f"; move those into {folder / name}"
         lack = f"{name}; {found}" if name else f"model file; {why_no_model(folder)}"
         raise LoadFailure(f"{folder} has no {lack}", code=Code.NOT_FOUND)
     return file

@@ -109,12 +109,16 @@ _TOLD_BY_CONTENT = (
     *(format for format in FORMATS if format.head),
     replace(_JOBLIB, head=_PICKLED_ESTIMATOR),
 )
+_MLSERVER_CLASS = Format("models.py", "", head=rb"(?m)^(from|import) mlserver\b")
 
 
 def advice_for(file: Path) -> str:
     """How to serve a file that no format takes; or "" if it does not look like a model."""
     if format := next((x for x in _TOLD_BY_CONTENT if x.has_head_of(file)), None):
         return f"name it {format.file_name}"
+    if _MLSERVER_CLASS.has_ending_of(file) and _MLSERVER_CLASS.has_head_of(file):
+        settings = f'{{"implementation": "{file.stem}.CLASS"}}'
+        return f"write {settings}, with your MLModel's name, in a model-settings.json beside it"
     last_two = "".join(file.suffixes[-2:]).lower()
     return ADVICE_BY_ENDING.get(last_two) or ADVICE_BY_ENDING.get(file.suffix.lower(), "")
 
