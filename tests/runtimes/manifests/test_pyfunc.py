@@ -126,6 +126,8 @@ def test_invocations_and_ping(site, serve):
         "/invocations", json={"dataframe_split": split, "params": {"scale": 0}}
     )
     assert reply.json()["predictions"][0]["price"] == 5
+    marked = json.dumps({"dataframe_split": split}, indent=1).encode("utf-8-sig")
+    assert server.http.post("/invocations", content=marked).json() == {"predictions": PRICES[:1]}
     csv = {"content": "day,name,size\n2024-01-05,a,1.5\n", "headers": {"content-type": "text/csv"}}
     assert server.http.post("/invocations", **csv).json() == {"predictions": PRICES[:1]}
     parquet = pd.DataFrame(RECORDS[:1]).astype({"size": "f4", "day": "M8[ns]"}).to_parquet()

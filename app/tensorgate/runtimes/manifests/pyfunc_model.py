@@ -1,5 +1,6 @@
 """Translates between tensors and what a model from `mlflow.pyfunc.load_model` takes and returns."""
 
+import codecs
 import json
 from collections.abc import Mapping
 from dataclasses import replace
@@ -66,7 +67,7 @@ class PyfuncModel:
 
     def answer(self, request: Request) -> Tensors:
         """A body that was sent to /invocations."""
-        body = request.inputs[""].item()
+        body = request.inputs[""].item().removeprefix(codecs.BOM_UTF8)
         try:
             reply = scoring_server.invocations(body, _media_type(body), self._model, self._schema)
         except MlflowException as error:
