@@ -93,12 +93,12 @@ def test_a_gpu_that_is_not_there_fails_with_the_cause(gpu_build, file):
         OnnxRuntime(source(file, device="cuda:7"))
 
 
-def test_a_fatal_cuda_error_is_a_lost_device(gpu_build, file):
+def test_a_fatal_cuda_error_is_a_lost_device(gpu_build, file, monkeypatch):
     def fail(*_):
         raise RuntimeError("CUDA failure 700: an illegal memory access was encountered ; GPU=0")
 
+    monkeypatch.setattr(onnxruntime.InferenceSession, "run", fail)
     runtime = OnnxRuntime(source(file))
-    gpu_build.sessions[0].run = fail
     with pytest.raises(ModelFailure) as raised:
         runtime.run(Request({"x": np.float32([1, 2])}, ("y",)))
     assert raised.value.reason is Reason.DEVICE_LOST

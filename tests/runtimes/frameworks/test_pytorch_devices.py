@@ -99,7 +99,7 @@ def test_a_trace_from_a_gpu_gets_a_warning_on_the_cpu(traced, caplog):
 def test_a_trace_that_is_tied_to_the_cpu_stays_there(torch, traced, machine, monkeypatch, caplog):
     machine(1)
     monkeypatch.setattr(
-        "tensorgate.runtimes.pytorch.loading._device", lambda _: torch.device("meta")
+        "tensorgate.runtimes.pytorch.loading.device_for", lambda _: torch.device("meta")
     )
     runtime = load(traced)
     assert (runtime.description.device, run(runtime)) == ("cpu", (X * 2 + 1).tolist())

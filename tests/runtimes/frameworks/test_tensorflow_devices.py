@@ -95,9 +95,9 @@ def test_an_error_keeps_its_code_unless_the_gpu_is_lost(tf, kind, text, expected
 
     with opened()[0] as session:
         function = _Function(session, "f", tf.compat.v1.saved_model.build_signature_def())
-    function._call = fail
+    function._prepared = lambda _: ((), fail)
     with pytest.raises(Fault) as raised:
-        function({})
+        function({}, ())
     fault = raised.value
     assert kind in fault.trace
     if expected:
