@@ -173,6 +173,7 @@ class Call(Interruptible, Generic[In, Out]):
             raise self.interruption
         self.model, self._address = address.name, address
         self._version: Version = self._api.engine.find(address)
+        self.model = self._version.spec.name  # The address may have an alias.
         self._version.check_room()
         self._message = message
         self.accepted_at, self.transfer_began_at = monotonic(), math.inf
@@ -378,7 +379,7 @@ class Call(Interruptible, Generic[In, Out]):
             self._api.engine.metrics_for(self.model).truncated += rows
             if self.caller:
                 self.caller.truncated += rows
-        return Response(outputs, self.model, self._version.spec.version, parameters)
+        return Response(outputs, self._address.name, self._version.spec.version, parameters)
 
     # It ends.
 

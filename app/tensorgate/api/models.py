@@ -96,9 +96,9 @@ class ModelsApi:
 
     def describe(self, address: Address) -> ModelInfo:
         version = self._engine.find(address)
-        spec, serving = version.spec, self.views[address.name].serving
+        spec, serving = version.spec, self._engine.table.view(address.name).serving
         numbers = [number for number in serving if address.version in (None, number)]
-        return ModelInfo(spec.name, spec.version, version.description, spec.config, numbers)
+        return ModelInfo(address.name, spec.version, version.description, spec.config, numbers)
 
     def statuses(self, address: Address) -> list[VersionStatus]:
         return self._engine.table.statuses(address)
@@ -113,8 +113,8 @@ class ModelsApi:
         rows = by_version(await self._engine.totals(), self._engine.table)
         if address is None:
             return rows
-        self._engine.find(address)
-        return [x for x in rows if x.name == address.name and address.version in (None, x.version)]
+        name = self._engine.find(address).spec.name
+        return [x for x in rows if x.name == name and address.version in (None, x.version)]
 
     async def metrics(self) -> MetricValues:
         """Totals over all workers."""

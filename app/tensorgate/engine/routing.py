@@ -37,6 +37,9 @@ class RoutingTable:
     def view(self, name: str) -> ModelView:
         if name in self.views:
             return self.views[name]
+        for view in self.views.values():
+            if name in view.aliases:
+                return view
         if not self.views and not self.is_complete:
             raise StillLoading
         raise NotFound(unknown("model", name, self.served_names(), "the server"))

@@ -178,7 +178,8 @@ class Reconciler:
         serving = {version: records[spec].load_id for version, spec in step.serve.items()}
         has_arrived = bool(serving.items() - model.view.serving.items())
         loads = [LoadStatus(spec.version, x.state, x.failure) for spec, x in records.items()]
-        model.view = ModelView(serving, step.labels, statuses(model.wanted, loads))
+        rows = statuses(model.wanted, loads)
+        model.view = ModelView(serving, step.labels, rows, model.wanted.aliases)
         self._fleet.publish(name, model.view)
         self._changed.set()
         self._unloaded.pop(name, None)

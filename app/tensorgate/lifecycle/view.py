@@ -29,6 +29,7 @@ class ModelView:
 
     labels: Mapping[str, int] = field(default_factory=dict)
     statuses: tuple[VersionStatus, ...] = ()
+    aliases: frozenset[str] = frozenset()
 
 
 class LoadStatus(NamedTuple):

@@ -5,6 +5,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -103,8 +104,19 @@ class Repository:
             self._refresh()
 
     def scan(self) -> dict[str, Wanted]:
-        folders = self._models_at(self._refresh())
-        return {name: self._location.resolve(read_model(name, x)) for name, x in folders.items()}
+        folders = self._models_at(path := self._refresh())
+        return {name: self._read(name, x, x == path) for name, x in folders.items()}
+
+    def _read(self, name: str, path: Path, is_root: bool) -> Wanted:
+        """A manifest may rename a model. It still answers to the name that its folder gives it."""
+        wanted = read_model(name, path)
+        names = {path.name}
+        if is_root:
+            mains = (x.manifest.main_file for x in wanted.specs if x.location == path)
+            names = {main.partition("/")[0] for main in mains if "/" in main}
+            names.add(self._location.model_name(_default_name(path)))
+        aliases = frozenset(() if self._name else names - {name})
+        return self._location.resolve(replace(wanted, aliases=aliases))
 
     def _refresh(self) -> Path:
         path = self._location.refresh()

@@ -59,6 +59,9 @@ class Wanted:
     notes: tuple[str, ...] = ()
     """Warnings about its files."""
 
+    aliases: frozenset[str] = frozenset()
+    """Other names that it answers to. They are not listed, and a model's own name comes first."""
+
     @property
     def steps(self) -> set[str]:
         """The models that this one is made of, if it is an ensemble."""

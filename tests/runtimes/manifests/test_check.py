@@ -12,6 +12,7 @@ import tensorgate
 from tensorgate.repository.scan import read_model
 from tensorgate.runtimes.manifests.yaml_subset import parse
 from tests.repository.test_scan import lay_out, scan
+from tests.runtimes.triton.test_onnx import write_graph
 from tests.support import write_model
 
 SKLEARN = "mlserver_sklearn.SKLearnModel"
@@ -180,3 +181,33 @@ def test_under_triton_a_bare_onnx_file_keeps_tritons_rules(repository):
     refusals(repository, "m/1/model.onnx", "m/1/MLmodel", mlmodel("onnx", data="model.onnx"))
     [spec] = read_model("m", repository / "m", peer="triton").specs
     assert spec.manifest.config["backend"] == "onnxruntime"
+
+
+@pytest.mark.parametrize(
+    ("path", "folder", "name", "alias"),
+    [
+        ("", "1", "iris", "folder"),
+        ("folder", "1", "iris", "folder"),
+        ("folder", "data", "folder", "data"),
+    ],
+)
+def test_a_renamed_model_still_answers_to_its_folders_name(
+    repository, serve, path, folder, name, alias
+):
+    write_graph(repository, "folder", [2])
+    (repository / "folder/1").rename(repository / "folder" / folder)
+    if folder == "data":
+        (repository / "folder/MLmodel").write_text(mlmodel("onnx", data="data/model.onnx"))
+    else:
+        (repository / "folder/model-settings.json").write_text('{"name": "iris"}')
+    server = serve(repository / path)
+    body = {"inputs": [{"name": "x", "datatype": "FP32", "shape": [2], "data": [1, 2]}]}
+    for each in (name, alias):
+        reply = server.http.post(f"/v2/models/{each}/infer", json=body).json()
+        assert (reply["model_name"], reply["outputs"][0]["data"]) == (each, [-1, -2])
+        assert server.http.get(f"/v2/models/{each}").json()["name"] == each
+        for route in ("/v1/models/{}", "/v2/models/{}/ready", "/v2/models/{}/stats"):
+            assert server.http.get(route.format(each)).status_code == 200
+    assert server.http.get("/v1/models").json()["models"] == [name]
+    assert f'model="{alias}"' not in server.http.get("/metrics").text
+    assert server.http.post("/v2/models/other/infer", json=body).status_code == 404
