@@ -63,6 +63,13 @@ def test_json_works_under_any_content_type(server, kind):
     assert values(post(server, '\n{"instances": [{"item": "a", "net": 2}]}', kind)) == [3]
 
 
+def test_a_csv_under_another_content_type(server):
+    assert post(server, TABLE, "application/vnd.ms-excel").text == ANSWER
+    reply = post(server, TABLE, "application/x-www-form-urlencoded")
+    assert reply.status_code == 400
+    assert f"Content-Type: {CSV}" in reply.json()["error"]
+
+
 def test_a_matrix_and_several_outputs(demo):
     reply = post(demo, "a,b,c,d\n5.1,3.5,1.4,0.2\n", CSV, route="/v2/models/iris/infer")
     header, row = reply.text.splitlines()

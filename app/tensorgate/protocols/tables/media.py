@@ -12,6 +12,7 @@ _FORMATS: dict[bytes, Format] = {
     b"application/json": "json",
     b"text/csv": "csv",
     b"application/csv": "csv",
+    b"application/vnd.ms-excel": "csv",  # What Windows calls a .csv file.
     b"text/tab-separated-values": "csv",
     PARQUET_TYPE: "parquet",
     b"application/parquet": "parquet",

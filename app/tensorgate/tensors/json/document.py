@@ -6,6 +6,7 @@ this package needs neither name. It passes values to the reader, and to the func
 
 import gc
 import json
+import re
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
@@ -20,6 +21,7 @@ T = TypeVar("T")
 
 _DECODER = json.JSONDecoder()
 _LONGEST_PLAIN = 1 << 20
+_LIKE_CSV = re.compile(rb"[^{[\n,;]{1,200}[,;]")
 _FORM = (
     "the body is a multipart form, which is not read; with curl, use --data-binary @FILE "
     "in place of -F"
@@ -122,7 +124,9 @@ def _not_json(body: bytes, problem: str, position: int) -> InvalidInput:
         f"the body is not valid JSON: {problem.removesuffix(' at')} at line {line}, "
         f"column {len(before) + 1}, {f'near {quote(rest)}' if rest else 'where it ends'}"
     )
-    if rest.startswith(("'", "\u2018", "\u201c")):
+    if _LIKE_CSV.match(body):
+        message += "; :predict and infer take a table with Content-Type: text/csv"
+    elif rest.startswith(("'", "\u2018", "\u201c")):
         message += '; JSON takes straight double quotes (")'
     elif rest.lower().lstrip("-").startswith(("nan", "inf", "true", "false", "none")):
         message += "; the spellings are NaN, Infinity, -Infinity, true, false and null"
