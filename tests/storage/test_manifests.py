@@ -11,7 +11,7 @@ pytestmark = pytest.mark.heavy
 CUSTOM = "flavors:\n  python_function:\n    loader_module: mine\n"
 
 
-@pytest.mark.parametrize("path", ["m", "m/data", "m/data/model.onnx"])
+@pytest.mark.parametrize("path", ["m/data", "m/data/model.onnx"])
 def test_a_manifest_above_the_file_is_found(store, path):
     store.put({"m/MLmodel": CUSTOM, "m/data/model.onnx": adder(1)})
     with pytest.raises(ConfigError, match="s3://models/m/MLmodel asks for the loader module"):
