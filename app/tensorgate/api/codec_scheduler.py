@@ -21,7 +21,7 @@ SMALL_WORK = 4 << 10
 LARGE_WORK = 4 << 20
 """Work on this many bytes or more goes to the thread."""
 
-_SHARE_S = 0.1
+_SHARE_S = 0.25
 _FREE_TURNS = 64  # Turns of the loop: enough to accept a few connections, and to answer them.
 
 
