@@ -6,7 +6,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pandas as pd
 import pytest
 
 import tensorgate
@@ -117,6 +116,8 @@ def test_an_undeclared_output_can_be_asked_for(server):
 
 
 def test_invocations_and_ping(site, serve):
+    import pandas as pd
+
     server = serve(site[1] / "priced")
     assert server.http.get("/ping").status_code == 200
     split = {"columns": list(RECORDS[0]), "data": [list(RECORDS[0].values())]}
