@@ -378,7 +378,7 @@ class Description:
 
     @property
     def details(self) -> dict[str, Any]:
-        """What both protocols add to their standard metadata."""
+        """What v2's metadata has under `parameters`."""
         details = {"classes": self.classes, "device": self.device}
         return {key: value for key, value in details.items() if value}
 

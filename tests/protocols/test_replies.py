@@ -43,9 +43,8 @@ def test_rows_of_any_size_are_written_whole():
     assert json.loads(reply.json) == {"predictions": rows}
 
 
-def test_the_metadata_names_a_device_that_is_known():
+def test_only_v2s_metadata_names_the_device():
     on_a_gpu = replace(MODEL, device="cuda:1")
     assert v2_metadata.model_metadata("m", [1], on_a_gpu)["parameters"] == {"device": "cuda:1"}
-    assert tf_metadata.model_metadata("m", 1, on_a_gpu)["metadata"]["device"] == "cuda:1"
+    assert list(tf_metadata.model_metadata("m", 1, on_a_gpu)["metadata"]) == ["signature_def"]
     assert "parameters" not in v2_metadata.model_metadata("m", [1], MODEL)
-    assert "device" not in tf_metadata.model_metadata("m", 1, MODEL)["metadata"]

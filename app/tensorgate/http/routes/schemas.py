@@ -285,7 +285,7 @@ SCHEMAS: dict[str, Schema] = {
                         }
                     )
                 },
-                {"classes": _list(ref("Values")), "device": _TEXT},
+                {"classes": _list(ref("Values"))},
             ),
         }
     ),

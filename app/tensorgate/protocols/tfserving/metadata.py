@@ -48,9 +48,11 @@ def signature_defs(description: Description) -> Mapping[str, Any]:
 
 def model_metadata(name: str, version: int, description: Description) -> dict[str, Any]:
     signatures = signature_defs(description)
+    # No device: a client may parse this into TF-Serving's message, which has no place for it.
+    classes = {"classes": description.classes} if description.classes else {}
     return {
         "model_spec": {"name": name, "signature_name": "", "version": str(version)},
-        "metadata": {"signature_def": {"signature_def": signatures}, **description.details},
+        "metadata": {"signature_def": {"signature_def": signatures}, **classes},
     }
 
 
