@@ -377,12 +377,6 @@ class Description:
         return cls(platform, {DEFAULT_SIGNATURE: Signature.of(inputs, outputs)})
 
     @property
-    def details(self) -> dict[str, Any]:
-        """What v2's metadata has under `parameters`."""
-        details = {"classes": self.classes, "device": self.device}
-        return {key: value for key, value in details.items() if value}
-
-    @property
     def is_batched(self) -> bool:
         """Whether each tensor's first dimension counts separate items, as Triton means it."""
         signature = self.signatures.get(DEFAULT_SIGNATURE) or Signature.of((), ())

@@ -40,8 +40,9 @@ def model_metadata(name: str, versions: Iterable[int], description: Description)
         "inputs": list(map(_tensor, signature.inputs.values())),
         "outputs": list(map(_tensor, signature.outputs.values())),
     }
-    if description.details:
-        document["parameters"] = description.details
+    details = {"classes": description.classes, "device": description.device}
+    if known := {key: value for key, value in details.items() if value}:
+        document["parameters"] = known
     return document
 
 
