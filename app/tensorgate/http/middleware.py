@@ -20,7 +20,7 @@ from tensorgate.telemetry import logs
 
 OPEN_PATHS = re.compile(
     r"/|/ping|/v2/health/(live|ready)|/v2/models/[^/]+(/versions/[^/]+)?/ready"
-    r"|/openapi\.json|/docs(/[^/]+)?|/ui/?|/ui/static/[^/]+"
+    r"|/openapi\.json|/docs(/[^/]+)?|/ui/?|/ui/static(/[a-z]+)?/[^/]+"
 )
 """What needs no key: the probes, and the pages that hold no data."""
 

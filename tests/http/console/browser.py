@@ -1,7 +1,6 @@
 """What a user does on the console's page."""
 
 import os
-import shutil
 import subprocess
 from urllib.parse import urlencode
 
@@ -9,11 +8,8 @@ import pytest
 
 from tests.support import PATIENCE_S
 
-CHROMIUM = shutil.which("chromium")
-IN_A_BROWSER = [
-    pytest.mark.heavy,
-    pytest.mark.skipif(not CHROMIUM, reason="chromium is not on PATH"),
-]
+IN_A_BROWSER = pytest.mark.heavy
+ALSO_IN_FIREFOX = pytest.mark.parametrize("page", ["chromium", "firefox"], indirect=True)
 
 
 def expect(locator):

@@ -1,30 +1,60 @@
+import shutil
+from functools import cache
+
 import pytest
 
-from tests.http.console.browser import CHROMIUM
 from tests.support import PATIENCE_S
+
+# Both browsers call home at start, by ways that a page's routes do not see.
+_CHROMIUM_ARGUMENTS = [
+    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+    "--no-proxy-server",
+    "--disable-quic",
+]
+_FIREFOX_PREFERENCES = {
+    "app.normandy.enabled": False,
+    "app.update.disabledForTesting": True,
+    "datareporting.policy.dataSubmissionEnabled": False,
+    "dom.push.connection.enabled": False,
+    "network.captive-portal-service.enabled": False,
+    "network.connectivity-service.enabled": False,
+    "network.dns.disabled": True,
+    "network.proxy.type": 0,
+    "network.trr.mode": 5,
+    "toolkit.telemetry.enabled": False,
+    "dom.events.testing.asyncClipboard": True,  # It may read the clipboard without asking.
+}
 
 
 # Not for the session: Playwright keeps an event loop running in this thread while it is open.
 @pytest.fixture(scope="module")
-def browser():
+def launch():
+    """Gives a browser by its name, and starts it on first use."""
     from playwright.sync_api import expect, sync_playwright
 
-    expect.set_options(timeout=PATIENCE_S * 1000)
-    # Chromium calls home at start, by a way that a page's routes do not see.
-    no_lookups = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(
-            executable_path=CHROMIUM, args=[no_lookups, "--no-proxy-server", "--disable-quic"]
+    @cache
+    def launch(name):
+        if not (program := shutil.which(f"{name}-esr") or shutil.which(name)):
+            pytest.skip(f"{name} is not on PATH")
+        if name == "chromium":
+            return playwright.chromium.launch(executable_path=program, args=_CHROMIUM_ARGUMENTS)
+        # This channel drives an ordinary Firefox, over WebDriver BiDi.
+        return playwright.firefox.launch(
+            channel="moz-firefox", executable_path=program, firefox_user_prefs=_FIREFOX_PREFERENCES
         )
-        yield browser
-        browser.close()
+
+    expect.set_options(timeout=PATIENCE_S * 1000)
+    with sync_playwright() as playwright:
+        yield launch
 
 
 @pytest.fixture
-def page(browser):
+def page(launch, request):
     """A test fails if its page throws, or tries anything that the security policy forbids."""
+    name = getattr(request, "param", "chromium")
     errors = []
-    context = browser.new_context(permissions=["clipboard-read", "clipboard-write"])
+    permissions = ["clipboard-read", "clipboard-write"] if name == "chromium" else []
+    context = launch(name).new_context(permissions=permissions)
     context.set_default_timeout(PATIENCE_S * 1000)
     page = context.new_page()
     page.on("pageerror", lambda error: errors.append(error.stack))

@@ -30,7 +30,9 @@ def models_in_state(client):
 
 def test_the_files_are_open_and_the_data_is_not(client):
     no_key = {"Authorization": ""}
-    files = [f"/ui/static/{file.name}" for file in STATIC.iterdir() if file.suffix != ".html"]
+    files = [
+        f"/ui/static/{x.relative_to(STATIC)}" for x in STATIC.rglob("*.*") if x.stem != "index"
+    ]
     for path in ["/ui", "/ui/", *files]:
         reply = client.get(path, headers=no_key)
         assert reply.status_code == 200, path

@@ -21,9 +21,9 @@ DOCUMENTS = st.recursive(
 
 
 @pytest.fixture(scope="module")
-def run(browser, demo):
+def run(launch, demo):
     """Evaluate a function of a module's exports and of one more value."""
-    page = browser.new_page()
+    page = launch("chromium").new_page()
     page.goto(f"{demo.url}/v2")
 
     def run(module, function, value):
@@ -55,7 +55,7 @@ def test_a_shell_gives_curl_the_very_body(run, tmp_path, shell):
     bodies = ["".join(pick.choices(AWKWARD, k=pick.randrange(9))) for _ in range(60)]
     bodies += ["@pasted.sh", "é" * 39_000, "😀'" * 60_000]
     write = "(curl, bodies) => bodies.map((x) => curl.curlCommand('url', [x], {}))"
-    commands = run("curl.js", write, bodies)
+    commands = run("request/curl.js", write, bodies)
     assert not re.search(r"[\0-\t\v-\x1f\x7f]", "".join(commands))
     # A program of its own, so that the system's limit on arguments holds as it does for curl.
     (stand_in := tmp_path / "curl").write_text(
@@ -93,7 +93,9 @@ A, B = {"b64": "@a"}, {"b64": "@b"}
 )
 def test_files_take_their_place_in_any_form_of_body(run, route, shape, names, before, after):
     arguments = [json.dumps(before), route, {"name": "x", "shape": shape}, list(names)]
-    assert json.loads(run("attachments.js", "(m, x) => m.withFiles(...x)", arguments)) == after
+    assert (
+        json.loads(run("request/attachments.js", "(m, x) => m.withFiles(...x)", arguments)) == after
+    )
 
 
 def test_two_inputs_may_have_different_files_of_one_name(run):
@@ -104,7 +106,7 @@ def test_two_inputs_may_have_different_files_of_one_name(run):
         }
         return (await bodyOf(text, files)).text();
     }"""
-    sent = json.loads(run("attachments.js", script, "{}"))
+    sent = json.loads(run("request/attachments.js", script, "{}"))
     assert sent == {"inputs": {"x": {"b64": "b25l"}, "y": {"b64": "dHdv"}}}
 
 
@@ -130,7 +132,7 @@ def test_points_come_only_from_two_readings_of_one_server(run):
         readings.forEach((state, at) => history.add(state, at));
         return [history.pointsOf(""), history.hasManySources];
     }"""
-    points, has_many_sources = run("history.js", script, readings)
+    points, has_many_sources = run("traffic/history.js", script, readings)
     assert has_many_sources
     assert points == [
         {"at": 0},

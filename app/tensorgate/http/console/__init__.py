@@ -2,8 +2,7 @@
 
 import asyncio
 from functools import cache
-from importlib.resources import files
-from pathlib import PurePath
+from pathlib import Path
 from string import Template
 
 from fastapi import APIRouter, Request, Response
@@ -15,7 +14,7 @@ from tensorgate.http.console.state import describe_state
 from tensorgate.http.inference.table import address_of
 from tensorgate.http.routes.openapi import json_response
 
-_STATIC = files(__name__) / "static"
+_STATIC = Path(__file__).with_name("static")
 _MEDIA_TYPES = {".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
 _POLICY = (
     "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' blob:; "
@@ -40,11 +39,11 @@ def add_routes(router: APIRouter, models: ModelsApi) -> None:
     async def page_as_folder() -> Response:
         return _page(static="static")
 
-    @router.get("/ui/static/{name}", include_in_schema=False)
+    @router.get("/ui/static/{name:path}", include_in_schema=False)
     async def asset(name: str) -> Response:
         if name not in _assets():
             raise NotFound("the console has no such file")
-        media_type = _MEDIA_TYPES[PurePath(name).suffix]
+        media_type = _MEDIA_TYPES[Path(name).suffix]
         return Response(_assets()[name], headers=_FILE_HEADERS, media_type=media_type)
 
     @router.get("/ui/api/state", include_in_schema=False)
@@ -68,8 +67,8 @@ def _page(static: str) -> Response:
 
 @cache
 def _assets() -> dict[str, bytes]:
-    found = [file for file in _STATIC.iterdir() if PurePath(file.name).suffix in _MEDIA_TYPES]
-    return {file.name: file.read_bytes() for file in found}
+    found = [file for file in _STATIC.rglob("*") if file.suffix in _MEDIA_TYPES]
+    return {file.relative_to(_STATIC).as_posix(): file.read_bytes() for file in found}
 
 
 def _private(document: object) -> Response:

@@ -2,9 +2,9 @@
 
 import { Refusal, hasKey, read, setKey, urlOf } from "./api.js";
 import { byId, setText } from "./dom.js";
-import { History } from "./history.js";
+import { History } from "./traffic/history.js";
 import { showLinks, showTable, showVersions } from "./models.js";
-import { secondsNow, showPlots } from "./plots.js";
+import { secondsNow, showPlots } from "./traffic/plots.js";
 import { forgetSignature, showSignature } from "./signature.js";
 import { count, counted } from "./units.js";
 

@@ -2,7 +2,7 @@
 
 import { read } from "./api.js";
 import { byId, html, redraw, setOptions, setText } from "./dom.js";
-import { showEditor } from "./editor.js";
+import { showEditor } from "./request/editor.js";
 import { count, counted } from "./units.js";
 
 const shapeText = (shape) => (shape ? `[${shape.join(", ")}]` : "any shape");

@@ -1,7 +1,7 @@
 // The three live plots.
 
-import { byId, html, setText, svg } from "./dom.js";
-import { brief, duration } from "./units.js";
+import { byId, html, setText, svg } from "../dom.js";
+import { brief, duration } from "../units.js";
 
 const MARGIN = { left: 46, top: 8, bottom: 18 };
 const perSecond = (rate) => `${brief(rate)}/s`;

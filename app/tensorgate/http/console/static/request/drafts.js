@@ -1,6 +1,6 @@
 // What the user has typed, for each model, signature and dialect. It outlives a reload.
 
-import { recall, remember } from "./api.js";
+import { recall, remember } from "../api.js";
 
 const drafts = new Map();
 const unsaved = new Set();

@@ -1,9 +1,9 @@
 // Sends a request, and shows its reply as it arrives.
 
-import { post } from "./api.js";
-import { byId, html, setText } from "./dom.js";
-import { layOut, tokensOf } from "./json.js";
-import { duration, size } from "./units.js";
+import { post } from "../api.js";
+import { byId, html, setText } from "../dom.js";
+import { layOut, tokensOf } from "../json.js";
+import { duration, size } from "../units.js";
 
 // Laying out more would stall the page. The download has all of it.
 const MOST_SHOWN = 64 * 1024;

@@ -1,13 +1,13 @@
 // The request editor.
 
-import { hasKey, recall, remember, urlOf } from "./api.js";
+import { hasKey, recall, remember, urlOf } from "../api.js";
 import { attach, bodyOf, namesIn, partsOf } from "./attachments.js";
 import { curlCommand } from "./curl.js";
-import { byId, html, redraw, setOptions, setText } from "./dom.js";
+import { byId, html, redraw, setOptions, setText } from "../dom.js";
 import { draftFor } from "./drafts.js";
-import { format } from "./json.js";
+import { format } from "../json.js";
 import { cancel, clearReply, isSending, send } from "./reply.js";
-import { size } from "./units.js";
+import { size } from "../units.js";
 
 // A text box takes seconds to lay out megabytes, so a longer example is shown only on request.
 const LONGEST_SHOWN = 50_000;

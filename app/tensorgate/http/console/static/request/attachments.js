@@ -1,7 +1,7 @@
 // Files in a request. The editor shows one as {"b64": "@photo.jpg"}, since megabytes of base64
 // would bury the rest; no real base64 has an @.
 
-import { parse, quoted, unparse } from "./json.js";
+import { parse, quoted, unparse } from "../json.js";
 
 const MENTION = /(?<=\{\s*"b64"\s*:\s*)("@(?:[^"\\\x00-\x1f]|\\["\\/bfnrt]|\\u[\da-fA-F]{4})*")/;
 const [B64, INPUTS, INSTANCES, NAME] = ["b64", "inputs", "instances", "name"].map(quoted);
