@@ -3,10 +3,11 @@ import shutil
 import signal
 import sys
 import tempfile
+import time
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
-from scripts.benchmark import chart, report
+from scripts.benchmark import report
 from scripts.benchmark.errors import InvalidRun
 from scripts.benchmark.sections import (
     Plan,
@@ -16,7 +17,9 @@ from scripts.benchmark.sections import (
     grpc,
     memory,
     minilm,
+    resnet,
     start_up,
+    tabular,
 )
 from scripts.benchmark.servers import BASELINES, SERVERS
 from scripts.benchmark.servers.base import Server
@@ -24,20 +27,24 @@ from scripts.benchmark.workloads import WORKLOADS
 
 _ROOT = Path(__file__).parents[2]
 _OTHER_SECTIONS = {
-    "grpc": grpc,
+    "tabular": tabular,
+    "resnet": resnet,
     "embeddings": embeddings,
+    "grpc": grpc,
     "forms": forms,
     "minilm": minilm,
     "memory": memory,
     "start-up": start_up,
 }
 _HTTP = "http"  # The block of the docs that the comparisons share. Other sections have their own.
+_TOOLS = {_HTTP: "wrk", "tabular": "wrk", "forms": "wrk", "minilm": "wrk", "grpc": "h2load"}
 _PACKAGES = {"wrk": "wrk", "h2load": "nghttp2-client"}
 _COMPARISONS = comparisons.COMPARISONS | comparisons.AGAINST_BASELINE
+_MORE_SERVERS = {kind.name: kind for kind in (*tabular.SERVERS, *embeddings.SERVERS)}
 _CHOICES = {
     "sections": [*_COMPARISONS, *_OTHER_SECTIONS],
-    "workloads": [*(WORKLOADS | forms.SUBJECTS), *embeddings.TRAFFIC],
-    "servers": [*SERVERS, *BASELINES.values(), *(kind.name for kind in embeddings.SERVERS)],
+    "workloads": [*(WORKLOADS | forms.SUBJECTS), *embeddings.TRAFFIC, *tabular.WORKLOADS],
+    "servers": [*(SERVERS | _MORE_SERVERS), *BASELINES.values()],
 }
 
 
@@ -103,6 +110,8 @@ def servers_of(block: str, sections: Collection[str]) -> Sequence[type[Server]]:
     compared = [x for name in sections if name in _COMPARISONS for x in _COMPARISONS[name].servers]
     kinds: dict[str, Sequence[type[Server]]] = {
         _HTTP: [SERVERS[name] for name in compared if name in SERVERS],
+        "tabular": tabular.SERVERS,
+        "resnet": [resnet.Serving],
         "grpc": grpc.SERVERS,
         "embeddings": embeddings.SERVERS,
         "start-up": list(SERVERS.values()),
@@ -112,7 +121,7 @@ def servers_of(block: str, sections: Collection[str]) -> Sequence[type[Server]]:
 
 def prepare(plan: Plan, block: str, sections: Collection[str], may_install: bool) -> str:
     """Install the peers that a block needs, and give the conditions of its run."""
-    tool = {_HTTP: "wrk", "forms": "wrk", "minilm": "wrk", "grpc": "h2load"}.get(block)
+    tool = _TOOLS.get(block)
     if tool and not shutil.which(tool):
         advice = f"on Debian or Ubuntu, run: apt-get install {_PACKAGES[tool]}"
         raise InvalidRun(f"{tool} is not on PATH; {advice}")
@@ -127,16 +136,6 @@ def prepare(plan: Plan, block: str, sections: Collection[str], may_install: bool
     return report.conditions(versions, plan.rounds, plan.seconds)
 
 
-def compare(plan: Plan, sections: Collection[str], picture: Path | None) -> str:
-    chosen = [comparison for name, comparison in _COMPARISONS.items() if name in sections]
-    results = comparisons.measure(plan, chosen)
-    tables = [*(comparisons.ratios(each, results) for each in chosen), comparisons.details(results)]
-    if picture:
-        picture.write_text(chart.draw(results), "utf-8")
-        tables.insert(0, f"![Requests a second for each server and workload]({picture.name})")
-    return "\n\n".join(tables)
-
-
 def run(plan: Plan, sections: Collection[str], may_install: bool, page: Path | None) -> None:
     """Each block is printed and written as it ends, so that a later failure does not lose it."""
     conditions = {}
@@ -145,10 +144,13 @@ def run(plan: Plan, sections: Collection[str], may_install: bool, page: Path | N
             report.around_results(page, block)  # Better to miss the marks now than after the run.
         conditions[block] = prepare(plan, block, sections, may_install)
     for block in conditions:
+        started = time.perf_counter()
         if block == _HTTP:
-            tables = compare(plan, sections, page.with_suffix(".svg") if page else None)
+            chosen = [each for name, each in _COMPARISONS.items() if name in sections]
+            tables = comparisons.run(plan, chosen)
         else:
             tables = _OTHER_SECTIONS[block].run(plan)
+        print(f"{block} took {time.perf_counter() - started:.0f} s", file=sys.stderr)
         results = f"{tables}\n\n{conditions[block]}"
         print(results, end="\n\n", flush=True)
         if page:
@@ -160,14 +162,14 @@ def main() -> None:
     # The servers are in sessions of their own, so only unwinding stops them.
     for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
         signal.signal(number, lambda number, _: sys.exit(128 + number))
-    page, peers = _ROOT / "docs/benchmarks.md", (options.peers or _ROOT / ".peers").absolute()
+    page = _ROOT / "docs/benchmarks.md" if options.write_docs else None
+    peers = (options.peers or _ROOT / ".peers").absolute()
+    baseline = options.baseline and options.baseline.absolute()
     chosen = (options.rounds, options.seconds, options.workloads, options.servers)
     try:
         with tempfile.TemporaryDirectory(prefix="tensorgate-bench-") as scratch:
-            plan = Plan(
-                *chosen, peers, Path(scratch), options.baseline and options.baseline.absolute()
-            )
-            run(plan, options.sections, not options.peers, page if options.write_docs else None)
+            plan = Plan(*chosen, peers, Path(scratch), baseline, page and page.parent)
+            run(plan, options.sections, not options.peers, page)
     except InvalidRun as error:
         sys.exit(f"the run is invalid: {error}")
 

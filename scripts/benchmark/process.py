@@ -6,8 +6,8 @@ import signal
 import socket
 import subprocess
 import time
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, closing, suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any, Self
 
@@ -64,6 +64,14 @@ class ServerProcess:
     @property
     def log_tail(self) -> str:
         return self._log.read_text("utf-8", "replace")[-2000:]
+
+    @contextmanager
+    def blamed(self, workload: str) -> Iterator[None]:
+        """Name this server in a failure, and show the end of its log."""
+        try:
+            yield
+        except (InvalidRun, OSError, http.client.HTTPException) as error:
+            raise InvalidRun(f"{self.name} on {workload}: {error}\n{self.log_tail}") from None
 
     def request(
         self, method: str, path: str, body: bytes | None = None, headers: Any = ()

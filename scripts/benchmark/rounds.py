@@ -3,15 +3,16 @@
 import math
 import sys
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from statistics import median
 from typing import Protocol
 
+import numpy as np
+
 from scripts.benchmark import wrk
-from scripts.benchmark.errors import InvalidRun
 from scripts.benchmark.process import ServerProcess
 from scripts.benchmark.usage import ProcessTree
 from scripts.benchmark.workloads import Workload
@@ -52,6 +53,12 @@ class UnderLoad:
     def load(self, seconds: int) -> wrk.Load:
         return wrk.run(self.server.port, self.workload, seconds)
 
+    def one_reply_each_s(self) -> float:
+        """About how long it takes to answer every connection once."""
+        started = time.perf_counter()
+        self.check()
+        return (time.perf_counter() - started) * self.workload.connections
+
     def warm_up(self) -> None:
         """Also the proof that replies are right when requests overlap, which wrk cannot give."""
         end = time.perf_counter() + WARM_UP_S
@@ -66,10 +73,7 @@ class UnderLoad:
 
     def take_turn(self, seconds: int) -> Turn:
         with self._blamed():
-            started = time.perf_counter()
-            self.check()
-            one_each_s = (time.perf_counter() - started) * self.workload.connections
-            seconds = max(seconds, math.ceil(one_each_s * _FEWEST_REPLIES))
+            seconds = max(seconds, math.ceil(self.one_reply_each_s() * _FEWEST_REPLIES))
             tree = ProcessTree(self.server.pid)
             tree.reset_peak()
             before_s = tree.cpu_s()
@@ -79,13 +83,32 @@ class UnderLoad:
             self.check()
             return Turn(load.per_s, load.p50_ms, load.p99_ms, cpu_us, tree.peak_mb())
 
-    @contextmanager
-    def _blamed(self) -> Iterator[None]:
-        try:
-            yield
-        except (InvalidRun, OSError) as error:
-            where = f"{self.server.name} on {self.workload.name} as {self.workload.form}"
-            raise InvalidRun(f"{where}: {error}\n{self.server.log_tail}") from None
+    def _blamed(self) -> AbstractContextManager[None]:
+        return self.server.blamed(f"{self.workload.name} as {self.workload.form}")
+
+
+@dataclass(frozen=True)
+class Loop:
+    """A call in this process. Its rate and CPU time are for a row, and its latencies for a call."""
+
+    call: Callable[[], object]
+    rows: int
+    fewest_rows: int = 0
+    """In a turn, for each of its seconds."""
+
+    def warm_up(self) -> None:
+        self.take_turn(0.2)
+
+    def take_turn(self, seconds: float) -> Turn:
+        rows, cpu_before_s, marks = 0, time.process_time(), [time.perf_counter()]
+        while marks[-1] - marks[0] < seconds or rows < self.fewest_rows * seconds:
+            self.call()
+            rows += self.rows
+            marks.append(time.perf_counter())
+        cpu_us = (time.process_time() - cpu_before_s) / rows * 1e6
+        p50_ms, p99_ms = np.percentile(np.diff(marks), [50, 99]) * 1e3
+        time.sleep(0.1)  # A library's threads spin for a while after a call, into the next turn.
+        return Turn(rows / (marks[-1] - marks[0]), p50_ms, p99_ms, cpu_us, peak_mb=math.nan)
 
 
 def take_turns(
@@ -112,3 +135,9 @@ def ratio(these: Sequence[Turn], those: Sequence[Turn], figure: str = "per_s") -
     """The median of each round's own ratio, in which the machine's speed at the time cancels."""
     pairs = zip(these, those, strict=True)
     return median(getattr(this, figure) / getattr(that, figure) for this, that in pairs)
+
+
+def hardest(turns: Turns, ours: str, peers: Iterable[str]) -> str | None:
+    """The peer against which our ratio is lowest, if any of them ran."""
+    present = [name for name in peers if name in turns]
+    return min(present, key=lambda name: ratio(turns[ours], turns[name]), default=None)

@@ -18,7 +18,7 @@ IMAGE_SIZE = 224 * 224 * 3
 
 Form = Literal["v2-flat", "v2-nested", "v2-binary", "v2-grpc", "tf-rows", "tf-columns"]
 
-_DATATYPES = {"float32": "FP32", "int64": "INT64", "object": "BYTES"}
+_DATATYPES = {"float32": "FP32", "float64": "FP64", "int64": "INT64", "object": "BYTES"}
 _TF_KEYS = {"tf-rows": ("instances", "predictions"), "tf-columns": ("inputs", "outputs")}
 
 

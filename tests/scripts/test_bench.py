@@ -10,12 +10,24 @@ from xml.etree import ElementTree
 import pytest
 
 from scripts.benchmark import __main__ as command_line
-from scripts.benchmark import chart, grpc_calls, h2load, report, rounds, wrk
+from scripts.benchmark import chart, fitted, grpc_calls, h2load, report, rounds, wrk
 from scripts.benchmark.errors import InvalidRun
 from scripts.benchmark.rounds import Turn, UnderLoad
-from scripts.benchmark.sections import Plan, comparisons, embeddings, forms, grpc, memory, minilm
+from scripts.benchmark.sections import (
+    Plan,
+    comparisons,
+    embeddings,
+    forms,
+    grpc,
+    memory,
+    minilm,
+    resnet,
+    start_up,
+    tabular,
+)
 from scripts.benchmark.servers.floor import Floor
 from scripts.benchmark.servers.grpc_floor import GrpcFloor
+from scripts.benchmark.servers.tabular import Ours
 from scripts.benchmark.servers.tensorgate import AllModels, AsTriton
 from scripts.benchmark.usage import ProcessTree
 from scripts.benchmark.workloads import GRPC_WORKLOADS, WORKLOADS
@@ -48,10 +60,9 @@ def test_a_chosen_part_runs_from_the_command_line():
         finally:
             bench.terminate()  # Unlike a kill, this lets it stop its server.
     assert bench.returncode == 0
-    timed, started = re.findall(r"^\| (?:\S+ \| )?floor .*", tables, re.MULTILINE)
-    assert timed.startswith("| small | floor |")
-    figures = re.findall(r"\d[\d,.]*", timed + started)
-    assert len(figures) == 10
+    rate, cost, start = re.findall(r"^\| floor .*", tables, re.MULTILINE)
+    figures = re.findall(r"\d[\d,.]*", rate.replace("±0%", "") + cost + start)
+    assert len(figures) == 7
     assert all(float(figure.replace(",", "")) > 0 for figure in figures)
 
 
@@ -138,7 +149,7 @@ def test_failed_grpc_calls_during_timing_invalidate_the_run(ours):
 def test_a_grpc_column_takes_its_best_server():
     rates = {"tensorgate": 300, "mlserver": 100, "triton": 400, "triton-tuned": 600}
     summary = grpc.summary({"small": {name: turns_at(rate) for name, rate in rates.items()}})
-    assert "| small | 300 | 3.00x (1.00x) | 0.50x (1.00x) | not run |" in summary
+    assert "| small | 300 (p99 2.0 ms) | 3.00x | **0.50x, slower** | not run |" in summary
 
 
 def test_sentences_are_the_same_for_each_server_and_never_repeat():
@@ -209,15 +220,60 @@ def test_a_ratio_pairs_the_rounds_and_takes_the_hardest_peer():
         "tensorgate": turns_at(190, 600, 570, p99_ms=3),
         "triton": turns_at(100, 200, 300, p99_ms=6),  # The ratio of the medians would be 2.85.
         "mlserver": turns_at(10, 10, 5000, p99_ms=2),
+        "triton-tuned": turns_at(200, 610, 580),
         "floor": turns_at(9000, 9000, 9000, p99_ms=1),
     }
     table = comparisons.ratios(
-        comparisons.COMPARISONS["one-worker"], {"small-1": turns, "small": turns}
+        comparisons.COMPARISONS["one-worker"], {"small": turns, "strings": turns}
     )
+    untuned = "570 (p99 3.0 ms) | triton: 200 (p99 6.0 ms) | 1.90x"
+    tuned = "triton-tuned: 580 (p99 2.0 ms) | **0.98x, slower**"
     assert table.splitlines()[-2:] == [
-        "| small-1 | 570 | 200 (triton) | 1.90x | 1.50x |",
-        "| small | 570 | 200 (triton) | 1.90x | 1.50x |",
+        f"| small | {untuned} | 1.6x, met | {tuned} |",
+        f"| strings | {untuned} | **2x, missed** | {tuned} |",
     ]
+
+
+def test_a_narrow_loss_does_not_look_like_a_tie():
+    assert (report.lead(0.999), report.lead(1.15)) == ("**0.99x, slower**", "1.15x")
+
+
+def test_mlserver_counts_at_its_best_in_each_cell():
+    def cell(plain, batched):
+        rates = {"tensorgate": 900, "mlserver": plain, "mlserver-batched": batched}
+        return {name: turns_at(rate) for name, rate in rates.items()}
+
+    summary = tabular.summary({"forest-1": cell(600, 100), "forest-32": cell(100, 600)})
+    figures = "900 (p99 2.0 ms) | 600 (p99 2.0 ms) | 1.50x"
+    assert f"| forest | 1 | {figures} | 1.2x, met |" in summary
+    assert f"| forest | 32 | {figures} | **2x, missed** |" in summary
+
+
+@pytest.mark.heavy
+@needs_linux
+@pytest.mark.parametrize("model", ["pipeline", "lightgbm"])
+def test_every_row_is_checked_against_the_library(model, tmp_path):
+    right = fitted.FITTERS[model](tmp_path)
+    mixed_up = replace(right, predict=lambda rows: right.predict(rows)[::-1])
+    with Ours(tmp_path).holding({model: right}).start(tmp_path) as server:
+        tabular.checked(server, f"{model}-32", right).warm_up()
+        with pytest.raises(InvalidRun, match=f"tensorgate on {model}-32: wrong reply"):
+            tabular.checked(server, f"{model}-32", mixed_up).warm_up()
+
+
+@pytest.mark.parametrize("wrong", [(["dog", "cat"], [0.6, 0.3]), (["cat", "dog"], [0.6, 0.31])])
+def test_a_photos_classes_must_be_the_loops(wrong):
+    outputs = [{"name": "labels", "data": ["cat", "dog"]}, {"name": "scores", "data": [0.6, 0.3]}]
+    reply = json.dumps({"outputs": outputs}).encode()
+    resnet.check(reply, (["cat", "dog"], [0.6, 0.3]))
+    with pytest.raises(InvalidRun, match="wrong reply"):
+        resnet.check(reply, wrong)
+
+
+def test_start_up_is_compared_with_the_baseline():
+    starts = {"tensorgate": [start_up.Start(0.5, 80, 60)], "baseline": [start_up.Start(1, 40, 60)]}
+    cells = "0.50 (0.50x the baseline) | 80 (2.00x the baseline) | 60 (1.00x the baseline)"
+    assert f"| tensorgate | {cells} |" in start_up.summary(starts)
 
 
 def test_a_slower_form_costs_more():
@@ -226,8 +282,7 @@ def test_a_slower_form_costs_more():
         "tf-rows": turns_at(50, cpu_us=300),
         "tf-columns": turns_at(80),
     }
-    costs = ["100", "2.00x", "1.25x", "3.00x, 1.00x"]
-    assert forms.costs(turns) == costs
+    assert forms.costs(turns)[-2:] == ["2.00x, 1.25x", "3.00x, 1.00x"]
 
 
 def test_batching_is_compared_with_the_best_loop():
@@ -256,12 +311,14 @@ def test_publishing_replaces_one_block_and_nothing_else(tmp_path, block):
     assert re.findall("<!--.*-->", before + after) == marks
 
 
+@needs_linux
 def test_the_chart_draws_bars_to_scale():
-    results = {"small": {"tensorgate": turns_at(4000), "triton": turns_at(1000)}}
-    picture = ElementTree.fromstring(chart.draw(results))
+    panels = {"small": [chart.Bar("Tensorgate", 4000), chart.Bar("Triton", 1000)]}
+    picture = ElementTree.fromstring(chart.draw("Rates", panels))
     long, short = (float(bar.get("width")) for bar in picture.iterfind(".//{*}rect"))
     assert long == 4 * short
     labels = [label.text for label in picture.iterfind(".//{*}text")]
+    assert labels[0] == f"Rates, on {report.machine()}"
     assert labels[-5:] == ["small", "Tensorgate", "4,000", "Triton", "1,000"]
 
 

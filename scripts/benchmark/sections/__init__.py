@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from scripts.benchmark import chart
 from scripts.benchmark.rounds import Contestant, Turns, take_turns
 from scripts.benchmark.servers import BASELINES, SERVERS
 from scripts.benchmark.servers.base import Server
@@ -19,6 +20,8 @@ class Plan:
     scratch: Path
     baseline: Path | None = None
     """The interpreter of another installation of Tensorgate."""
+    docs: Path | None = None
+    """The folder for charts, if the results are published."""
 
     @property
     def setups(self) -> dict[str, Server]:
@@ -30,6 +33,13 @@ class Plan:
                 found[BASELINES[name]] = twin = kind(self.peers)
                 twin.name, twin.python = BASELINES[name], self.baseline
         return found
+
+    def publish_chart(self, file: str, title: str, panels: chart.Panels) -> str:
+        """Return the Markdown that shows it, if the results are published."""
+        if not self.docs:
+            return ""
+        (self.docs / file).write_text(chart.draw(title, panels), "utf-8")
+        return f"![{title}]({file})\n\n"
 
     def take_turns(self, title: str, contestants: Mapping[str, Contestant]) -> Turns:
         return take_turns(title, contestants, self.rounds, self.seconds)

@@ -1,11 +1,11 @@
 """Tensorgate against other servers. One set of turns serves all the comparisons."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 
-from scripts.benchmark import report
-from scripts.benchmark.rounds import Turns, UnderLoad, ratio, typical
+from scripts.benchmark import chart, report
+from scripts.benchmark.rounds import Turn, Turns, UnderLoad, hardest, ratio, typical
 from scripts.benchmark.sections import Plan
 from scripts.benchmark.workloads import WORKLOADS
 
@@ -22,10 +22,14 @@ class Comparison:
     peers: tuple[str, ...]
     workloads: tuple[str, ...] = tuple(WORKLOADS)
     beside: tuple[str, ...] = ()
+    tuned_peers: tuple[str, ...] = ()
+    """These have columns of their own, and no part in the targets."""
+    targets: tuple[float, ...] = ()
+    """For each workload, the ratio to reach."""
 
     @property
     def servers(self) -> tuple[str, ...]:
-        return (self.ours, *self.peers, *self.beside)
+        return (self.ours, *self.peers, *self.tuned_peers, *self.beside)
 
 
 _CONCURRENT = tuple(name for name, workload in WORKLOADS.items() if workload.connections > 1)
@@ -33,8 +37,10 @@ COMPARISONS = {
     "one-worker": Comparison(
         "One worker against the best peer",
         "tensorgate",
-        ("triton", "triton-tuned", "mlserver", "kserve"),
+        ("triton", "mlserver", "kserve"),
         beside=("floor",),
+        tuned_peers=("triton-tuned",),
+        targets=(1.3, 1.6, 1.8, 1.3, 1.2, 2),
     ),
     "two-workers": Comparison(
         "Two workers against Triton with two instances",
@@ -43,7 +49,10 @@ COMPARISONS = {
         _CONCURRENT,
     ),
     "triton-repository": Comparison(
-        "The same Triton repository on both", "tensorgate-triton", ("triton",)
+        "The same Triton repository on both",
+        "tensorgate-triton",
+        ("triton",),
+        targets=(0.8, 1, 1.3, 1.1, 1, 2),
     ),
     "access-log": Comparison(
         "The access log on, against the defaults",
@@ -61,6 +70,29 @@ AGAINST_BASELINE = {
         "A Triton repository against the baseline", "tensorgate-triton", ("baseline-triton",)
     ),
 }
+_IN_THE_CHART = {
+    "tensorgate": "Tensorgate",
+    "tensorgate-triton": "Tensorgate, Triton mode",
+    "triton": "Triton",
+    "triton-tuned": "Triton, tuned",
+    "mlserver": "MLServer",
+    "kserve": "KServe",
+    "tensorgate-2": "Tensorgate, 2 workers",
+    "triton-2": "Triton, 2 instances",
+    "triton-2-tuned": "Triton, tuned, 2 instances",
+}
+
+
+def run(plan: Plan, comparisons: Sequence[Comparison]) -> str:
+    results = measure(plan, comparisons)
+    title = "Requests a second to models that do almost nothing"
+    tables = [
+        *(ratios(comparison, results) for comparison in comparisons),
+        report.every_server(results, "HTTP: every server"),
+        report.costs(results, "HTTP: CPU time and memory"),
+    ]
+    picture = plan.publish_chart("benchmarks-http.svg", title, _panels(results))
+    return picture + "\n\n".join(tables)
 
 
 def measure(plan: Plan, comparisons: Iterable[Comparison]) -> Results:
@@ -88,39 +120,36 @@ def measure(plan: Plan, comparisons: Iterable[Comparison]) -> Results:
 
 
 def ratios(comparison: Comparison, results: Results) -> str:
-    return report.table(
-        comparison.title,
-        f"`{comparison.ours}`: requests a second, and its p99 over the lowest of any peer here.",
-        ["workload", "ours", "peer", "ratio", "p99 ratio"],
-        _ratio_rows(comparison, results),
-    )
+    head = ["workload", "ours", "best untuned peer" if comparison.tuned_peers else "peer", "ratio"]
+    if comparison.targets:
+        head.append("target")
+    if comparison.tuned_peers:
+        head += ["best peer, tuned or not", "ratio"]
+    caption = f"Requests a second, with `{comparison.ours}` as ours."
+    return report.table(comparison.title, caption, head, _ratio_rows(comparison, results))
 
 
 def _ratio_rows(comparison: Comparison, results: Results) -> Iterator[list[str]]:
-    for workload in comparison.workloads:
+    for index, workload in enumerate(comparison.workloads):
         turns = results.get(workload, {})
         ours = turns.get(comparison.ours)
-        peers = [name for name in comparison.peers if name in turns]
-        if ours and peers:
-            lead, best = min((ratio(ours, turns[name]), name) for name in peers)
-            p99 = max(ratio(ours, turns[name], "p99_ms") for name in peers)
-            yield [
-                workload,
-                f"{typical(ours):,.0f}",
-                f"{typical(turns[best]):,.0f} ({best})",
-                f"{lead:.2f}x",
-                f"{p99:.2f}x",
-            ]
+        if not ours or not (best := hardest(turns, comparison.ours, comparison.peers)):
+            continue
+        row = [workload, report.rate(ours), *_against(ours, turns, best)]
+        if comparison.targets:
+            row.append(report.verdict(ratio(ours, turns[best]), comparison.targets[index]))
+        if comparison.tuned_peers:
+            best = hardest(turns, comparison.ours, (best, *comparison.tuned_peers))
+            row += _against(ours, turns, best)
+        yield row
 
 
-def details(results: Results, title: str = "Every server") -> str:
-    return report.table(
-        title,
-        "CPU time is for one request. It and peak memory cover all of a server's processes.",
-        ["workload", "server", *report.TURN_COLUMNS, "peak RSS (MB)"],
-        [
-            [workload, name, *report.turn_cells(each), f"{max(t.peak_mb for t in each):.0f}"]
-            for workload, turns in results.items()
-            for name, each in sorted(turns.items(), key=lambda pair: -typical(pair[1]))
-        ],
-    )
+def _against(ours: Sequence[Turn], turns: Turns, peer: str) -> list[str]:
+    return [f"{peer}: {report.rate(turns[peer])}", report.lead(ratio(ours, turns[peer]))]
+
+
+def _panels(results: Results) -> chart.Panels:
+    return {
+        workload: [chart.Bar(y, typical(turns[x])) for x, y in _IN_THE_CHART.items() if x in turns]
+        for workload, turns in results.items()
+    }

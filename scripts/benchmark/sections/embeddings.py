@@ -3,25 +3,22 @@
 A request can take seconds, so a turn is a fixed number of sentences, and all their replies count.
 """
 
-import http.client
 import json
 import random
-import time
 from collections.abc import Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from scripts.benchmark import report
+from scripts.benchmark.callers import send_all
 from scripts.benchmark.errors import InvalidRun
 from scripts.benchmark.process import ServerProcess
 from scripts.benchmark.rounds import Turn, Turns, ratio
 from scripts.benchmark.sections import Plan
 from scripts.benchmark.servers.text import Infinity, OnOnnx, OnTransformers
-from scripts.benchmark.usage import ProcessTree
 
 
 class Traffic(NamedTuple):
@@ -73,34 +70,14 @@ class Callers:
     def _send(self, count: int) -> Turn:
         size = self.traffic.sentences
         requests = [[next(self.texts) for _ in range(size)] for _ in range(count)]
-        waiting, tree = iter(requests), ProcessTree(self.server.pid)
-        tree.reset_peak()
-        before_s, started = tree.cpu_s(), time.perf_counter()
-        try:
-            with ThreadPoolExecutor(self.traffic.callers) as pool:
-                callers = [pool.submit(self._call, waiting) for _ in range(self.traffic.callers)]
-            took_s, cpu_s = time.perf_counter() - started, tree.cpu_s() - before_s
-            replies = [reply for caller in callers for reply in caller.result()]
-            for texts, body, _ in replies:
-                check(texts, body, self.known)
-        except (InvalidRun, OSError, http.client.HTTPException) as error:
-            raise InvalidRun(f"{self.server.name}: {error}\n{self.server.log_tail}") from None
-        p50_ms, p99_ms = np.percentile([wait_s for *_, wait_s in replies], [50, 99]) * 1e3
-        total = count * size
-        return Turn(total / took_s, p50_ms, p99_ms, cpu_s / total * 1e6, tree.peak_mb())
-
-    def _call(self, waiting: Iterator[list[str]]) -> list[tuple[list[str], bytes, float]]:
-        replies, headers = [], {"Content-Type": "application/json"}
-        with closing(http.client.HTTPConnection("127.0.0.1", self.server.port, 120)) as connection:
-            for texts in waiting:
-                request, started = json.dumps({"input": texts}).encode(), time.perf_counter()
-                connection.request("POST", "/v1/embeddings", request, headers)
-                reply = connection.getresponse()
-                body = reply.read()
-                if reply.status != 200:
-                    raise InvalidRun(f"status {reply.status}: {body[:300]!r}")
-                replies.append((texts, body, time.perf_counter() - started))
-        return replies
+        bodies = [json.dumps({"input": texts}).encode() for texts in requests]
+        with self.server.blamed("embeddings"):
+            turn, replies = send_all(
+                self.server, "/v1/embeddings", bodies, self.traffic.callers, items_each=size
+            )
+            for texts, reply in zip(requests, replies, strict=True):
+                check(texts, reply, self.known)
+        return turn
 
 
 def check(texts: list[str], body: bytes, known: dict[str, np.ndarray]) -> None:
@@ -126,17 +103,23 @@ def run(plan: Plan) -> str:
 
 
 def summary(results: Mapping[str, Turns]) -> str:
-    def lead(turns: Turns, name: str) -> str:
+    def cells(turns: Turns, name: str) -> list[str]:
+        if name not in turns:
+            return ["not run", ""]
         peer = turns.get(Infinity.name)
-        return f"{ratio(turns[name], peer):.2f}x" if peer else "not run"
+        return [report.rate(turns[name]), report.lead(ratio(turns[name], peer)) if peer else ""]
 
     return report.table(
         "Embeddings against Infinity",
-        "Latency is for a request, and CPU time for a sentence.",
-        ["workload", "server", "over Infinity", "sentences a second", *report.TURN_COLUMNS[1:]],
+        "Sentences a second. The p99 is for a request.",
+        ["workload", "Infinity", "ours on PyTorch", "ratio", "ours on ONNX Runtime", "ratio"],
         [
-            [workload, name, lead(turns, name), *report.turn_cells(each)]
+            [
+                workload,
+                cells(turns, Infinity.name)[0],
+                *cells(turns, OnTransformers.name),
+                *cells(turns, OnOnnx.name),
+            ]
             for workload, turns in results.items()
-            for name, each in turns.items()
         ],
     )

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from scripts.benchmark import report
-from scripts.benchmark.rounds import Turns, UnderLoad, ratio, typical
+from scripts.benchmark.rounds import Turns, UnderLoad, ratio
 from scripts.benchmark.sections import Plan
 from scripts.benchmark.servers.tensorgate import AllModels
 from scripts.benchmark.workloads import IMAGE_SIZE, WORKLOADS, Form, calling, floats
@@ -31,8 +31,8 @@ def run(plan: Plan) -> str:
                 rows.append([name, *costs(plan.take_turns(name, forms))])
     return report.table(
         "TF-Serving's forms",
-        "A form's cost is its time for a request over that of nested v2 JSON, on one worker.",
-        ["workload", "v2 requests a second", "rows", "columns", "CPU time: rows, columns"],
+        "Requests a second. A form's cost is its time for a request over that of nested v2 JSON.",
+        ["workload", "v2", "rows", "columns", "cost: rows, columns", "in CPU time"],
         rows,
     )
 
@@ -40,7 +40,7 @@ def run(plan: Plan) -> str:
 def costs(turns: Turns) -> list[str]:
     twin, forms = turns["v2-nested"], (turns["tf-rows"], turns["tf-columns"])
     return [
-        f"{typical(twin):,.0f}",
-        *(f"{ratio(twin, form):.2f}x" for form in forms),
+        *map(report.rate, (twin, *forms)),
+        ", ".join(f"{ratio(twin, form):.2f}x" for form in forms),
         ", ".join(f"{ratio(form, twin, 'cpu_us'):.2f}x" for form in forms),
     ]

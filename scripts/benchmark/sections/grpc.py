@@ -4,9 +4,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 
 from scripts.benchmark import report
-from scripts.benchmark.rounds import Turns, ratio, typical
+from scripts.benchmark.rounds import Turns, hardest, ratio
 from scripts.benchmark.sections import Plan
-from scripts.benchmark.sections.comparisons import Results, details
+from scripts.benchmark.sections.comparisons import Results
 from scripts.benchmark.servers.grpc_floor import GrpcFloor
 from scripts.benchmark.servers.mlserver import MLServer
 from scripts.benchmark.servers.tensorgate import Tensorgate, TwoWorkers
@@ -46,7 +46,7 @@ def summary(results: Results) -> str:
     tables = [
         report.table(
             f"gRPC: `{ours}`",
-            "Calls a second, and their ratio to each other server's. The p99 ratio is in brackets.",
+            "Calls a second, and their ratio to each other server's.",
             ["workload", "ours", *(f"over {label}" for label in columns)],
             [
                 [workload, *_cells(turns, ours, columns)]
@@ -56,15 +56,11 @@ def summary(results: Results) -> str:
         )
         for ours, columns in _COLUMNS.items()
     ]
-    return "\n\n".join([*tables, details(results, "gRPC: every server")])
+    return "\n\n".join([*tables, report.every_server(results, "gRPC: every server")])
 
 
 def _cells(turns: Turns, ours: str, columns: Mapping[str, Sequence[str]]) -> Iterator[str]:
-    yield f"{typical(turns[ours]):,.0f}"
+    yield report.rate(turns[ours])
     for names in columns.values():
-        if peers := [turns[name] for name in names if name in turns]:
-            lead = min(ratio(turns[ours], peer) for peer in peers)
-            p99 = max(ratio(turns[ours], peer, "p99_ms") for peer in peers)
-            yield f"{lead:.2f}x ({p99:.2f}x)"
-        else:
-            yield "not run"
+        best = hardest(turns, ours, names)
+        yield report.lead(ratio(turns[ours], turns[best])) if best else "not run"

@@ -1,17 +1,15 @@
 """What batching gains on a real model, and how near it comes to ONNX Runtime with no server."""
 
-import math
 import shutil
-import time
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from scripts.benchmark import report
-from scripts.benchmark.rounds import Contestant, Turn, Turns, UnderLoad, ratio, typical
+from scripts.benchmark.rounds import Contestant, Loop, Turns, UnderLoad, ratio, typical
 from scripts.benchmark.sections import Plan
 from scripts.benchmark.servers.tensorgate import Tensorgate
 from scripts.benchmark.workloads import Workload
@@ -45,25 +43,8 @@ class _Serving(Tensorgate):
         return self.command(port, "serve", str(repository))
 
 
-@dataclass(frozen=True)
-class _Loop:
-    session: Any
-    batch_size: int
-
-    def warm_up(self) -> None:
-        self.take_turn(0.2)
-
-    def take_turn(self, seconds: float) -> Turn:
-        feed = {name: array.repeat(self.batch_size, axis=0) for name, array in _TOKENS.items()}
-        cpu_before_s, marks = time.process_time(), [time.perf_counter()]
-        while marks[-1] - marks[0] < seconds:
-            self.session.run(None, feed)
-            marks.append(time.perf_counter())
-        rows = (len(marks) - 1) * self.batch_size
-        cpu_us = (time.process_time() - cpu_before_s) / rows * 1e6
-        p50_ms, p99_ms = np.percentile(np.diff(marks), [50, 99]) * 1e3
-        time.sleep(0.1)  # Its threads spin for a while after a call, into the next turn.
-        return Turn(rows / (marks[-1] - marks[0]), p50_ms, p99_ms, cpu_us, peak_mb=math.nan)
+def _repeated(rows: int) -> dict[str, np.ndarray]:
+    return {name: array.repeat(rows, axis=0) for name, array in _TOKENS.items()}
 
 
 def run(plan: Plan) -> str:
@@ -78,7 +59,10 @@ def run(plan: Plan) -> str:
     with _Serving(plan.peers, file).start(plan.scratch) as server:
         contestants: dict[str, Contestant] = {
             **{model: UnderLoad(server, replace(call, model=model)) for model in _SERVED},
-            **{name: _Loop(session, size) for name, size in _LOOPS.items()},
+            **{
+                name: Loop(partial(session.run, None, _repeated(size)), size)
+                for name, size in _LOOPS.items()
+            },
         }
         return summary(plan.take_turns("minilm", contestants))
 

@@ -57,17 +57,22 @@ class Server(ABC):
             raise InvalidRun(f"installing {self.program} needs python3.11 on PATH")
         print(f"Installing {self.program} into {self.venv} ...", file=sys.stderr)
         _output([python, "-m", "venv", "--clear", self.venv])
-        _output([self.python, "-m", "pip", "install", "--quiet", *self.requirements])
+        self.pip_install(*self.requirements)
         self.finish_install()
         stamp.write_text(wanted)
+
+    def pip_install(self, *arguments: str) -> None:
+        _output([self.python, "-m", "pip", "install", "--quiet", *arguments])
 
     def finish_install(self) -> None:  # noqa: B027 (most servers have nothing to do)
         """Whatever pip leaves undone."""
 
     def describe(self) -> str:
+        return f"{self.program}: {self.versions_of(self.reported_packages)}"
+
+    def versions_of(self, packages: Sequence[str]) -> str:
         found = json.loads(self.run_python(_PRINT_VERSIONS))
-        versions = (f"{name} {found.get(name, 'absent')}" for name in self.reported_packages)
-        return f"{self.program}: {', '.join(versions)}"
+        return ", ".join(f"{name} {found.get(name, 'absent')}" for name in packages)
 
     def run_python(self, code: str) -> str:
         return _output([self.python, "-I", "-c", code]).strip()
