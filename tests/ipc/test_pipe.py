@@ -18,6 +18,7 @@ from tensorgate.engine.instances.child_main import (
     unpack_outcome,
     unpack_request,
 )
+from tensorgate.ipc.buffers import SharedBuffers
 from tensorgate.ipc.pipe import TensorPipe
 from tensorgate.ipc.spawn import blocking_pair, memory_file
 from tensorgate.tensors.datatypes import DATATYPES
@@ -28,10 +29,9 @@ from tests.tensors.test_round_trips import arrays
 @pytest.fixture(scope="module")
 def ends():
     ours, theirs = blocking_pair()
-    parent, child = TensorPipe(ours, is_parent=True), TensorPipe(theirs, is_parent=False)
     with ours, theirs, memory_file() as memory:
-        parent.share(memory.fileno())
-        child.share(memory.fileno())
+        parent = TensorPipe(ours, SharedBuffers(memory.fileno(), is_parent=True))
+        child = TensorPipe(theirs, SharedBuffers(memory.fileno(), is_parent=False))
         yield parent, child
 
 
@@ -73,7 +73,7 @@ def test_large_arrays_outlive_the_memory_that_carried_them(ends):
     parent, child = ends
     random = np.random.default_rng(0)
     # Inside the pickle, in shared memory, past what is left of that, and past all of it.
-    sizes = (3, 16_000, 20_001, 5 << 20, 5 << 20, 70_000, 9 << 20)
+    sizes = (3, 16_000, 20_001, 5 << 20, 7 << 20, 70_000, 17 << 20)
     sent = [
         {
             str(index): random.integers(256, size=size, dtype=np.uint8)

@@ -275,49 +275,46 @@ class Version:
             for job in self.queue.take_all():
                 _resolve(job, Unavailable(self.refusal))
 
-    # What follows is called by instances, from any thread.
+    # What follows is called by instances.
 
     def finish(self, jobs: list[Job], outcomes: list[Outcome], started_at: float) -> None:
+        """`deliver`, from any thread."""
         self._finished.append((jobs, outcomes, started_at, monotonic()))
         if not self._delivery_is_due:  # One wake-up serves all the replies that are ready by then.
             self._delivery_is_due = True
             if not self._loop.is_closed():
-                self._loop.call_soon_threadsafe(self._deliver)
+                self._loop.call_soon_threadsafe(self._deliver_finished)
 
-    def _deliver(self) -> None:
+    def _deliver_finished(self) -> None:
         self._delivery_is_due = False
-        notes = self.statistics.notes
         while self._finished:
-            jobs, outcomes, started_at, ended_at = self._finished.popleft()
-            for index, job in enumerate(jobs):
-                job.started_at, job.ended_at, outcome = started_at, ended_at, outcomes[index]
-                if not job.future.done():
-                    job.future.set_result(outcome)
-                succeeded = isinstance(outcome, dict)
-                notes += index, job.rows, succeeded, job.queued_at, started_at, ended_at
+            self.deliver(*self._finished.popleft())
+
+    def deliver(
+        self, jobs: list[Job], outcomes: list[Outcome], started_at: float, ended_at: float
+    ) -> None:
+        notes = self.statistics.notes
+        for index, job in enumerate(jobs):
+            job.started_at, job.ended_at, outcome = started_at, ended_at, outcomes[index]
+            if not job.future.done():
+                job.future.set_result(outcome)
+            succeeded = isinstance(outcome, dict)
+            notes += index, job.rows, succeeded, job.queued_at, started_at, ended_at
 
     def open_services(self, child: socket.socket | None = None) -> ModelServices:
         services = ModelServices(self, self._engine)
         if child:
-            self._loop.call_soon_threadsafe(
-                lambda: self._children.start(services.serve_child(child))
-            )
+            self._children.start(services.serve_child(child))
         return services
 
     def forget_sequences(self, instance: int) -> None:
-        async def forget(sequences: Sequences) -> None:
-            sequences.forget(instance)
+        if self.sequences:
+            self.sequences.forget(instance)
             for job in self.queue.take_all(instance):
                 _resolve(job, Unavailable("the sequence was lost with its process; start again"))
 
-        if self.sequences:
-            self.on_the_loop(forget(self.sequences)).result()
-
     def count_restart(self) -> None:
-        async def count() -> None:
-            self._metrics.restarts += 1
-
-        self.on_the_loop(count())
+        self._metrics.restarts += 1
 
     def reload_changed_files(self) -> Future[None]:
         return self.on_the_loop(self._engine.control.refresh(self.spec.name))

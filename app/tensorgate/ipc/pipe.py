@@ -1,14 +1,12 @@
-"""Blocking messages between an instance and its child: a small pickle, then arrays' raw buffers.
+"""Messages between a parent and its child: a pickle, and the raw buffers of its large arrays.
 
 The buffers go through shared memory where they fit, as a socket takes them a few pages at a time.
-The sides take turns: each has read all that was sent to it before it sends. So whatever one of
-them receives tells it that its own half of that memory is free again.
+One thread at a time uses each end. An event loop uses `try_send` and `poll`, which never wait.
 """
 
 import math
-import mmap
-import os
 import pickle
+import select
 import socket
 import struct
 from collections.abc import Callable
@@ -17,91 +15,107 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from tensorgate.ipc.buffers import SharedBuffers
 from tensorgate.ipc.pickles import dumps
 
-_COUNTS = struct.Struct("=QI")  # the pickle's size; the number of buffers
-_POSITION = struct.Struct("=Qq")  # a buffer's size; its offset in the shared memory
+_SIZES = struct.Struct(
+    "=QQQ"
+)  # of the whole message on the socket; of its pickle; of its positions
+_POSITION = struct.Struct("=Qq")  # a buffer's size, or 0 to free it; its offset in shared memory
 _ON_THE_SOCKET = -1
 _LONGEST_COPY = 16 << 10  # Smaller arrays travel inside the pickle.
 _READ_AHEAD = 64 << 10
-_HALF = 8 << 20  # Only the pages that have been used take memory, but those stay.
-_CHECK_EVERY = struct.pack("ll", 0, 50_000)  # A timeval. Python's own timeouts cost system calls.
+_LONGEST_POLLED = 256 << 10
+_CHECK_EVERY_MS = 50
 
 Deadline: TypeAlias = Callable[[], float]
+Parts: TypeAlias = list[bytes | memoryview]
 
 
 class TensorPipe:
-    """One end of the connection between an instance and its child.
+    """One end of the connection between a parent and its child.
 
-    Raises EOFError or OSError if the other side is gone, and TimeoutError past the deadline.
+    Raises EOFError or OSError if the other side is gone. With a socket that does not block, a wait
+    raises TimeoutError past the deadline.
     """
 
-    def __init__(self, connection: socket.socket, is_parent: bool) -> None:
+    def __init__(self, connection: socket.socket, buffers: SharedBuffers | None = None) -> None:
         self.deadline: Deadline = lambda: math.inf
+        self.buffers = buffers
         self._socket = connection
-        self._is_parent = is_parent
         self._unread = b""
-        self._ours = self._theirs = memoryview(b"")
-        self._used = 0
-        if is_parent:
-            for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
-                connection.setsockopt(socket.SOL_SOCKET, option, _CHECK_EVERY)
-
-    def share(self, descriptor: int) -> None:
-        """Both sides call this with the same `memory_file`."""
-        os.ftruncate(descriptor, 2 * _HALF)
-        memory = memoryview(mmap.mmap(descriptor, 2 * _HALF))
-        halves = memory[:_HALF], memory[_HALF:]
-        self._ours, self._theirs = halves if self._is_parent else halves[::-1]
 
     def send(self, message: object) -> None:
-        positions: list[bytes] = []
+        self.write(self._encode(message))
+
+    def try_send(self, message: object) -> Parts:
+        """Send what the socket takes at once. Returns the rest, which must go to `write`."""
+        parts = self._encode(message)
+        if (count := self._socket.send(parts[0])) == len(parts[0]):
+            return parts[1:]
+        return [memoryview(parts[0])[count:], *parts[1:]]
+
+    def _encode(self, message: object) -> Parts:
+        buffers = self.buffers
+        positions = [_POSITION.pack(0, x) for x in buffers.take_unused()] if buffers else []
         streamed: list[memoryview] = []
 
         def keep_inside(buffer: pickle.PickleBuffer) -> bool:
-            data = buffer.raw()
-            if (size := len(data)) <= _LONGEST_COPY:
+            if len(data := buffer.raw()) <= _LONGEST_COPY:
                 return True
-            if self._used + size <= len(self._ours):
-                self._ours[self._used : self._used + size] = data
-                positions.append(_POSITION.pack(size, self._used))
-                self._used += size
-            else:
-                positions.append(_POSITION.pack(size, _ON_THE_SOCKET))
+            if not buffers or (offset := buffers.put(data)) is None:
+                offset = _ON_THE_SOCKET
                 streamed.append(data)
+            positions.append(_POSITION.pack(len(data), offset))
             return False
 
-        head = dumps(message, keep_inside)
-        self._write(b"".join((_COUNTS.pack(len(head), len(positions)), head, *positions)))
-        for data in streamed:
-            self._write(data)
+        head, tail = dumps(message, keep_inside), b"".join(positions)
+        size = sum(map(len, streamed), _SIZES.size + len(head) + len(tail))
+        return [b"".join((_SIZES.pack(size, len(head), len(tail)), head, tail)), *streamed]
+
+    def write(self, parts: Parts) -> None:
+        for data in parts:
+            while (count := self._when_ready(select.POLLOUT, self._socket.send, data)) < len(data):
+                data = memoryview(data)[count:]
+
+    def poll(self) -> None:
+        """Read what has come, for `has_message` and `has_long_message`."""
+        try:
+            data = self._socket.recv(_READ_AHEAD)
+        except BlockingIOError:
+            return
+        if not data:
+            raise EOFError
+        self._unread += data
+
+    def has_message(self) -> bool:
+        """Whether `receive` would return without a wait."""
+        unread = self._unread
+        return len(unread) >= _SIZES.size and len(unread) >= _SIZES.unpack_from(unread)[0]
+
+    def has_long_message(self) -> bool:
+        """Whether one has begun to arrive that is too long to gather with `poll`."""
+        unread = self._unread
+        return len(unread) >= _SIZES.size and _SIZES.unpack_from(unread)[0] > _LONGEST_POLLED
 
     def receive(self) -> Any:
-        head_size, count = _COUNTS.unpack(self._read(_COUNTS.size))
+        _, head_size, tail_size = _SIZES.unpack(self._read(_SIZES.size))
         head = self._read(head_size)
-        self._used = 0
-        if not count:
+        if not tail_size:
             return pickle.loads(head)
-        buffers = [
-            self._read_into_new(size)
-            if offset == _ON_THE_SOCKET
-            # A copy, because whoever gets the array may keep it.
-            else np.array(self._theirs[offset : offset + size]).data
-            for size, offset in _POSITION.iter_unpack(self._read(count * _POSITION.size))
-        ]
-        return pickle.loads(head, buffers=buffers)
-
-    def close(self) -> None:
-        self._socket.close()
-        self._ours = self._theirs = memoryview(b"")
-
-    def _write(self, data: bytes | memoryview) -> None:
-        while (count := self._before_deadline(self._socket.send, data)) < len(data):
-            data = memoryview(data)[count:]
+        found = []
+        for size, offset in _POSITION.iter_unpack(self._read(tail_size)):
+            if offset == _ON_THE_SOCKET or not self.buffers:
+                found.append(self._read_into_new(size))
+            elif size:
+                found.append(self.buffers.get(offset, size))
+            else:
+                self.buffers.free(offset)
+        return pickle.loads(head, buffers=found)
 
     def _read(self, size: int) -> bytes | memoryview:
         if not self._unread:
-            self._unread = self._before_deadline(self._socket.recv, _READ_AHEAD)
+            self._unread = self._when_ready(select.POLLIN, self._socket.recv, _READ_AHEAD)
         if len(self._unread) < size:
             return self._read_into_new(size)
         data, self._unread = self._unread[:size], self._unread[size:]
@@ -113,15 +127,17 @@ class TensorPipe:
         view[: len(start)] = start
         unfilled = view[len(start) :]
         while unfilled:
-            if not (count := self._before_deadline(self._socket.recv_into, unfilled)):
+            if not (count := self._when_ready(select.POLLIN, self._socket.recv_into, unfilled)):
                 raise EOFError
             unfilled = unfilled[count:]
         return view
 
-    def _before_deadline(self, operation: Callable[[Any], Any], argument: object) -> Any:
+    def _when_ready(self, event: int, operation: Callable[[Any], Any], argument: object) -> Any:
         while True:
             try:
                 return operation(argument)
             except BlockingIOError:
-                if monotonic() >= self.deadline():
+                waiting = select.poll()
+                waiting.register(self._socket, event)
+                if not waiting.poll(_CHECK_EVERY_MS) and monotonic() >= self.deadline():
                     raise TimeoutError from None

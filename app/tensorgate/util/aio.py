@@ -1,7 +1,10 @@
 """Background work for an event loop: tasks, and blocking calls on threads."""
 
 import asyncio
+import functools
 import logging
+import os
+import queue
 import threading
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
@@ -37,6 +40,15 @@ T = TypeVar("T")
 
 async def in_background(work: Callable[[], T]) -> T:
     """Like `asyncio.to_thread`, but neither the loop's end nor the process's waits for it."""
+    return await _run_with(_start_thread, work)
+
+
+async def on_lasting_thread(work: Callable[[], T]) -> T:
+    """For starting a child, which is killed when the thread that started it ends."""
+    return await _run_with(_lasting_queue(os.getpid()).put, work)
+
+
+async def _run_with(start: Callable[[Callable[[], None]], None], work: Callable[[], T]) -> T:
     outcome: Future[T] = Future()
     outcome.set_running_or_notify_cancel()
 
@@ -46,5 +58,22 @@ async def in_background(work: Callable[[], T]) -> T:
         except BaseException as error:
             outcome.set_exception(error)
 
-    threading.Thread(target=run, name="tensorgate-background", daemon=True).start()
+    start(run)
     return await asyncio.wrap_future(outcome)
+
+
+def _start_thread(run: Callable[[], None]) -> None:
+    threading.Thread(target=run, name="tensorgate-background", daemon=True).start()
+
+
+@functools.cache
+def _lasting_queue(pid: int) -> queue.SimpleQueue[Callable[[], None]]:
+    """One for each process, as a fork has none of its parent's threads."""
+    waiting = queue.SimpleQueue[Callable[[], None]]()
+
+    def run_all() -> None:
+        while True:
+            waiting.get()()
+
+    _start_thread(run_all)
+    return waiting

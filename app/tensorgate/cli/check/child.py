@@ -23,7 +23,7 @@ _HEARTBEAT_EVERY_S = 0.25
 
 def main(connection: socket.socket) -> None:
     faulthandler.enable()
-    pipe = TensorPipe(connection, is_parent=False)
+    pipe = TensorPipe(connection)
     task: Task = pipe.receive()
     found, findings = layout.scan(task.settings)
     pipe.send(Scanned(findings))

@@ -44,8 +44,9 @@ class _Run:
         """Whether another child is needed."""
         self._step, reported_before = None, len(self._task.reported)
         process, connection = spawn(_CHILD_MODULE)
+        connection.setblocking(False)  # So that the pipe can keep a deadline.
         try:
-            finished = self._follow(TensorPipe(connection, is_parent=True))
+            finished = self._follow(TensorPipe(connection))
             _wait(process, 0 if finished.is_unfit else _UNLOAD_S)
             return not finished.is_complete
         except KeyboardInterrupt:

@@ -26,7 +26,7 @@ _LONG_WAIT_S = 30.0
 
 
 class Owner(Protocol):
-    """The version, as its instances see it. All of this may be used from any thread."""
+    """The version, as its instances see it. Other threads may use only its data and `finish`."""
 
     spec: VersionSpec
     queue: JobQueue
@@ -38,11 +38,15 @@ class Owner(Protocol):
 
     def finish(self, jobs: list[Job], outcomes: list[Outcome], started_at: float) -> None: ...
 
+    def deliver(
+        self, jobs: list[Job], outcomes: list[Outcome], started_at: float, ended_at: float
+    ) -> None: ...
+
     def open_services(self, child: socket.socket | None = None) -> ModelServices:
         """With `child`, the services answer on that socket."""
 
     def forget_sequences(self, instance: int) -> None:
-        """Return once no request can count on the state that this instance had."""
+        """No request can count on the state that this instance had any more."""
 
     def count_restart(self) -> None: ...
 

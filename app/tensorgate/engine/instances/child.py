@@ -1,22 +1,31 @@
-"""The parent's end of a `child_main`."""
+"""The parent's end of a `child_main`.
 
+The event loop owns it, and never waits for the child. A message that is too large for the loop has
+the pipe to itself on a thread, until it has been sent or received.
+"""
+
+import asyncio
 import contextlib
+import math
 import socket
-import subprocess
-from collections.abc import Iterable
+from collections.abc import Callable
+from functools import partial
 from time import monotonic
+from typing import Any
 
 from tensorgate.contract import Description, Outcome
 from tensorgate.engine.instances import child_main
-from tensorgate.engine.instances.child_main import pack_request, unpack_outcome
+from tensorgate.engine.instances.child_main import STRINGS_AT_ONCE, pack_request, unpack_outcome
 from tensorgate.engine.instances.runner import InstanceSetup
 from tensorgate.engine.queue import Job
 from tensorgate.errors import LoadFailure
+from tensorgate.ipc.buffers import SharedBuffers
 from tensorgate.ipc.pipe import Deadline, TensorPipe
 from tensorgate.ipc.spawn import how_it_ended, kill, memory_file, spawn
 from tensorgate.runtimes.environments.interpreter import Interpreter
+from tensorgate.util.aio import in_background
 
-_TRUSTED_FOR_S = 0.005  # A child that answered this lately is taken to be alive, unasked.
+_SHORTEST_WAIT_S, _LONGEST_WAIT_S = 0.001, 0.05
 
 
 class ModelChild:
@@ -29,48 +38,128 @@ class ModelChild:
         logging: tuple[str, str],
         python: Interpreter | None,
     ) -> None:
+        """Starts the process, which may block, and which ends with the calling thread."""
         command, env = (python.command, python.variables) if python else ([], None)
         with memory_file() as memory:
+            buffers = SharedBuffers(memory.fileno(), is_parent=True)
             descriptors = client.fileno(), memory.fileno()
             self._config = child_main.ChildConfig(setup, *descriptors, *logging)
-            self.process, connection = spawn(
+            self.process, self._socket = spawn(
                 child_main.__name__, *descriptors, command=command, env=env
             )
-            self._pipe = TensorPipe(connection, is_parent=True)
-            self._pipe.share(memory.fileno())
-        self.born_at = self._heard_at = monotonic()
+        self._socket.setblocking(False)
+        self._pipe = TensorPipe(self._socket, buffers)
+        self._transfer: asyncio.Task[Any] | None = None
+        self._is_listening = False
+        self.error: BaseException | None = None
+        """What has made this child useless."""
 
-    @property
-    def has_ended(self) -> bool:
-        return monotonic() - self._heard_at > _TRUSTED_FOR_S and self.process.poll() is not None
+        self.born_at = self.transferred_at = monotonic()
 
-    def load(self, deadline: Deadline) -> Description | LoadFailure:
-        self._pipe.deadline = deadline
-        self._pipe.send(self._config)
-        answer: Description | LoadFailure = self._pipe.receive()
+    async def load(self, deadline: Deadline) -> Description | LoadFailure:
+        def exchange() -> Any:
+            self._pipe.deadline = deadline
+            self._pipe.send(self._config)
+            answer = self._pipe.receive()
+            self._pipe.deadline = lambda: math.inf
+            return answer
+
+        self._transfer = asyncio.create_task(in_background(exchange))
+        answer: Description | LoadFailure = await asyncio.shield(self._transfer)
+        self._transfer = None
         return answer
 
-    def begin(self, calls: Iterable[list[Job]], deadline: Deadline) -> None:
-        self._pipe.deadline = deadline
-        self._pipe.send([[pack_request(job.request) for job in jobs] for jobs in calls])
+    def listen(
+        self, on_answer: Callable[[list[Outcome], float, bool], None], on_error: Callable[[], None]
+    ) -> None:
+        """`on_answer` gets a call's outcomes, when it ended, and whether the next has begun."""
+        self._on_answer, self._on_error = on_answer, on_error
+        self._set_listening(True)
 
-    def next_outcomes(self) -> tuple[list[Outcome], bool]:
-        """Those of one call, and whether the child has gone on to the next."""
-        packed, goes_on = self._pipe.receive()
-        self._heard_at = monotonic()
-        return list(map(unpack_outcome, packed)), goes_on
+    def send(self, calls: list[list[Job]]) -> None:
+        """Only when the child has answered all that it was sent."""
+        strings = 0
+        for jobs in calls:
+            for job in jobs:
+                for array in job.request.inputs.values():
+                    strings += array.size if array.dtype.hasobject else 0
+        try:
+            if strings > STRINGS_AT_ONCE:
+                self._on_a_thread(lambda: self._pipe.send(_pack(calls)))
+            elif rest := self._pipe.try_send(_pack(calls)):
+                self._on_a_thread(partial(self._pipe.write, rest))
+        except Exception as error:
+            self.fail(error)
 
-    def end(self, timeout_s: float) -> str:
+    def fail(self, error: BaseException) -> None:
+        """No more answers are taken from it."""
+        if not self.error:
+            self.error = error.with_traceback(None)  # Its frames hold the requests.
+            self._set_listening(False)
+            self._on_error()
+
+    async def end(self, timeout_s: float) -> str:
         """Let the child unload and leave, kill it if it does not, and say how it ended."""
-        self._wait_at_most(timeout_s)
-        with contextlib.suppress(OSError):
-            self._pipe.send(None)
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self.process.wait(timeout_s)
-        kill(self.process)
-        self._pipe.close()
-        return how_it_ended(self.process.wait())
+        self.error = self.error or EOFError()
+        self._set_listening(False)
+        try:
+            with contextlib.suppress(OSError):
+                self._socket.shutdown(socket.SHUT_RDWR)  # This also ends a transfer.
+            await self._wait(timeout_s)
+        finally:
+            kill(self.process)
+        await self._wait(math.inf)
+        if self._transfer:
+            await asyncio.gather(self._transfer, return_exceptions=True)
+        self._socket.close()
+        return how_it_ended(self.process.returncode)
 
-    def _wait_at_most(self, seconds: float) -> None:
-        due = monotonic() + seconds
-        self._pipe.deadline = lambda: due
+    async def _wait(self, timeout_s: float) -> None:
+        due, wait_s = monotonic() + timeout_s, _SHORTEST_WAIT_S
+        while self.process.poll() is None and monotonic() < due:
+            await asyncio.sleep(wait_s)
+            wait_s = min(2 * wait_s, _LONGEST_WAIT_S)
+
+    def _set_listening(self, is_on: bool) -> None:
+        loop = asyncio.get_running_loop()
+        if is_on:
+            loop.add_reader(self._socket.fileno(), self._read)
+        elif self._is_listening:
+            loop.remove_reader(self._socket.fileno())
+        self._is_listening = is_on
+
+    def _read(self, polls: bool = True) -> None:
+        pipe = self._pipe
+        try:
+            if polls:
+                pipe.poll()
+            while self._is_listening and pipe.has_message():
+                self._on_answer(*self._receive())
+            if self._is_listening and pipe.has_long_message():
+                self._on_a_thread(self._receive)
+        except Exception as error:
+            self.fail(error)
+
+    def _receive(self) -> tuple[list[Outcome], float, bool]:
+        packed, ended_at, goes_on = self._pipe.receive()
+        return list(map(unpack_outcome, packed)), ended_at, goes_on
+
+    def _on_a_thread(self, work: Callable[[], Any]) -> None:
+        self._set_listening(False)
+        self.transferred_at = monotonic()
+        self._transfer = asyncio.create_task(in_background(work))
+        self._transfer.add_done_callback(self._after_transfer)
+
+    def _after_transfer(self, transfer: asyncio.Task[Any]) -> None:
+        self._transfer = None
+        if error := EOFError() if transfer.cancelled() else transfer.exception():
+            self.fail(error)
+        elif not self.error:
+            self._set_listening(True)
+            if answer := transfer.result():
+                self._on_answer(*answer)
+            self._read(polls=False)
+
+
+def _pack(calls: list[list[Job]]) -> list[list[Any]]:
+    return [[pack_request(job.request) for job in jobs] for jobs in calls]

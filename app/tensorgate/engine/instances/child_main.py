@@ -1,9 +1,9 @@
 """The child of a `process` instance. It holds one model and answers its parent's calls.
 
-The parent sends `ChildConfig`, then lists of calls, then None. The child answers the first with a
-description or a failure, and each call with its outcomes and whether it goes on to the list's
-next. What the model asks of the server goes over a second socket, so that any of its threads may
-ask at any time.
+The parent sends `ChildConfig`, then lists of calls, and then closes the pipe. The child answers the
+first with a description or a failure, and each call with its outcomes, the time, and whether it
+goes on to the list's next. What the model asks of the server goes over a second socket, so that any
+of its threads may ask at any time.
 """
 
 import contextlib
@@ -25,6 +25,7 @@ import numpy as np
 from tensorgate.contract import Outcome, Request, Tensors
 from tensorgate.engine.instances.runner import Driver, InstanceSetup, ModelRunner, has_lost_device
 from tensorgate.errors import Fault, LoadFailure
+from tensorgate.ipc.buffers import SharedBuffers
 from tensorgate.ipc.forks import isolate_forks
 from tensorgate.ipc.pipe import TensorPipe
 from tensorgate.ipc.rpc import BlockingRpcClient, ConnectionClosed
@@ -38,7 +39,7 @@ from tensorgate.util.text import shorten
 
 # After this, the rest of a list goes back to the queue, where what has been given up is dropped.
 _LONGEST_LIST_S = 0.02
-_STRINGS_AT_ONCE = 1 << 14
+STRINGS_AT_ONCE = 1 << 14
 _MOST_FORWARDED = 16
 _LONGEST_FORWARDED = 2000
 _FORWARD_TIMEOUT_S = 1.0
@@ -65,10 +66,10 @@ def main(connection: socket.socket) -> None:
     faulthandler.enable()
     reuse_large_buffers()
     gc.freeze()
-    pipe = TensorPipe(connection, is_parent=False)
+    pipe = TensorPipe(connection)
     with contextlib.suppress(EOFError, ConnectionError):
         config: ChildConfig = pipe.receive()
-        pipe.share(config.memory_fd)
+        pipe.buffers = SharedBuffers(config.memory_fd, is_parent=False)
         os.close(config.memory_fd)
         logs.configure(config.log_level, config.log_format)
         server = ServerClient(BlockingRpcClient(adopt(config.services_fd)).submit, may_block=True)
@@ -110,12 +111,9 @@ def _serve(
         if model.overlaps:
             with contextlib.suppress(ConnectionClosed):
                 driver.run_overlapping(model, server)
-        while True:
+        while not model.overlaps:
             driver.idle_until_readable(connection)
-            if (calls := pipe.receive()) is None:
-                break
-            _answer(calls, pipe, model, driver)
-            del calls  # Not to be held while the next one is awaited.
+            _answer(pipe.receive(), pipe, model, driver)
     finally:
         driver.run(model.close())
         driver.close()
@@ -123,12 +121,13 @@ def _serve(
 
 def _answer(calls: list[list[Any]], pipe: TensorPipe, model: ModelRunner, driver: Driver) -> None:
     due = monotonic() + _LONGEST_LIST_S
-    for call in calls:
-        outcomes = driver.run(model.run(list(map(unpack_request, call))))
-        goes_on = call is not calls[-1] and monotonic() < due and not has_lost_device(outcomes)
-        pipe.send((list(map(pack_outcome, outcomes)), goes_on))
-        if not goes_on:
-            return
+    goes_on = True
+    while goes_on:
+        # Nothing here holds the inputs, so the answer can free their shared memory.
+        outcomes = driver.run(model.run(list(map(unpack_request, calls.pop(0)))))
+        now = monotonic()
+        goes_on = bool(calls) and now < due and not has_lost_device(outcomes)
+        pipe.send((list(map(pack_outcome, outcomes)), now, goes_on))
 
 
 _BF16_CODE = "E"  # NumPy can neither make a buffer of this dtype nor find it by its code.
@@ -169,10 +168,10 @@ def _pack(tensors: Tensors) -> Packed:
 
 def _pack_strings(strings: Array) -> list[Any]:
     """Many go in slices: pickle keeps a table of all that it sees, and lets no other thread run."""
-    if len(strings) <= _STRINGS_AT_ONCE:
+    if len(strings) <= STRINGS_AT_ONCE:
         return [strings.tolist()]
-    starts = range(0, len(strings), _STRINGS_AT_ONCE)
-    return [pickle.dumps(strings[start : start + _STRINGS_AT_ONCE].tolist()) for start in starts]
+    starts = range(0, len(strings), STRINGS_AT_ONCE)
+    return [pickle.dumps(strings[start : start + STRINGS_AT_ONCE].tolist()) for start in starts]
 
 
 def _unpack_strings(slices: list[Any]) -> Array:
