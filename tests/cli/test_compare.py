@@ -21,9 +21,9 @@ from hypothesis.extra import numpy as arrays
 
 from tensorgate.cli.compare.answers import read_answer
 from tensorgate.cli.compare.client import Reply
-from tensorgate.cli.compare.differences import Comparison
-from tensorgate.cli.compare.tolerance import Tolerance
 from tensorgate.cli.main import main
+from tensorgate.tensors.comparison.tolerance import Tolerance
+from tensorgate.tensors.comparison.values import Comparison
 from tensorgate.tensors.datatypes import BY_DTYPE
 from tests.cli.checking import tensorgate
 from tests.support import PATIENCE_S, ROOT

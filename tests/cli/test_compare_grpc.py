@@ -10,8 +10,9 @@ import pytest
 import trustme
 
 from tensorgate.cli.compare import grpc_client
-from tensorgate.cli.compare.answers import Tensor, read_answer
+from tensorgate.cli.compare.answers import read_answer
 from tensorgate.protocols.messages import message_class
+from tensorgate.tensors.comparison.values import Tensor
 from tests.cli.test_compare import compare, report_of, tensor
 from tests.support import Server, write_model
 

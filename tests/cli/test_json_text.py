@@ -2,8 +2,8 @@
 
 import pytest
 
-from tensorgate.cli.compare.differences import Comparison
-from tensorgate.cli.compare.tolerance import Tolerance
+from tensorgate.tensors.comparison.tolerance import Tolerance
+from tensorgate.tensors.comparison.values import Comparison
 
 
 @pytest.mark.parametrize(

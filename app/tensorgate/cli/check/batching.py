@@ -9,11 +9,11 @@ from tensorgate.cli.check.answers import differences
 from tensorgate.cli.check.blame import is_the_models
 from tensorgate.cli.check.host import Host
 from tensorgate.cli.check.report import Finding, Level
-from tensorgate.cli.compare.tolerance import Tolerance
 from tensorgate.contract import Batching, Request, Signature, Tensors
 from tensorgate.engine.batching import merge_key, row_count
 from tensorgate.engine.version import Version
 from tensorgate.errors import Fault
+from tensorgate.tensors.comparison.tolerance import Tolerance
 from tensorgate.util.text import listing, quote
 
 _MOST_ROWS = 4

@@ -54,7 +54,7 @@ def command(as_json: bool, strict: bool, rtol: float, atol: float, **values: Any
 
     from tensorgate.cli.check import report
     from tensorgate.cli.check.run import check
-    from tensorgate.cli.compare.tolerance import Tolerance
+    from tensorgate.tensors.comparison.tolerance import Tolerance
 
     with _stdout_kept_from_children():
         found = check(settings, Tolerance(rtol, atol), (lambda _: None) if as_json else report.show)

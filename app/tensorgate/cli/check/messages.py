@@ -7,9 +7,9 @@ The command sends one `Task`. The child sends `Scanned`, then any number of `Ste
 from dataclasses import dataclass, field
 
 from tensorgate.cli.check.report import Check, Finding, VersionReport
-from tensorgate.cli.compare.tolerance import Tolerance
 from tensorgate.config.settings import Settings
 from tensorgate.contract import Address
+from tensorgate.tensors.comparison.tolerance import Tolerance
 
 
 @dataclass(slots=True)

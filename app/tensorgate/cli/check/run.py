@@ -8,11 +8,11 @@ from time import monotonic
 
 from tensorgate.cli.check.messages import Called, Finished, Scanned, Step, Task
 from tensorgate.cli.check.report import Finding, Report, VersionReport
-from tensorgate.cli.compare.tolerance import Tolerance
 from tensorgate.config.settings import Settings
 from tensorgate.contract import Address
 from tensorgate.ipc.pipe import TensorPipe
 from tensorgate.ipc.spawn import how_it_ended, kill, spawn
+from tensorgate.tensors.comparison.tolerance import Tolerance
 from tensorgate.util.text import listing
 
 _CHILD_MODULE = "tensorgate.cli.check.child"

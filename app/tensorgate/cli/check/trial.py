@@ -13,7 +13,6 @@ from tensorgate.cli.check.curl import curl_with_body
 from tensorgate.cli.check.host import Host, address_of
 from tensorgate.cli.check.messages import Step
 from tensorgate.cli.check.report import Check, Finding, Level, SignatureReport, VersionReport
-from tensorgate.cli.compare.tolerance import Tolerance
 from tensorgate.contract import DEFAULT_SIGNATURE, Request, Signature
 from tensorgate.engine.version import Version
 from tensorgate.errors import Fault
@@ -23,6 +22,7 @@ from tensorgate.protocols.samples import Example, examples
 from tensorgate.protocols.tfserving import predict
 from tensorgate.repository.wanted import VersionSpec
 from tensorgate.runtimes.tensorflow.warmup import WARMUP_FILE
+from tensorgate.tensors.comparison.tolerance import Tolerance
 from tensorgate.util.text import counted
 
 _DECODERS: dict[str, Decoder] = {

@@ -4,7 +4,6 @@ import json
 import math
 import operator
 import re
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -12,6 +11,7 @@ import numpy as np
 from tensorgate.cli.compare.client import Reply
 from tensorgate.errors import Fault
 from tensorgate.tensors.binary import read_binary
+from tensorgate.tensors.comparison.values import Failure, Tensor, flatten
 from tensorgate.tensors.datatypes import DATATYPES
 from tensorgate.tensors.json import b64
 from tensorgate.util.text import shorten
@@ -24,34 +24,8 @@ _OPENAI = re.compile(r".*/v1/(embeddings|rerank|completions|chat/completions)")
 _PROBE = re.compile(r".*/v2/(health/(live|ready)|models/[^/]+(/versions/[^/]+)?/ready)")
 
 
-@dataclass(frozen=True, slots=True)
-class Tensor:
-    """An output, as it was read from a reply."""
-
-    shape: tuple[int, ...]
-    items: list[Any]
-    datatype: str = ""
-    """Only v2 states one."""
-
-
-@dataclass(frozen=True, slots=True)
-class Failure:
-    """An error inside a stream. Like a reply's, its text is each server's own."""
-
-    text: str
-
-
 class Unreadable(Exception):
     """A reply's body cannot be read as an answer."""
-
-
-def flatten(value: list[Any]) -> Tensor:
-    """As deep as the lists are regular."""
-    shape, items = [len(value)], value
-    while items and all(type(x) is list and len(x) == len(items[0]) for x in items):
-        shape.append(len(items[0]))
-        items = [item for row in items for item in row]
-    return Tensor(tuple(shape), items)
 
 
 def read_answer(path: str, reply: Reply) -> Any:

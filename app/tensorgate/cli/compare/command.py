@@ -7,6 +7,7 @@ import click
 
 from tensorgate.cli.compare.reporting import json_option, tolerance_options
 from tensorgate.errors import ConfigError
+from tensorgate.tensors.comparison import USUAL_TOLERANCE
 
 
 class _CannotStart(click.ClickException):
@@ -21,7 +22,7 @@ class _CannotStart(click.ClickException):
         click.Argument(["new_url"]),
         click.Argument(["file"], type=click.Path(path_type=Path), metavar="REQUESTS.jsonl"),
         json_option(),
-        *tolerance_options(1e-4, 1e-6),
+        *tolerance_options(*USUAL_TOLERANCE),
         click.Option(
             ["--timeout-s"],
             type=click.FloatRange(0, 86_400, min_open=True),
@@ -55,7 +56,7 @@ def command(
     from tensorgate.cli.compare.connect import client_for
     from tensorgate.cli.compare.replay import Run
     from tensorgate.cli.compare.request_file import read_requests
-    from tensorgate.cli.compare.tolerance import Tolerance
+    from tensorgate.tensors.comparison.tolerance import Tolerance
 
     try:
         clients = client_for("old", old_url, timeout_s), client_for("new", new_url, timeout_s)

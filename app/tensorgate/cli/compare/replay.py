@@ -4,11 +4,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
-from tensorgate.cli.compare.answers import Failure, Unreadable, error_text, read_answer
+from tensorgate.cli.compare.answers import Unreadable, error_text, read_answer
 from tensorgate.cli.compare.client import Client, NoReply, Reply, Unreachable
-from tensorgate.cli.compare.differences import Comparison, Difference, Distance
 from tensorgate.cli.compare.request_file import SavedRequest
-from tensorgate.cli.compare.tolerance import Tolerance
+from tensorgate.tensors.comparison.tolerance import Tolerance
+from tensorgate.tensors.comparison.values import Comparison, Difference, Distance, Failure
 
 Verdict: TypeAlias = Literal["same", "different", "refused", "failed"]
 """Both refused it with one 4xx; or both failed, in a way that says nothing about the request."""

@@ -1,4 +1,4 @@
-"""When two numbers count as the same answer, for `check` and `compare`."""
+"""When two numbers count as the same answer."""
 
 import math
 from dataclasses import dataclass

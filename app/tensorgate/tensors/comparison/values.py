@@ -1,4 +1,4 @@
-"""How two answers differ."""
+"""How two answers differ, as plain values."""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
@@ -6,14 +6,30 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 import orjson
 
-from tensorgate.cli.compare.answers import Failure, Tensor, flatten
-from tensorgate.cli.compare.tolerance import Tolerance, element_name
+from tensorgate.tensors.comparison.tolerance import Tolerance, element_name
 from tensorgate.util.text import shorten
 
 Kind: TypeAlias = Literal["status", "reply", "outputs", "datatype", "shape", "values"]
 
 _MOST_KEPT = 5
 _NUMBERS = {int, float}
+
+
+@dataclass(frozen=True, slots=True)
+class Tensor:
+    """An output, as it was read from a reply."""
+
+    shape: tuple[int, ...]
+    items: list[Any]
+    datatype: str = ""
+    """Only v2 states one."""
+
+
+@dataclass(frozen=True, slots=True)
+class Failure:
+    """An error inside a stream. Like a reply's, its text is each server's own."""
+
+    text: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -118,6 +134,15 @@ class Comparison:
         self.worst = max(self.worst or distance, distance)
         if count:
             self.add(Difference("values", where, str(values[0]), str(values[1]), count))
+
+
+def flatten(value: list[Any]) -> Tensor:
+    """As deep as the lists are regular."""
+    shape, items = [len(value)], value
+    while items and all(type(x) is list and len(x) == len(items[0]) for x in items):
+        shape.append(len(items[0]))
+        items = [item for row in items for item in row]
+    return Tensor(tuple(shape), items)
 
 
 def _as_written(tensor: Tensor, position: int) -> float:
