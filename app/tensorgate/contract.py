@@ -15,7 +15,7 @@ from tensorgate.tensors.json.document import first, is_list
 from tensorgate.tensors.json.reader import read_null_as_nan, read_tensor
 from tensorgate.tensors.spec import TensorSpec, fits, shape_mismatch
 from tensorgate.tensors.table import Table, copy_cells
-from tensorgate.util.text import listing, quote, unknown
+from tensorgate.util.text import as_version, listing, quote, unknown
 
 DEFAULT_SIGNATURE = "serving_default"
 
@@ -24,11 +24,26 @@ Outcome: TypeAlias = Tensors | Fault
 
 
 class Address(NamedTuple):
-    """Which model a request is for. With no version or label, its highest served version."""
+    """Which model a request is for. With no version or label, the server chooses the version."""
 
     name: str
     version: int | None = None
     label: str | None = None
+    is_label_a_guess: bool = False
+    """Set if the label stood where a version may too, so that an unknown one is a 404."""
+
+    @classmethod
+    def of(cls, name: str, version: int | str | None) -> Self:
+        """`version` is a number, its digits or a label. None and "" name no version."""
+        if not isinstance(version, str):
+            return cls(name, version)
+        number = as_version(version)
+        return cls(name, None, version, True) if version and number is None else cls(name, number)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it names neither a version nor a label."""
+        return self.version is None and self.label is None
 
 
 class SequenceStep(NamedTuple):
@@ -93,6 +108,9 @@ class Request:
 
     protocol: str = ""
     """Set if `inputs` is a whole body of this protocol, for a model that reads it `verbatim`."""
+
+    routing_key: bytes = b""
+    """The caller's X-Routing-Key, which the model's calls to others inherit."""
 
 
 def verbatim(body: bytes) -> Tensors:

@@ -1,6 +1,6 @@
 """The base class for Python models, and the context of one call."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -21,10 +21,10 @@ class Context:
     outputs: list[str]
     """The names of the outputs that the caller wants. The others may be left out."""
 
-    infer: Callable[[str, Mapping[str, Any]], Any]
+    infer: Callable[..., Any]
     """`infer(model, inputs)` calls another model and returns its outputs by name.
 
-    In an `async def predict`, await it.
+    `version=` names a version or a label. In an `async def predict`, await it.
     """
 
 

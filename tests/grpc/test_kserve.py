@@ -110,7 +110,7 @@ def test_the_sync_client(client):
     client.unregister_cuda_shared_memory()
     assert not client.get_cuda_shared_memory_status().regions
     for refused, advice in [
-        (lambda: client.is_model_ready("m", "one"), "a version is a number"),
+        (lambda: client.get_model_metadata("m", "one"), "a version is a number or a label"),
         (client.get_trace_settings, "--tracing"),
         (client.get_log_settings, "--log-level"),
         (lambda: client.load_model("m", config="{}"), "put them in the repository"),

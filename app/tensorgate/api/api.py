@@ -4,6 +4,8 @@ from tensorgate.api.auth import Keys
 from tensorgate.api.inference import InferenceApi
 from tensorgate.api.models import ModelsApi
 from tensorgate.api.nested_calls import NestedCalls
+from tensorgate.api.rollout.copies import Shadows
+from tensorgate.api.shadow import ShadowRunner
 from tensorgate.engine.engine import Engine
 
 
@@ -14,6 +16,8 @@ class Api:
         self.settings = engine.settings
         self.keys = Keys(engine.settings)
         self.inference = InferenceApi(engine, self.keys)
+        run_copy = ShadowRunner(self.inference).run
+        self.inference.shadows = Shadows(engine, self.inference.in_flight, run_copy)
         self.shared_memory = self.inference.shared_memory
         self.models = ModelsApi(engine, self.keys)
         self.nested_calls = NestedCalls(self.inference)

@@ -18,6 +18,11 @@ Headers: TypeAlias = Mapping[bytes, bytes]
 
 REQUEST_ID_HEADER = b"x-request-id"
 TRUNCATED_HEADER = b"x-truncated-inputs"
+ROUTING_KEY_HEADER = b"x-routing-key"
+VERSION_HEADER = b"x-model-version"
+TIMING_HEADER = b"server-timing"
+"""In a reply, the times. In a request, with any value, it asks for them."""
+
 GRPC = "grpc"
 """The scheme of every gRPC caller."""
 
@@ -52,7 +57,17 @@ class Endpoint(Generic[In, Out]):
 class Caller:
     """Who makes a call from outside the process, as far as is known before its body."""
 
-    __slots__ = ("client", "headers", "path", "request_id", "route", "scheme", "truncated")
+    __slots__ = (
+        "client",
+        "headers",
+        "path",
+        "request_id",
+        "route",
+        "scheme",
+        "timing",
+        "truncated",
+        "version",
+    )
 
     def __init__(
         self, headers: Headers, client: str | None, scheme: str, path: str, route: str
@@ -67,9 +82,27 @@ class Caller:
         self.truncated = 0
         """How many of its texts the model has cut."""
 
-    def notices(self) -> list[tuple[bytes, bytes]]:
-        """The headers, or trailing metadata, that the reply gets because of the model's answer."""
-        return [(TRUNCATED_HEADER, b"%d" % self.truncated)] if self.truncated else []
+        self.version: int | None = None
+        """The version that its request was routed to."""
+
+        self.timing = b""
+
+    def another(self) -> "Caller":
+        """The same caller and request id, for one more call."""
+        caller = Caller(self.headers, self.client, self.scheme, self.path, self.route)
+        caller.request_id = self.request_id
+        return caller
+
+    def reply_headers(self) -> list[tuple[bytes, bytes]]:
+        """The headers, or trailing metadata, that any reply to this caller gets."""
+        headers = [(REQUEST_ID_HEADER, self.request_id)]
+        if self.version is not None:
+            headers.append((VERSION_HEADER, b"%d" % self.version))
+        if self.truncated:
+            headers.append((TRUNCATED_HEADER, b"%d" % self.truncated))
+        if self.timing:
+            headers.append((TIMING_HEADER, self.timing))
+        return headers
 
     @property
     def method(self) -> str:

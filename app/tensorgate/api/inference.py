@@ -19,15 +19,17 @@ from types import TracebackType
 from typing import Generic, Self
 
 from tensorgate.api.auth import Keys
-from tensorgate.api.caller import GRPC, Caller, Endpoint, In, Out
+from tensorgate.api.caller import GRPC, ROUTING_KEY_HEADER, TIMING_HEADER, Caller, Endpoint, In, Out
 from tensorgate.api.capture import RequestCapture, Sample
 from tensorgate.api.codec_scheduler import LARGE_WORK, SMALL_WORK, CodecScheduler
 from tensorgate.api.faults import FaultReporter
 from tensorgate.api.in_flight import InFlightCalls, Interruptible
-from tensorgate.api.observer import RequestObserver
+from tensorgate.api.observer import RequestObserver, server_timing
 from tensorgate.api.region_transfer import RegionTransfer
+from tensorgate.api.rollout.copies import ShadowCopy, Shadows
+from tensorgate.api.rollout.split import TrafficSplit
 from tensorgate.api.shared_memory import SharedMemoryApi
-from tensorgate.contract import Address, Response, Tensors
+from tensorgate.contract import Address, Request, Response, Tensors
 from tensorgate.engine.engine import Engine
 from tensorgate.engine.queue import Job
 from tensorgate.engine.stream import Stream
@@ -46,13 +48,11 @@ from tensorgate.protocols.base import Decoded
 from tensorgate.runtimes.base import Outputs
 from tensorgate.runtimes.text.signatures import TRUNCATED, generates, whole_answer
 from tensorgate.telemetry.metrics import HELD_BYTES
-from tensorgate.tensors.datatypes import Array
 from tensorgate.tensors.limits import empty_rows
+from tensorgate.tensors.sizes import size_in_memory, text_size
 from tensorgate.util.text import quote
 
-_BYTES_OBJECT = 48  # What each element of a BYTES tensor takes beside its content.
 _ENCODED_ELEMENT = 16  # About what an element takes in JSON.
-_MEASURED_ELEMENTS = 16
 _CLOCK_SLACK_S = 0.02
 
 
@@ -63,6 +63,8 @@ class _TooMuchForTheLoop(Exception):
 class InferenceApi:
     """Begins calls, and holds what they share. The event loop owns it and its calls."""
 
+    shadows: Shadows
+
     def __init__(self, engine: Engine, keys: Keys) -> None:
         self.settings = settings = engine.settings
         self.engine = engine
@@ -72,6 +74,7 @@ class InferenceApi:
         self.faults = FaultReporter(settings.hide_model_errors)
         self.observer = RequestObserver(engine)
         self.shared_memory = SharedMemoryApi(settings)
+        self.split = TrafficSplit(engine)
         self._keys = keys if settings.has_api_keys else None
         self._capture = RequestCapture(settings) if settings.record_requests else None
         self._first_timeout_s = min(settings.client_timeout_s, settings.timeout_s)
@@ -95,7 +98,7 @@ class InferenceApi:
             except Unauthorized as fault:
                 call.interrupt(fault)
                 return call
-        call.model = model
+        call.model, call.routing_key = model, caller.headers.get(ROUTING_KEY_HEADER, b"")
         if self._capture:
             call.sample = self._capture.sample()
         return call
@@ -122,9 +125,13 @@ class Call(Interruptible, Generic[In, Out]):
     by `finish` or by a `with` block."""
 
     model = ""
+    routing_key = b""
 
     sample: Sample | None = None
     """Set if the request is to be recorded. The transport gives it the body as it arrives."""
+
+    job: Job | None = None
+    """Its entry in a queue. A stream keeps its own."""
 
     accepted_at = 0.0
     _replied_at = 0.0
@@ -133,7 +140,7 @@ class Call(Interruptible, Generic[In, Out]):
     _decodes_on_loop = False
     _decoded: Decoded[Out] | None = None
     _transfer: RegionTransfer | None = None
-    _job: Job | None = None
+    _copy: ShadowCopy | None = None
     _has_stream = False
     _reply: Out | None = None
     _streamed_fault: Fault | None = None
@@ -172,14 +179,19 @@ class Call(Interruptible, Generic[In, Out]):
         if self.interruption:
             raise self.interruption
         self.model, self._address = address.name, address
-        self._version: Version = self._api.engine.find(address)
-        self.model = self._version.spec.name  # The address may have an alias.
+        self._use(self._api.split.choose(address, self.routing_key))
         self._version.check_room()
         self._message = message
         self.accepted_at, self.transfer_began_at = monotonic(), math.inf
         if self.caller:
             self._allowed_s = self._version.timeout_s
             self.deadline = self.accepted_at + self._allowed_s
+
+    def _use(self, version: Version) -> None:
+        self._version = version
+        self.model = version.spec.name  # The address may have an alias.
+        if self.caller:
+            self.caller.version = version.spec.version
 
     def end_by(self, deadline: float) -> None:
         """After `accept`: the caller has a deadline of its own."""
@@ -189,7 +201,7 @@ class Call(Interruptible, Generic[In, Out]):
     @property
     def queued_version(self) -> int | None:
         """The version whose queue took the request. None if it was refused before that."""
-        return self._version.spec.version if self._job or self._has_stream else None
+        return self._version.spec.version if self.job or self._has_stream else None
 
     # It runs, in plain calls.
 
@@ -210,19 +222,19 @@ class Call(Interruptible, Generic[In, Out]):
                 codec.count(self.accepted_at)
         else:
             return False
-        if decoded.request.regions:  # `result` will decode it again, and read them.
+        if decoded.request.regions or decoded.request.sequence:  # `result` will decode it again.
             return False
         self._set_decoded(decoded)
-        self._job = version.submit(decoded.request)
-        self._job.future.add_done_callback(on_done)
+        self.job = version.submit(decoded.request)
+        self.job.future.add_done_callback(on_done)
         return True
 
     def try_reply(self) -> Out | None:
         """After `on_done`: the reply, or None if the call has failed, if encoding needs a wait,
         or if there are notices to send with it."""
-        assert self._job
+        assert self.job
         assert self._decoded
-        outputs, codec = self._job.future.result(), self._api.codec
+        outputs, codec = self.job.future.result(), self._api.codec
         if not isinstance(outputs, dict):
             return None
         size = self._work_to_encode(outputs)
@@ -241,6 +253,9 @@ class Call(Interruptible, Generic[In, Out]):
         if self._reply is None:
             self._reply = await self._encode(await self._outputs())
             self._replied_at = monotonic()
+            if self.caller and TIMING_HEADER in self.caller.headers:
+                times = self.started_at, self.accepted_at, self._replied_at
+                self.caller.timing = server_timing(times, self.job)
         return self._reply
 
     async def open_stream(self, is_bounded: bool = True) -> Stream:
@@ -260,6 +275,8 @@ class Call(Interruptible, Generic[In, Out]):
         self.deadline = monotonic() + self._allowed_s
         outcome = await stream.get()
         self.deadline = monotonic() + self._allowed_s
+        if self._copy and outcome is None:
+            self._copy.is_whole_stream = True
         if isinstance(outcome, Fault):
             self._streamed_fault = self._reported(outcome)
             return self._streamed_fault
@@ -268,20 +285,20 @@ class Call(Interruptible, Generic[In, Out]):
     async def _outputs(self) -> Tensors:
         decoded = self._decoded or await self.decode()
         while True:
-            if self._job is None:
+            if self.job is None:
                 if self._version.is_closed:
                     self._move_to_successor(decoded)
                 if (description := self._version.description).streams:
                     if generates(description.signature(decoded.request.signature)):
                         return await self._whole_answer()
                     return await self._only_response()
-                self._job = await self._queue(decoded)
-            outcome = await self._job.future
+                self.job = await self._queue(decoded)
+            outcome = await self.job.future
             if isinstance(outcome, dict):
                 return outcome
             if outcome is not None:
                 raise copy.copy(outcome)  # The original would keep its traceback, in the job.
-            self._job = None  # Its version closed before it could run.
+            self.job = None  # Its version closed before it could run.
 
     async def _whole_answer(self) -> Tensors:
         responses = []
@@ -327,6 +344,10 @@ class Call(Interruptible, Generic[In, Out]):
             )
             self.hold(transfer.input_size)
             await api.codec.run(self.held, transfer.read_inputs, decoded.request, arguments[1])
+        request = decoded.request
+        if request.sequence and self._address.is_plain:
+            version = self._api.split.follow(self._address, self.routing_key, request.sequence)
+            self._move_to(version, request)
         self._set_decoded(decoded)
         return decoded
 
@@ -336,10 +357,13 @@ class Call(Interruptible, Generic[In, Out]):
         if request.timeout_s:  # A caller may ask for less time than it has, but not for more.
             self._allowed_s = min(self._allowed_s, request.timeout_s)
             self.deadline = min(self.deadline, self.accepted_at + request.timeout_s)
-        request.deadline = self.deadline
+        request.deadline, request.routing_key = self.deadline, self.routing_key
         # The arrays take the body's place. A small body cannot become much.
         if self.held > SMALL_WORK or self._reserved:
-            self.hold(max(self._reserved, _size_in_memory(request.inputs) - self.held))
+            self.hold(max(self._reserved, size_in_memory(request.inputs) - self.held))
+        view = self._api.engine.table.views.get(self.model)
+        if view and view.shadow is not None and self._address.is_plain:
+            self._copy = self._api.shadows.copy(self._version, view.shadow, request)
 
     async def _queue(self, decoded: Decoded[Out]) -> Job:
         version = self._version
@@ -350,16 +374,21 @@ class Call(Interruptible, Generic[In, Out]):
 
     def _move_to_successor(self, decoded: Decoded[Out]) -> None:
         """For a request whose version was replaced before it could run."""
-        self._version = self._api.engine.find(self._address)
-        if self._version.is_closed:
+        version = self._api.split.choose(self._address, self.routing_key)
+        if version.is_closed:
             raise Unavailable("the server is shutting down")
-        self._version.description.signature(decoded.request.signature).check(decoded.request)
+        self._move_to(version, decoded.request)
+
+    def _move_to(self, version: Version, request: Request) -> None:
+        if version is not self._version:
+            self._use(version)
+            version.description.signature(request.signature).check(request)
 
     async def _encode(self, outputs: Tensors) -> Out:
         assert self._decoded
         size = self._work_to_encode(outputs) if self.caller else 0
         if size > SMALL_WORK:
-            self._api.in_flight.hold_reply(self, _size_in_memory(outputs))
+            self._api.in_flight.hold_reply(self, size_in_memory(outputs))
         if self._transfer:
             await self._transfer.write_outputs(outputs, self._api.codec, size)
         return await self._api.codec.run(size, self._decoded.reply, self._response(outputs))
@@ -370,10 +399,12 @@ class Call(Interruptible, Generic[In, Out]):
             size += _ENCODED_ELEMENT * (array.size or empty_rows(array.shape))
             if array.dtype.hasobject and size < LARGE_WORK:
                 # A sample may miss a long text. After a long request, that has likely come with it.
-                size += max(_text_size(array, is_exact=self.held <= SMALL_WORK), self.held)
+                size += max(text_size(array, is_exact=self.held <= SMALL_WORK), self.held)
         return size * self._endpoint.weight
 
     def _response(self, outputs: Tensors) -> Response:
+        if self._copy:
+            self._copy.add_answer(outputs, may_change=not self.caller)
         parameters = outputs.parameters if type(outputs) is Outputs else None
         if parameters and type(rows := parameters.get(TRUNCATED)) is int and rows > 0:
             self._api.engine.metrics_for(self.model).truncated += rows
@@ -390,9 +421,13 @@ class Call(Interruptible, Generic[In, Out]):
 
     def finish(self, error: Exception | None = None) -> Fault | None:
         """End the call. Returns the fault to show to the caller in place of `error`."""
-        api, job = self._api, self._job
+        api, job = self._api, self.job
         api.in_flight.remove(self)
         self.reminder = self.interruption = self.task = None
+        if self._copy:
+            request_id = self.caller.request_id.decode() if self.caller else ""
+            self._copy.send(error or self._streamed_fault, job, request_id)
+            self._copy = None
         if error is None:
             fault, counted = None, self._streamed_fault
         else:
@@ -448,18 +483,3 @@ class Call(Interruptible, Generic[In, Out]):
             self.finish(self.timeout_fault())
         else:  # Someone else has cancelled the task.
             self.finish(HungUp("the caller left"))
-
-
-def _size_in_memory(tensors: Tensors) -> int:
-    size = 0
-    for array in tensors.values():
-        size += array.nbytes
-        if array.dtype.hasobject:
-            size += _BYTES_OBJECT * array.size + _text_size(array)
-    return size
-
-
-def _text_size(array: Array, is_exact: bool = False) -> int:
-    """The length of all of a BYTES tensor's elements, by default estimated from a sample."""
-    step = 1 if is_exact else array.size // _MEASURED_ELEMENTS or 1
-    return step * sum(map(len, filter(None, array.ravel()[::step].tolist())))

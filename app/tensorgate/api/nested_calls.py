@@ -52,6 +52,7 @@ class NestedCalls:
     async def infer(self, caller: str, address: Address, request: Request) -> Tensors:
         async with self.waiting(caller, address, request.deadline) as call:
             await self._api.engine.find_when_loaded(address)
+            call.routing_key = request.routing_key
             call.accept(address, (address, request))
             return (await call.result()).outputs
 
@@ -60,6 +61,7 @@ class NestedCalls:
     ) -> Stream:
         async with self.waiting(caller, address, request.deadline) as call:
             await self._api.engine.find_when_loaded(address)
+            call.routing_key = request.routing_key
             call.accept(address, (address, request))
             return await call.open_stream(is_bounded)
 

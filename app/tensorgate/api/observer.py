@@ -40,12 +40,23 @@ class RequestObserver:
         metrics = self._engine.metrics_for(model)
         metrics.requests[endpoint.protocol, status] += 1
         metrics.request_time.observe(seconds)
+        if caller.version is not None:
+            of_version = metrics.versions[caller.version]
+            of_version.requests[status] += 1
+            of_version.request_time.observe(seconds)
         if job:
             metrics.codec_time.observe(job.queued_at - accepted_at + ended_at - job.ended_at)
         if self._logs_access:
-            request_id = caller.request_id.decode()
+            request_id, ms = caller.request_id.decode(), seconds * 1000
             logs.access(
-                caller.method, caller.path, status, seconds * 1000, caller.client, request_id
+                caller.method,
+                caller.path,
+                status,
+                ms,
+                caller.client,
+                request_id,
+                model,
+                caller.version,
             )
         if self._as_tfserving and endpoint.protocol.startswith("tfserving"):
             model_s = job.ended_at - job.started_at if job else 0
@@ -62,6 +73,8 @@ class RequestObserver:
                 "tensorgate.request_id": caller.request_id.decode(),
                 **_transport_attributes(caller, fault, status),
             }
+            if caller.version is not None:
+                attributes["tensorgate.model_version"] = str(caller.version)
             self._tracer.record(caller.headers, whole, _stages(times, job), status, attributes)
 
     def _known(self, model: str) -> str:
@@ -85,6 +98,18 @@ def _transport_attributes(caller: Caller, fault: Fault | None, status: int) -> d
         "http.request.method": caller.method,
         "http.response.status_code": status,
     }
+
+
+def server_timing(times: Times, job: Job | None) -> bytes:
+    """A Server-Timing header, in milliseconds. With no job, there is no stage to tell apart."""
+    _, accepted_at, ended_at = times
+    stages = {"total": ended_at - accepted_at}
+    if job:
+        queue, model = job.started_at - job.queued_at, job.ended_at - job.started_at
+        stages = {"queue": queue, "model": model, "codec": stages["total"] - queue - model} | stages
+    return ", ".join(
+        f"{name};dur={1000 * seconds:.3f}" for name, seconds in stages.items()
+    ).encode()
 
 
 def _stages(times: Times, job: Job | None) -> list[tracing.Span]:

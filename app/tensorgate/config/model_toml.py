@@ -23,6 +23,7 @@ _Level = Annotated[int, Field(ge=0, le=255)]
 # Pydantic reports a union's mistake once for each of its members.
 _UNIONS = {
     "versions": '{ latest = N }, "all" or a list of version numbers',
+    "shadow": 'a label in quotes or a version number, as in shadow = "next"',
     **dict.fromkeys(("resize", "crop"), "a number of pixels or [height, width], from 1 to 16384"),
     "mean": "a number, or a list with one for each channel",
     "std": "a number above 0, or a list with one for each channel",
@@ -254,6 +255,12 @@ class ModelConfig(_Table):
     labels: dict[str, VersionNumber] = {}
     """Names for versions. A labelled version is served even if it is not among the latest."""
 
+    traffic: dict[str, Annotated[_Finite, Field(ge=0)]] = {}
+    """Percent of the requests that name no version, by label or version number. They add to 100."""
+
+    shadow: str | VersionNumber | None = None
+    """A label or version that gets a copy of each such request. Its answers are only compared."""
+
     warmup: list[Warmup] = []
     """Requests that must pass before a version takes traffic."""
 
@@ -320,8 +327,12 @@ def _explain(error: ErrorDetails) -> str:
     location = error["loc"]
     key, name = ".".join(map(str, location)), str(location[-1])
     union = location[:3] if location[0] == "images" and len(location) > 2 else location[:1]
-    if union[-1] in _UNIONS and (location[0] == "versions" or len(location) > 3):
+    if union[-1] in _UNIONS and (location[0] in ("versions", "shadow") or len(location) > 3):
         return f"{'.'.join(map(str, union))}: expected {_UNIONS[str(union[-1])]}"
+    if location[0] == "traffic":
+        example = "traffic = { stable = 90, canary = 10 }"
+        came = shorten(repr(error["input"]))
+        return f"{key}: expected percentages from 0 to 100, as in {example}; got {came}"
     if location[0] in _BY_TENSOR and len(location) == 2 and error["type"] == "model_type":
         table = f"[{location[0]}.{_BY_TENSOR[str(location[0])]}]"
         return f"{quote(name)} is directly under [{location[0]}]; name the tensor, as in {table}"

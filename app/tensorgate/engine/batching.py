@@ -171,8 +171,15 @@ def _merge(requests: Sequence[Request]) -> Request:
     first = requests[0]
     inputs = {name: np.concatenate([x.inputs[name] for x in requests]) for name in first.inputs}
     same_id = all(request.id == first.id for request in requests)
+    same_key = all(request.routing_key == first.routing_key for request in requests)
     deadline = max(request.deadline for request in requests)
-    return replace(first, inputs=inputs, id=first.id if same_id else "", deadline=deadline)
+    return replace(
+        first,
+        inputs=inputs,
+        id=first.id if same_id else "",
+        deadline=deadline,
+        routing_key=first.routing_key if same_key else b"",
+    )
 
 
 def _split(outputs: Tensors, requests: Sequence[Request]) -> list[Tensors]:

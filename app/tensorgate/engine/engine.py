@@ -81,10 +81,9 @@ class Engine:
 
     def is_model_ready(self, address: Address) -> bool:
         try:
-            version = self.find(address)
+            return any(version.can_answer for version in self.shares(address))
         except Fault:
             return False
-        return not version.refusal and all(x.is_ready for x in version.readiness)
 
     async def check_readiness(self, address: Address | None = None) -> None:
         """Run the own checks of one model, or of all that decide whether the server is ready."""
@@ -92,19 +91,24 @@ class Engine:
         found: list[Readiness] = []
         for each in [address] if address else map(Address, names):
             with contextlib.suppress(Fault):
-                found += self.find(each).readiness
+                found += [x for version in self.shares(each) for x in version.readiness]
         await asyncio.gather(*(x.check() for x in found if x.has_check))
 
     @property
     def is_stuck(self) -> bool:
-        return any(version.is_stuck for version in self._versions.values())
+        """A shadow does not count, as restarting the server for it would fail callers."""
+        return any(x.is_stuck and not self._is_shadow(x) for x in self._versions.values())
+
+    def _is_shadow(self, version: Version) -> bool:
+        view = self.table.views.get(version.spec.name)
+        return view is not None and view.shadow == version.spec.version
 
     async def _check_health(self) -> None:
         while True:
             await asyncio.sleep(_HEALTH_CHECK_EVERY_S)
             for version in self._versions.values():
                 version.check_health()
-                version.statistics.fold()
+                version.statistics.fold(self._is_shadow(version))
             for counts in self._metrics.values():
                 counts.fold()
 
@@ -121,7 +125,7 @@ class Engine:
             hidden = [replace(x, reason=x.reason and "see the server's log") for x in view.statuses]
             view = replace(view, statuses=tuple(hidden))
         if view.statuses:
-            self._metrics.setdefault(name, metrics.ModelMetrics())
+            self._metrics.setdefault(name, metrics.ModelMetrics()).forget_old(view.serving)
         elif self._metrics.pop(name, None):
             self.custom_metrics = metrics.without_model(self.custom_metrics, name)
         self.table = self.table.with_view(name, view)
@@ -131,7 +135,7 @@ class Engine:
     async def unload(self, load_id: int) -> None:
         if version := self._versions.get(load_id):
             await version.stop()
-            version.statistics.fold()
+            version.statistics.fold(self._is_shadow(version))
             self._versions.pop(load_id, None)
             self._found.clear()
 
@@ -140,13 +144,21 @@ class Engine:
             self.table = replace(self.table, is_complete=True)
 
     def find(self, address: Address) -> Version:
-        if address in self._found:
-            return self._found[address]
-        version = self._versions.get(self.table.load_id(address))
-        if version is None or not version.is_started:  # Only in a worker that is catching up.
+        """Where the traffic is split, this is the version with the largest share."""
+        if address not in self._found:
+            self._found[address] = next(iter(self.shares(address)))
+        return self._found[address]
+
+    def shares(self, address: Address) -> dict[Version, float]:
+        """The versions that may answer, each with its share. The largest share is first."""
+        shares = {
+            version: share
+            for load_id, share in self.table.shares(address).items()
+            if (version := self._versions.get(load_id)) and version.is_started
+        }
+        if not shares:  # Only in a worker that is catching up.
             raise StillLoading
-        self._found[address] = version
-        return version
+        return shares
 
     async def find_when_loaded(self, address: Address) -> Version:
         """A model may call, or be made of, others that are loading at the same time."""
@@ -175,11 +187,12 @@ class Engine:
     def samples(self) -> metrics.MetricValues:
         """This worker's part of the totals."""
         for version in self._versions.values():
-            version.statistics.fold()
+            version.statistics.fold(self._is_shadow(version))
         parts = [counts.samples(name) for name, counts in self._metrics.items()]
         parts += [
             {(metrics.QUEUE_DEPTH, (version.spec.name,)): [len(version.queue)]}
             for version in self._versions.values()
+            if not self._is_shadow(version)
         ]
         parts += [
             version.statistics.samples(load_id) for load_id, version in self._versions.items()

@@ -44,14 +44,18 @@ class RoutingTable:
             raise StillLoading
         raise NotFound(unknown("model", name, self.served_names(), "the server"))
 
-    def load_id(self, address: Address) -> int:
+    def shares(self, address: Address) -> dict[int, float]:
+        """The loads that may answer, by id, each with its share. The largest share is first."""
         view = self.view(address.name)
-        if view.serving and address.version is None and address.label is None:
-            return view.serving[max(view.serving)]
         version = self._version(address, view)
-        if version is not None and version in view.serving:
-            return view.serving[version]
-        raise _not_served(address.name, version, view)
+        if version is not None:
+            shares = {version: 100.0} if version in view.serving else {}
+        else:
+            shares = _default_shares(view)
+        if not shares:
+            raise _not_served(address.name, version, view)
+        by_share = sorted(shares, key=lambda number: (-shares[number], -number))
+        return {view.serving[number]: shares[number] for number in by_share}
 
     def statuses(self, address: Address) -> list[VersionStatus]:
         view = self.view(address.name)
@@ -69,7 +73,18 @@ class RoutingTable:
         if not self.is_complete:
             raise StillLoading
         owner = f"model {quote(address.name)}"
-        raise InvalidInput(unknown("label", address.label, view.labels, owner))
+        problem = unknown("label", address.label, view.labels, owner)
+        if address.is_label_a_guess:
+            raise NotFound(f"a version is a number or a label: {problem}")
+        raise InvalidInput(problem)
+
+
+def _default_shares(view: ModelView) -> dict[int, float]:
+    """The split's versions that are serving. With none of them, the highest but the shadow."""
+    answering = view.serving.keys() - {view.shadow}
+    if shares := {number: share for number, share in view.traffic.items() if number in answering}:
+        return shares
+    return {max(answering): 100} if answering else {}
 
 
 def _not_served(name: str, version: int | None, view: ModelView) -> NotFound | StillLoading:
@@ -79,5 +94,7 @@ def _not_served(name: str, version: int | None, view: ModelView) -> NotFound | S
         return StillLoading(f"{subject} is still loading")
     if reasons := [status.reason for status in statuses if status.reason]:
         return NotFound(f"{subject} is not served: {shorten(reasons[-1], 400)}")
+    if version is None and view.serving:
+        return NotFound(f"{subject} serves only its shadow, version {view.shadow}")
     served = shorten(", ".join(map(str, sorted(view.serving))))
     return NotFound(f"{subject} is not loaded" + (served and f"; the versions served are {served}"))

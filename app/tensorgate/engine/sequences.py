@@ -41,6 +41,9 @@ class Sequences:
         self._room = asyncio.Semaphore(len(self._free))
         self._known: dict[int | str, _Sequence] = {}
 
+    def __contains__(self, sequence_id: int | str) -> bool:
+        return sequence_id in self._known
+
     async def submit(self, step: SequenceStep, enqueue: Callable[[Slot], Job]) -> Job:
         sequence = self._known.setdefault(step.id, _Sequence(step.id))
         sequence.requests += 1

@@ -39,16 +39,18 @@ class Statistics:
         self._counts_rows = description.is_batched
         self._largest_batch = description.batching.max_rows or 1
 
-    def fold(self) -> None:
+    def fold(self, is_shadow: bool) -> None:
+        """A shadow's times stay out of the model's histograms, which tell what callers saw."""
         if not self.notes:
             return
         index, rows, succeeded, queued_at, started_at, ended_at = np.reshape(self.notes, (-1, 6)).T
         self.notes.clear()
         queue_s, model_s, rows = started_at - queued_at, ended_at - started_at, np.maximum(rows, 1)
         calls = np.flatnonzero(index == 0)
-        self._metrics.queue_time.add(queue_s)
-        self._metrics.model_time.add(model_s)
-        self._metrics.batch_rows.add(np.add.reduceat(rows, calls))
+        if not is_shadow:
+            self._metrics.queue_time.add(queue_s)
+            self._metrics.model_time.add(model_s)
+            self._metrics.batch_rows.add(np.add.reduceat(rows, calls))
 
         answered = succeeded * rows if self._counts_rows else succeeded
         self.rows += int(answered.sum())

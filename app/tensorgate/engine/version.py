@@ -152,6 +152,11 @@ class Version:
     def readiness(self) -> list[Readiness]:
         return [instance.services.readiness for instance in self._instances]
 
+    @property
+    def can_answer(self) -> bool:
+        """As far as the last health check and the model's own last word on its readiness say."""
+        return not self.refusal and all(x.is_ready for x in self.readiness)
+
     def check_room(self) -> None:
         if self.refusal:
             raise Unavailable(self.refusal)

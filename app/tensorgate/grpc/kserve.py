@@ -14,7 +14,7 @@ from tensorgate.grpc.kserve_stream import InferStream
 from tensorgate.grpc.methods import Methods
 from tensorgate.grpc.rpc import Rpc
 from tensorgate.protocols.kserve import grpc_infer, metadata
-from tensorgate.protocols.kserve.grpc_message import InferMessage, address_of, parse
+from tensorgate.protocols.kserve.grpc_message import InferMessage, parse
 from tensorgate.protocols.kserve.request import member
 from tensorgate.protocols.messages import Message, message_class
 from tensorgate.util.text import quote
@@ -63,7 +63,7 @@ def _add_health(methods: Methods) -> None:
         return {"ready": not models.why_not_ready()}
 
     async def model_ready(request: Message, rpc: Rpc) -> Message:
-        address = address_of(request.name, request.version)
+        address = Address.of(request.name, request.version)
         try:
             await models.check_readiness(address)
             return {"ready": models.is_model_ready(address)}
@@ -83,17 +83,17 @@ def _add_metadata(methods: Methods) -> None:
         return {**about, "extensions": metadata.extensions(models.settings)}
 
     async def model_metadata(request: Message, rpc: Rpc) -> Message:
-        model = models.describe(address_of(request.name, request.version))
+        model = models.describe(Address.of(request.name, request.version))
         document = metadata.model_metadata(model.name, model.versions, model.description)
         return _message("ModelMetadataResponse", document)
 
     async def config(request: Message, rpc: Rpc) -> Message:
-        model = models.describe(address_of(request.name, request.version))
+        model = models.describe(Address.of(request.name, request.version))
         document = metadata.model_config(model.name, model.description, model.config)
         return _message("ModelConfigResponse", {"config": document})
 
     async def statistics(request: Message, rpc: Rpc) -> Message:
-        address = address_of(request.name, request.version) if request.name else None
+        address = Address.of(request.name, request.version) if request.name else None
         return metadata.model_statistics(await models.statistics(address))
 
     methods.plain(f"{_SERVICE}/ServerMetadata", server_metadata)

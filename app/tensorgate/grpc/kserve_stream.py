@@ -65,7 +65,7 @@ class InferStream:
         previous, self._last_in_order = self._last_in_order, asyncio.current_task()
         size, id_field, decoded = len(data), None, None
         try:
-            with (call := self._rpc.begin(self._endpoint)):
+            with (call := self._rpc.begin(self._endpoint, is_one_of_many=True)):
                 message = await self._api.inference.codec.run(size, parse, data)
                 id_field = delimited(3, message.envelope.id.encode())
                 await self._rpc.accept(call, data, lambda *_, x=message: (x.address, x))
@@ -93,6 +93,7 @@ class InferStream:
                 await self._write(stream_reply(id_field, None, str(fault)))
         finally:
             self._count(-1, -size)
+            self._rpc.caller.truncated += call.caller.truncated if call.caller else 0
 
     async def _relay(self, call: _Call, id_field: bytes, wants_empty_final: bool) -> None:
         with contextlib.closing(await call.open_stream()) as stream:

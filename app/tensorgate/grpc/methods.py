@@ -135,8 +135,7 @@ class Methods:
                 request_id = rpc.caller.request_id.decode()
                 shown = self.api.inference.faults.report(error, "", request_id)
                 status = shown.code, error_text(shown)
-            if rpc.caller.truncated:
-                rpc.send_notices()
+            rpc.set_trailers()
             if shutdown.has_begun:
                 await shutdown.may_reply.wait()
             if status:  # Not above, where the traceback holds the whole request.

@@ -12,7 +12,7 @@ from urllib.parse import unquote
 import grpc
 
 from tensorgate.api.api import Api
-from tensorgate.api.caller import GRPC, REQUEST_ID_HEADER, Caller, Endpoint, Headers, In, Out
+from tensorgate.api.caller import GRPC, Caller, Endpoint, Headers, In, Out
 from tensorgate.api.inference import Call
 from tensorgate.contract import Address, Description
 from tensorgate.errors import Code, Fault, HungUp, InvalidInput, Unavailable, UploadTimeout
@@ -45,7 +45,6 @@ class Rpc:
         self.caller = Caller(headers, _host_of(context.peer()), GRPC, path, path)
         self.was_cut_short = False
         """Whether `read` has ended the requests because of a shutdown."""
-        context.set_trailing_metadata((("x-request-id", self.caller.request_id.decode()),))
 
     @property
     def deadline(self) -> float:
@@ -53,8 +52,8 @@ class Rpc:
         remaining: float | None = self._context.time_remaining()
         return math.inf if remaining is None else monotonic() + remaining
 
-    def send_notices(self) -> None:
-        pairs = [(REQUEST_ID_HEADER, self.caller.request_id), *self.caller.notices()]
+    def set_trailers(self) -> None:
+        pairs = self.caller.reply_headers()
         self._context.set_trailing_metadata(tuple((x.decode(), y.decode()) for x, y in pairs))
 
     async def only_request(self) -> bytes:
@@ -88,12 +87,16 @@ class Rpc:
         except (grpc.aio.BaseError, grpc.aio.InternalError):
             raise HungUp("the caller left") from None
 
-    def begin(self, endpoint: Endpoint[In, Out]) -> Call[In, Out]:
-        """Begin an inference call. Enter it with `with`, and then call `accept`."""
+    def begin(self, endpoint: Endpoint[In, Out], is_one_of_many: bool = False) -> Call[In, Out]:
+        """Begin an inference call. Enter it with `with`, and then call `accept`.
+
+        A stream's calls overlap, and each may have another version, which the trailers cannot tell.
+        """
         settings = self._api.settings
         if settings.grpc_forward_headers:
             endpoint = _forwarding(endpoint, self.caller.headers, settings.grpc_forward_headers)
-        call = self._api.inference.begin(endpoint, self.caller)
+        caller = self.caller.another() if is_one_of_many else self.caller
+        call = self._api.inference.begin(endpoint, caller)
         call.deadline = call.started_at + settings.timeout_s  # grpcio shows no upload's progress.
         return call
 

@@ -102,6 +102,8 @@ class HttpApp(FastAPI):
                 expose_headers=[
                     "Inference-Header-Content-Length",
                     "Retry-After",
+                    "Server-Timing",
+                    "X-Model-Version",
                     "X-Request-ID",
                     "X-Truncated-Inputs",
                 ],

@@ -14,10 +14,12 @@ from tensorgate.repository.wanted import VersionSpec, Wanted
 
 @dataclass(frozen=True, slots=True)
 class Actual:
-    """One model's loads and labels as they are now."""
+    """One model's loads and routing as they are now."""
 
     states: Mapping[VersionSpec, State] = field(default_factory=dict)
     labels: Mapping[str, int] = field(default_factory=dict)
+    traffic: Mapping[int, float] = field(default_factory=dict)
+    shadow: int | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,6 +30,8 @@ class Plan:
     serve: dict[int, VersionSpec]
     labels: dict[str, int]
     unload: list[VersionSpec]
+    traffic: Mapping[int, float]
+    shadow: int | None
 
 
 _HELD = (State.LOADING, State.LOADED, State.SERVING)
@@ -37,9 +41,8 @@ def plan(wanted: Wanted, actual: Actual) -> Plan:
     held = {spec: state for spec, state in actual.states.items() if state in _HELD}
     serving = {spec.version: spec for spec, state in held.items() if state is State.SERVING}
     if wanted.problem:
-        return Plan(
-            [], serving, dict(actual.labels), [x for x in held if x not in serving.values()]
-        )
+        unload = [spec for spec in held if spec not in serving.values()]
+        return Plan([], serving, dict(actual.labels), unload, actual.traffic, actual.shadow)
 
     targets = _targets(wanted, actual, serving)
     ready = {x.version: x for x in targets if held.get(x) in (State.LOADED, State.SERVING)}
@@ -51,13 +54,30 @@ def plan(wanted: Wanted, actual: Actual) -> Plan:
         if version in available or actual.labels.get(label) in available
     }
     kept = set(ready) | set(labels.values()) if len(ready) == len(targets) else set(available)
+    traffic: Mapping[int, float] = wanted.rollout.shares({**wanted.labels, **labels})
+    shadow = wanted.rollout.shadow_version(wanted.labels)
+    # So does a split. Otherwise a canary would get the share of a version that is still loading.
+    failed = {spec.version for spec in wanted.specs} - {spec.version for spec in targets}
+    awaited = {version for version, share in traffic.items() if share} - set(available) - failed
+    if awaited and traffic != actual.traffic and (before := _shares_in_force(actual, serving)):
+        traffic, shadow = before, None if shadow in before else shadow
+        kept |= before.keys() & available.keys()
     serve = {version: available[version] for version in sorted(kept)}
     return Plan(
         load=[spec for spec in targets if spec not in held],
         serve=serve,
         labels=labels,
         unload=[spec for spec in held if spec not in targets and spec not in serve.values()],
+        traffic=traffic,
+        shadow=shadow,
     )
+
+
+def _shares_in_force(actual: Actual, serving: Mapping[int, VersionSpec]) -> Mapping[int, float]:
+    """Empty if no version answers the requests that name none."""
+    if not (answering := serving.keys() - {actual.shadow}):
+        return {}
+    return actual.traffic or {max(answering): 100}
 
 
 def _targets(
@@ -70,19 +90,21 @@ def _targets(
             usable.append(spec)
         elif spec.version in serving:
             usable.append(serving[spec.version])
+    shadow = wanted.rollout.shadow_version(wanted.labels)
+    others = [spec for spec in usable if spec.version != shadow]
     if isinstance(wanted.policy, Latest):
-        chosen = usable[: wanted.policy.latest]
+        chosen = others[: wanted.policy.latest]
     elif isinstance(wanted.policy, list):
-        chosen = [spec for spec in usable if spec.version in wanted.policy]
+        chosen = [spec for spec in others if spec.version in wanted.policy]
     else:
-        chosen = usable
+        chosen = others
     if wanted.specs and not chosen:  # Nothing can replace what is serving.
-        chosen = list(serving.values())
-    labelled = set(wanted.labels.values()) - {spec.version for spec in chosen}
-    return chosen + [spec for spec in usable if spec.version in labelled]
+        chosen = [spec for spec in serving.values() if spec.version != shadow]
+    named = wanted.named_versions - {spec.version for spec in chosen}
+    return chosen + [spec for spec in usable if spec.version in named]
 
 
 def absent_versions(wanted: Wanted) -> list[int]:
-    """Versions that the policy or a label names, and that have no folder."""
-    named = {*wanted.labels.values(), *(wanted.policy if isinstance(wanted.policy, list) else ())}
+    """Versions that the model's config names, and that have no folder."""
+    named = wanted.named_versions.union(wanted.policy if isinstance(wanted.policy, list) else ())
     return sorted(named - {spec.version for spec in wanted.specs})

@@ -160,7 +160,8 @@ class Reconciler:
             return
         records = model.records
         states = {spec: record.state for spec, record in records.items()}
-        step = plan(model.wanted, Actual(states, model.view.labels))
+        view = model.view
+        step = plan(model.wanted, Actual(states, view.labels, view.traffic, view.shadow))
         for spec in step.load:
             records.pop(spec, None)
             records[spec] = _Record(spec, next(self._load_ids))
@@ -179,7 +180,9 @@ class Reconciler:
         has_arrived = bool(serving.items() - model.view.serving.items())
         loads = [LoadStatus(spec.version, x.state, x.failure) for spec, x in records.items()]
         rows = statuses(model.wanted, loads)
-        model.view = ModelView(serving, step.labels, rows, model.wanted.aliases)
+        model.view = ModelView(
+            serving, step.labels, rows, model.wanted.aliases, step.traffic, step.shadow
+        )
         self._fleet.publish(name, model.view)
         self._changed.set()
         self._unloaded.pop(name, None)

@@ -30,6 +30,11 @@ class ModelView:
     labels: Mapping[str, int] = field(default_factory=dict)
     statuses: tuple[VersionStatus, ...] = ()
     aliases: frozenset[str] = frozenset()
+    traffic: Mapping[int, float] = field(default_factory=dict)
+    """The split in force, as percent by version. It may name versions that are not serving."""
+
+    shadow: int | None = None
+    """The version that gets copies. It answers only the callers who name it."""
 
 
 class LoadStatus(NamedTuple):

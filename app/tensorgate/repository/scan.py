@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from tensorgate.config.model_toml import ModelConfig, read_model_config
+from tensorgate.config.rollout import Rollout
 from tensorgate.config.settings import Settings
 from tensorgate.errors import ConfigError
 from tensorgate.repository.fingerprint import (
@@ -42,6 +43,8 @@ from tensorgate.util.text import quote
 log = logging.getLogger("tensorgate")
 
 _DEMO = Path(__file__).parents[1] / "demo"
+# Changing these is no reason to load a version again.
+_NO_ROUTING: dict[str, Any] = {"versions": "all", "labels": {}, "traffic": {}, "shadow": None}
 
 
 class Source(Protocol):
@@ -202,13 +205,18 @@ def _read_model(name: str, path: Path, overrides: Mapping[str, Any], peer: str) 
         config = own.model_copy(update={**manifest.overrides, **stated})
         if config.python:
             config = config.model_copy(update={"execution": "process"})
-        # Moving a label or changing the policy is no reason to load a version again.
-        running = config.model_copy(update={"versions": "all", "labels": {}})
+        running = config.model_copy(update=_NO_ROUTING)
         specs.append(
             VersionSpec(name, version, location, fingerprint(location), running, manifest, shared)
         )
     notes = _notes_on_name(name) + (tuple(overlooked(path)) if path.is_dir() else ())
-    return Wanted(tuple(specs), config.versions, config.labels, notes=notes)
+    if config.shadow is not None and config.execution == "inline":
+        notes += ("its shadow runs on the event loop, and delays callers; remove execution",)
+    try:
+        rollout = Rollout.of(config, [spec.version for spec in specs])
+    except ConfigError as error:
+        raise ConfigError(f"{config_file}: {error}") from None
+    return Wanted(tuple(specs), config.versions, config.labels, notes=notes, rollout=rollout)
 
 
 def _config_file(name: str, folder: Path) -> Path | None:

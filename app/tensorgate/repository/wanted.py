@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Protocol
 
 from tensorgate.config.model_toml import Latest, ModelConfig
+from tensorgate.config.rollout import Rollout
 from tensorgate.errors import LoadFailure
 from tensorgate.runtimes.format import Manifest
 
@@ -61,6 +62,15 @@ class Wanted:
 
     aliases: frozenset[str] = frozenset()
     """Other names that it answers to. They are not listed, and a model's own name comes first."""
+
+    rollout: Rollout = field(default_factory=Rollout)
+
+    @property
+    def named_versions(self) -> set[int]:
+        """Those that a label, the split or the shadow names. They are served under any policy."""
+        named = {*self.labels.values(), *self.rollout.shares(self.labels)}
+        shadow = self.rollout.shadow_version(self.labels)
+        return named if shadow is None else named | {shadow}
 
     @property
     def steps(self) -> set[str]:

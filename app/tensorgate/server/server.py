@@ -53,6 +53,7 @@ class Server:
             yield
         finally:
             await self.drain()
+            await self.api.inference.shadows.cancel()
             await self.engine.close()
             self.api.inference.close()
 

@@ -157,29 +157,48 @@ def flush() -> None:
 
 
 def access(
-    method: str, path: str, status: int, ms: float, client: str | None, request_id: str
+    method: str,
+    path: str,
+    status: int,
+    ms: float,
+    client: str | None,
+    request_id: str,
+    model: str = "",
+    version: int | None = None,
 ) -> None:
-    """Log one request. After `configure`, this skips the cost of making a `LogRecord`."""
+    """Log one request. After `configure`, this skips the cost of making a `LogRecord`.
+
+    `model` is written only with a `version`, as until then it is only the caller's text.
+    """
     if not _access_log.isEnabledFor(logging.INFO):
         return
     path, ms = shorten(path, _MAX_PATH), round(ms, 2)
     if _handler is None or not client:
+        routed = {} if version is None else {"model": model, "version": version}
         extra = fields(
-            method=method, path=path, status=status, ms=ms, client=client, request_id=request_id
+            method=method,
+            path=path,
+            status=status,
+            ms=ms,
+            client=client,
+            request_id=request_id,
+            **routed,
         )
         _access_log.info("request", extra=extra)
         return
     now = _format_time(time.time())
     if _handler.is_json:
+        more = "" if version is None else f'"model": {_quoted(model)}, "version": {version}, '
         line = (
             f'{{"time": "{now}", "level": "info", "message": "request", '
             f'"method": {_quoted(method)}, "path": {_quoted(path)}, "status": {status}, '
             f'"ms": {ms}, "client": {_quoted(client)}, "request_id": {_quoted(request_id)}, '
-            f'"logger": "tensorgate.access", "pid": {os.getpid()}}}\n'
+            f'{more}"logger": "tensorgate.access", "pid": {os.getpid()}}}\n'
         )
     else:
+        more = "" if version is None else f" model={_quoted(model)} version={version}"
         line = (
             f"{now} INFO request method={_quoted(method)} path={_quoted(path)} status={status} "
-            f"ms={ms} client={_quoted(client)} request_id={_quoted(request_id)}\n"
+            f"ms={ms} client={_quoted(client)} request_id={_quoted(request_id)}{more}\n"
         )
     _handler.writer.enqueue(line.encode())

@@ -3,20 +3,34 @@
 Every label value is a served model's name, a status or a word of ours, never a caller's text.
 """
 
+import math
 import operator
 from bisect import bisect_left
-from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Literal, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-SECONDS = (
+_ROUND_SECONDS = (
     *(0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05),
     *(0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0),
 )
+_WIDEST_BUCKET = 1.26  # Its upper bound over its lower. A 95th percentile is then within 25%.
+_REMEMBERED_VERSIONS = 4
+
+
+def _finer(bounds: Sequence[float]) -> Iterator[float]:
+    for low, high in pairwise(bounds):
+        steps = math.ceil(math.log(high / low, _WIDEST_BUCKET))
+        yield from (float(f"{low * (high / low) ** (x / steps):.3g}") for x in range(steps))
+    yield bounds[-1]
+
+
+SECONDS = tuple(_finer(_ROUND_SECONDS))
 ROWS = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024)
 
 
@@ -37,8 +51,8 @@ class Series:
     bounds: tuple[float, ...] = ()
 
 
-def _seconds(stage: str, help: str) -> Series:
-    return Series(f"tensorgate_{stage}_seconds", "histogram", ("model",), help, SECONDS)
+def _seconds(stage: str, help: str, *labels: str) -> Series:
+    return Series(f"tensorgate_{stage}_seconds", "histogram", ("model", *labels), help, SECONDS)
 
 
 REQUESTS = Series(
@@ -63,6 +77,25 @@ FAST_REQUESTS = Series(
 WORKERS = Series("tensorgate_workers", "gauge", (), "Workers that accept requests.")
 VERSION_STATE = Series(
     "tensorgate_version_state", "gauge", ("model", "version", "state"), "1 for a version's state."
+)
+VERSION_REQUESTS = Series(
+    "tensorgate_version_requests_total",
+    "counter",
+    ("model", "version", "status"),
+    "Inference requests that were routed to a version.",
+)
+VERSION_REQUEST_TIME = _seconds("version_request", "Request time, by version.", "version")
+SHADOW_REQUESTS = Series(
+    "tensorgate_shadow_requests_total",
+    "counter",
+    ("model", "version", "result"),
+    "Copies for a shadow version: same, different, failed or dropped.",
+)
+SHADOW_MODEL_TIME = _seconds(
+    "shadow_model",
+    "Time in the served and the shadow model, for the same requests.",
+    "version",
+    "role",
 )
 
 MetricValues: TypeAlias = dict[tuple[Series, tuple[str, ...]], list[float]]
@@ -93,6 +126,35 @@ class Histogram:
         return self._values.copy()
 
 
+class VersionMetrics:
+    """What one version has done for callers, and as a shadow."""
+
+    __slots__ = ("copies", "copy_time", "request_time", "requests")
+
+    def __init__(self) -> None:
+        self.requests: Counter[int] = Counter()
+        """By status."""
+
+        self.request_time = Histogram(SECONDS)
+        self.copies: Counter[str] = Counter()
+        """By result."""
+
+        self.copy_time: defaultdict[str, Histogram] = defaultdict(lambda: Histogram(SECONDS))
+        """By role."""
+
+    def samples(self, *labels: str) -> MetricValues:
+        samples: MetricValues = {}
+        for status, count in self.requests.items():
+            samples[VERSION_REQUESTS, (*labels, str(status))] = [count]
+        if self.requests:
+            samples[VERSION_REQUEST_TIME, labels] = self.request_time.values()
+        for result, count in self.copies.items():
+            samples[SHADOW_REQUESTS, (*labels, result)] = [count]
+        for role, histogram in self.copy_time.items():
+            samples[SHADOW_MODEL_TIME, (*labels, role)] = histogram.values()
+        return samples
+
+
 @dataclass(slots=True)
 class ModelMetrics:
     """The metrics that every request to one model adds to."""
@@ -107,6 +169,15 @@ class ModelMetrics:
     batch_rows: Histogram = field(default_factory=lambda: Histogram(ROWS))
     restarts: int = 0
     truncated: int = 0
+    versions: defaultdict[int, VersionMetrics] = field(
+        default_factory=lambda: defaultdict(VersionMetrics)
+    )
+
+    def forget_old(self, serving: Collection[int]) -> None:
+        """A few versions keep their series after they retire, so that their end is scraped."""
+        retired = [number for number in self.versions if number not in serving]
+        for number in retired[:-_REMEMBERED_VERSIONS]:
+            del self.versions[number]
 
     def samples(self, model: str) -> MetricValues:
         samples: MetricValues = {
@@ -117,10 +188,15 @@ class ModelMetrics:
             samples[RESTARTS, ("model_process", model)] = [self.restarts]
             samples[TRUNCATED_INPUTS, (model,)] = [self.truncated]
             samples |= {(series, (model,)): values for series, values in self.fold().items()}
+            for number, version in self.versions.items():
+                samples |= version.samples(model, str(number))
         return samples
 
     def fold(self) -> dict[Series, list[float]]:
         """Call this now and then even if nobody asks for the metrics, or the notes pile up."""
+        for version in self.versions.values():
+            for histogram in (version.request_time, *version.copy_time.values()):
+                histogram.values()
         return {
             REQUEST_TIME: self.request_time.values(),
             QUEUE_TIME: self.queue_time.values(),

@@ -38,6 +38,11 @@ def counted(number: int, noun: str) -> str:
     return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
 
 
+def as_version(text: str) -> int | None:
+    """The version number that `text` spells, if it is one."""
+    return int(text) if text.isascii() and text.isdigit() and len(text) <= 40 else None
+
+
 def suggestion(name: str, known: Iterable[str]) -> str:
     """Return " (did you mean 'x'?)" if a known name is close to `name`, and "" otherwise."""
     by_folded = {candidate.casefold(): candidate for candidate in known}

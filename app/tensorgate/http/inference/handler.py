@@ -43,7 +43,7 @@ class InferenceHandler:
         call: HttpCall = scope.pop(BEGUN_CALL, None) or self._begin(match, scope)
         assert call.caller
         headers, route = call.caller.headers, match.route
-        responder = Responder(scope, send, call.caller.request_id, route.query is not None)
+        responder = Responder(scope, send, call.caller, route.query is not None)
         hang_ups = _HangUpListener(call, receive)
         error = query = None
         try:
@@ -65,7 +65,6 @@ class InferenceHandler:
                     error = await _relay_chunks(call, responder, query)
                 else:
                     reply_headers, parts = frame(await call.result())
-                    reply_headers += call.caller.notices()
                     if route.compresses and b"accept-encoding" in headers:
                         parts = await compressed(parts, reply_headers, headers)
                     hang_ups.close()

@@ -5,7 +5,7 @@ from typing import TypeAlias
 
 from starlette.types import Scope, Send
 
-from tensorgate.api.caller import REQUEST_ID_HEADER
+from tensorgate.api.caller import Caller
 from tensorgate.errors import Fault
 from tensorgate.http.errors import fault_response
 from tensorgate.http.inference import compression
@@ -46,18 +46,18 @@ async def compressed(parts: Parts, headers: Headers, asked: Mapping[bytes, bytes
 class Responder:
     """Sends the one HTTP response of a call. `end` comes last, whatever was sent before."""
 
-    __slots__ = ("_as_openai", "_has_begun", "_is_streaming", "_request_id", "_send", "_slice_as")
+    __slots__ = ("_as_openai", "_caller", "_has_begun", "_is_streaming", "_send", "_slice_as")
 
-    def __init__(self, scope: Scope, send: Send, request_id: bytes, as_openai: bool) -> None:
+    def __init__(self, scope: Scope, send: Send, caller: Caller, as_openai: bool) -> None:
         self._as_openai = as_openai
         self._send = send
         self._slice_as = memoryview if TAKES_VIEWS in scope else bytes
-        self._request_id = request_id
+        self._caller = caller
         self._has_begun = self._is_streaming = False
 
     async def send_whole(self, status: int, headers: Headers, parts: Parts) -> None:
         size, send = sum(map(len, parts)), self._send
-        headers += ((b"content-length", b"%d" % size), (REQUEST_ID_HEADER, self._request_id))
+        headers += ((b"content-length", b"%d" % size), *self._caller.reply_headers())
         self._has_begun = True
         await send({"type": "http.response.start", "status": status, "headers": headers})
         if size <= _SLICE:
@@ -72,7 +72,7 @@ class Responder:
 
     async def begin_events(self) -> None:
         self._has_begun = self._is_streaming = True
-        headers = [*_EVENTS, (REQUEST_ID_HEADER, self._request_id)]
+        headers = [*_EVENTS, *self._caller.reply_headers()]
         await self._send({"type": "http.response.start", "status": 200, "headers": headers})
 
     async def send_event(self, reply: Reply | Fault) -> None:

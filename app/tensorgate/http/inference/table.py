@@ -11,7 +11,6 @@ from starlette.types import Scope
 from tensorgate.api.caller import Endpoint
 from tensorgate.api.codec_scheduler import LARGE_WORK
 from tensorgate.contract import Address, Description, Request
-from tensorgate.errors import NotFound
 from tensorgate.protocols import verbatim
 from tensorgate.protocols.base import Decoder, Reply
 from tensorgate.protocols.kserve import generate, infer
@@ -22,7 +21,6 @@ from tensorgate.protocols.openai.query import Query
 from tensorgate.protocols.tables import request as tables
 from tensorgate.protocols.tables.media import formats
 from tensorgate.protocols.tfserving import example, predict
-from tensorgate.util.text import quote
 
 V2_MODEL = ("/v2/models/{name}", "/v2/models/{name}/versions/{version}")
 TF_MODEL = [f"/v1/models/{{name}}{tail}" for tail in ("", "/versions/{version}", "/labels/{label}")]
@@ -136,7 +134,7 @@ class RouteMatch:
 
     @cached_property
     def address(self) -> Address | None:
-        """None for the only model. Raises NotFound if the version is not a number."""
+        """None for the only model."""
         return address_of(**self.parameters) if self.parameters else None
 
 
@@ -178,8 +176,4 @@ def with_fixed_words_lowered(path: str) -> str:
 
 
 def address_of(name: str, version: str | None = None, label: str | None = None) -> Address:
-    if version is None:
-        return Address(name, None, label)
-    if not (version.isascii() and version.isdigit() and len(version) <= 40):
-        raise NotFound(f"model {quote(name)}: a version is a number, got {quote(version)}")
-    return Address(name, int(version))
+    return Address.of(name, version) if label is None else Address(name, None, label)

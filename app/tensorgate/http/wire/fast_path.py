@@ -10,9 +10,8 @@ The fast path never writes an error response. It hands a call that is unusual, f
 from functools import lru_cache
 
 from tensorgate.api.api import Api
-from tensorgate.api.caller import Caller
+from tensorgate.api.caller import TIMING_HEADER, Caller
 from tensorgate.contract import Address
-from tensorgate.errors import NotFound
 from tensorgate.http.inference.body import JSON_LENGTH_HEADER, BodyParts, read_json_length
 from tensorgate.http.inference.compression import reply_coding
 from tensorgate.http.inference.handler import BEGUN_CALL, HttpCall
@@ -23,7 +22,10 @@ from tensorgate.telemetry.metrics import FAST_REQUESTS
 
 _LONGEST_BODY = 256 << 10
 _LONGEST_STAY_S = 0.1
-_UNUSUAL_HEADERS = frozenset((b"content-encoding", b"expect", b"origin", b"transfer-encoding"))
+_UNUSUAL_HEADERS = frozenset(
+    (b"content-encoding", b"expect", b"origin", b"transfer-encoding", TIMING_HEADER)
+)
+_HEADERS = b"%b\r\ncontent-length: %d\r\nx-request-id: %b\r\nx-model-version: %d%b"
 _JSON = b"content-type: application/json"
 _BINARY = b"content-type: application/octet-stream\r\n" + JSON_LENGTH_HEADER + b": %d"
 
@@ -33,11 +35,8 @@ def _match(url: bytes) -> tuple[Route, Address, str, str] | None:
     """The route, the address, the path and its pattern, if the fast path takes this URL."""
     is_plain = url.isascii() and not any(mark in url for mark in b"%?#")
     match = match_route(url.decode()) if is_plain else None
-    try:
-        if match and match.address and not match.route.streams:
-            return match.route, match.address, url.decode(), match.pattern
-    except NotFound:
-        pass
+    if match and match.address and not match.route.streams:
+        return match.route, match.address, url.decode(), match.pattern
     return None
 
 
@@ -122,10 +121,11 @@ class FastRequest:
                 kind, body = _JSON, reply.json
                 if reply.binary:
                     kind, body = _BINARY % len(body), b"".join((body, *reply.binary))
-                headers = b"%b\r\ncontent-length: %d\r\nx-request-id: %b%b" % (
+                headers = _HEADERS % (
                     kind,
                     len(body),
                     self._caller.request_id,
+                    self._caller.version,
                     path.extra_headers,
                 )
                 if self._cycle.reply_at_once(headers, body):

@@ -17,7 +17,6 @@ from tensorgate.errors import InvalidInput
 from tensorgate.protocols.messages import message_class
 from tensorgate.tensors.limits import MAX_STRINGS, SLICE_BYTES
 from tensorgate.util.protobuf.wire import DELIMITED, delimited, spans
-from tensorgate.util.text import quote
 
 _Request = message_class("inference.ModelInferRequest")
 Contents = message_class("inference.InferTensorContents")
@@ -46,7 +45,7 @@ class InferMessage:
 
     @property
     def address(self) -> Address:
-        return address_of(self.envelope.model_name, self.envelope.model_version)
+        return Address.of(self.envelope.model_name, self.envelope.model_version)
 
     def contents(self, index: int) -> Iterator[Any] | None:
         """An input's typed values, as one `InferTensorContents` or more. None if it has none.
@@ -59,12 +58,6 @@ class InferMessage:
         entry = self.envelope.inputs[index]
         is_typed = entry.HasField("contents") and (not self.raw or entry.contents.ByteSize())
         return iter([entry.contents]) if is_typed else None
-
-
-def address_of(name: str, version: str) -> Address:
-    if version and not (version.isascii() and version.isdigit() and len(version) <= 40):
-        raise InvalidInput(f"model {quote(name)}: a version is a number, got {quote(version)}")
-    return Address(name, int(version) if version else None)
 
 
 def parse(data: bytes) -> InferMessage:

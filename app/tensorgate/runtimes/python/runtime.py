@@ -7,6 +7,7 @@ import pkgutil
 from collections.abc import AsyncGenerator, Awaitable, Generator, Iterator, Mapping
 from dataclasses import replace
 from functools import lru_cache
+from numbers import Integral
 from typing import Any
 
 from tensorgate.contract import Address, Description, Request, Tensors
@@ -129,20 +130,30 @@ class PythonRuntime(Runtime):
         return self._check(result, request)
 
     def _context(self, request: Request) -> Context:
-        def call(model: str, inputs: Mapping[str, Any]) -> tuple[Address, Request]:
+        def call(model: str, inputs: Mapping[str, Any], version: object) -> tuple[Address, Request]:
             tensors = {
                 plain_text(x, "an input's name"): to_tensor(value) for x, value in inputs.items()
             }
-            address = Address(plain_text(model, "the model's name"))
-            return address, Request(tensors, (), id=request.id, deadline=request.deadline)
+            if isinstance(version, Integral):
+                version = str(version)
+            choice = None if version is None else plain_text(version, "a version that is no int")
+            return Address.of(plain_text(model, "the model's name"), choice), Request(
+                tensors,
+                (),
+                id=request.id,
+                deadline=request.deadline,
+                routing_key=request.routing_key,
+            )
 
-        def infer(model: str, inputs: Mapping[str, Any]) -> Any:
+        def infer(model: str, inputs: Mapping[str, Any], version: int | str | None = None) -> Any:
             with _as_own_mistake(model, request):
-                return self._server.ask(Services.infer, *call(model, inputs))
+                return self._server.ask(Services.infer, *call(model, inputs, version))
 
-        async def infer_later(model: str, inputs: Mapping[str, Any]) -> Any:
+        async def infer_later(
+            model: str, inputs: Mapping[str, Any], version: int | str | None = None
+        ) -> Any:
             with _as_own_mistake(model, request):
-                return await self._server.ask_async(Services.infer, *call(model, inputs))
+                return await self._server.ask_async(Services.infer, *call(model, inputs, version))
 
         # A copy, because the steps of an ensemble and the reruns of a batch share the original.
         parameters = {

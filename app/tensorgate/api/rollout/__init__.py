@@ -1,0 +1,1 @@
+"""Trying a version on real requests: the traffic split, and copies for a shadow."""
