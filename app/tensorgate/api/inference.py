@@ -20,7 +20,9 @@ from typing import Generic, Self
 
 from tensorgate.api.auth import Keys
 from tensorgate.api.caller import GRPC, ROUTING_KEY_HEADER, TIMING_HEADER, Caller, Endpoint, In, Out
-from tensorgate.api.capture import RequestCapture, Sample
+from tensorgate.api.capture.capture import Capture
+from tensorgate.api.capture.predictions import Prediction
+from tensorgate.api.capture.requests import RecordedRequest
 from tensorgate.api.codec_scheduler import LARGE_WORK, SMALL_WORK, CodecScheduler
 from tensorgate.api.faults import FaultReporter
 from tensorgate.api.in_flight import InFlightCalls, Interruptible
@@ -76,7 +78,8 @@ class InferenceApi:
         self.shared_memory = SharedMemoryApi(settings)
         self.split = TrafficSplit(engine)
         self._keys = keys if settings.has_api_keys else None
-        self._capture = RequestCapture(settings) if settings.record_requests else None
+        captures = settings.record_requests or settings.log_predictions
+        self._capture = Capture(engine) if captures else None
         self._first_timeout_s = min(settings.client_timeout_s, settings.timeout_s)
 
     def begin(
@@ -100,7 +103,7 @@ class InferenceApi:
                 return call
         call.model, call.routing_key = model, caller.headers.get(ROUTING_KEY_HEADER, b"")
         if self._capture:
-            call.sample = self._capture.sample()
+            call.sample, call.prediction = self._capture.samples(endpoint, caller)
         return call
 
     def begin_local(
@@ -114,10 +117,12 @@ class InferenceApi:
         call.model, call.deadline = model, deadline
         return call
 
-    def close(self) -> None:
+    async def close(self) -> None:
         """The event loop is about to end. Later calls may come on another."""
         self.in_flight.close()
         self.codec.close()
+        if self._capture:
+            await self._capture.flush()
 
 
 class Call(Interruptible, Generic[In, Out]):
@@ -127,8 +132,11 @@ class Call(Interruptible, Generic[In, Out]):
     model = ""
     routing_key = b""
 
-    sample: Sample | None = None
+    sample: RecordedRequest | None = None
     """Set if the request is to be recorded. The transport gives it the body as it arrives."""
+
+    prediction: Prediction | None = None
+    """Set if the call is to have a line in the prediction log."""
 
     job: Job | None = None
     """Its entry in a queue. A stream keeps its own."""
@@ -224,6 +232,8 @@ class Call(Interruptible, Generic[In, Out]):
             return False
         if decoded.request.regions or decoded.request.sequence:  # `result` will decode it again.
             return False
+        if self.prediction:
+            self.prediction.add_request(decoded.request, self._address, version.description)
         self._set_decoded(decoded)
         self.job = version.submit(decoded.request)
         self.job.future.add_done_callback(on_done)
@@ -241,6 +251,8 @@ class Call(Interruptible, Generic[In, Out]):
         if size > SMALL_WORK and not codec.may_run_now(size):
             return None
         started_at = monotonic()
+        if self.prediction:
+            self.prediction.add_outputs(outputs)
         self._reply = self._decoded.reply(self._response(outputs))
         self._replied_at = monotonic()
         if size > SMALL_WORK:
@@ -348,6 +360,9 @@ class Call(Interruptible, Generic[In, Out]):
         if request.sequence and self._address.is_plain:
             version = self._api.split.follow(self._address, self.routing_key, request.sequence)
             self._move_to(version, request)
+        if self.prediction:
+            logged = request, self._address, arguments[1]
+            await self._api.codec.run(self.held, self.prediction.add_request, *logged)
         self._set_decoded(decoded)
         return decoded
 
@@ -389,6 +404,8 @@ class Call(Interruptible, Generic[In, Out]):
         size = self._work_to_encode(outputs) if self.caller else 0
         if size > SMALL_WORK:
             self._api.in_flight.hold_reply(self, size_in_memory(outputs))
+        if self.prediction:
+            await self._api.codec.run(size, self.prediction.add_outputs, outputs)
         if self._transfer:
             await self._transfer.write_outputs(outputs, self._api.codec, size)
         return await self._api.codec.run(size, self._decoded.reply, self._response(outputs))
@@ -441,6 +458,8 @@ class Call(Interruptible, Generic[In, Out]):
         if caller := self.caller:
             times = self.started_at, self.accepted_at, self._replied_at or monotonic()
             api.observer.observe(self._endpoint, caller, self.model, counted, times, job)
+            if self.prediction:
+                self.prediction.save(self.model, caller.version, counted, times[2] - times[0])
         return fault
 
     def _reported(self, error: Exception) -> Fault:

@@ -236,8 +236,14 @@ class Settings(BaseSettings):
     record_fraction: float = Field(1, gt=0, le=1)
     """The share of the requests that is recorded."""
 
-    record_max_size: _Size = ByteSize(64 << 20)
-    """The size of that file at which recording stops."""
+    log_predictions: Path | None = None
+    """A folder for .jsonl files with each inference request's inputs and outputs."""
+
+    log_predictions_fraction: float = Field(1, gt=0, le=1)
+    """The share of the requests that is logged there."""
+
+    record_max_size: _Size | None = None
+    """The most that each keeps. By default, the file stops at 64 MiB; the folder holds 1 GiB."""
 
     tracing: bool | None = None
     """Export OpenTelemetry spans. The default is on if OTEL_EXPORTER_OTLP_ENDPOINT is set."""
@@ -254,6 +260,8 @@ class Settings(BaseSettings):
     def _check_combinations(self) -> Self:
         if self.load_model and self.model_control_mode != "explicit":
             raise ValueError("load_model needs model_control_mode to be explicit")
+        if self.record_fraction < 1 and self.log_predictions and not self.record_requests:
+            raise ValueError("record_fraction is for record_requests; set log_predictions_fraction")
         if self.tls_key_file and not self.tls_cert_file:
             raise ValueError("tls_key_file needs tls_cert_file")
         if self.grpc_tls_key and not self.grpc_tls_cert:

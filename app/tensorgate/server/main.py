@@ -81,7 +81,7 @@ def serve(settings: Settings, source: Source, announce: Announce) -> None:
             grpc_port, grpc_address, settings.has_api_keys or bool(settings.grpc_tls_client_ca)
         )
     if settings.has_grpc and settings.record_requests:
-        log.warning("record_requests keeps HTTP requests only; gRPC calls are not recorded")
+        log.warning("record_requests keeps HTTP requests only; log_predictions keeps gRPC too")
     if url:
         log.info("listening on %s", url)
         _warn_if_open(listeners[0], url, settings.has_api_keys)

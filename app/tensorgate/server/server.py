@@ -55,7 +55,7 @@ class Server:
             await self.drain()
             await self.api.inference.shadows.cancel()
             await self.engine.close()
-            self.api.inference.close()
+            await self.api.inference.close()
 
     async def drain(self) -> None:
         """Turn unready, stop accepting, and give the requests in flight their time to end."""

@@ -74,6 +74,12 @@ HELD_BYTES = Series("tensorgate_held_bytes", "gauge", (), "Bytes of the requests
 FAST_REQUESTS = Series(
     "tensorgate_fast_path_requests_total", "counter", (), "Requests that the fast path answered."
 )
+LOGGED_PREDICTIONS = Series(
+    "tensorgate_prediction_log_written_total", "counter", (), "Lines in the prediction log."
+)
+DROPPED_PREDICTIONS = Series(
+    "tensorgate_prediction_log_dropped_total", "counter", (), "Lines that it had to leave out."
+)
 WORKERS = Series("tensorgate_workers", "gauge", (), "Workers that accept requests.")
 VERSION_STATE = Series(
     "tensorgate_version_state", "gauge", ("model", "version", "state"), "1 for a version's state."

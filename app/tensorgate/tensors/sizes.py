@@ -8,12 +8,12 @@ _BYTES_OBJECT = 48  # What each element of a BYTES tensor takes beside its conte
 _MEASURED_ELEMENTS = 16
 
 
-def size_in_memory(tensors: Mapping[str, Array]) -> int:
+def size_in_memory(tensors: Mapping[str, Array], is_exact: bool = False) -> int:
     size = 0
     for array in tensors.values():
         size += array.nbytes
         if array.dtype.hasobject:
-            size += _BYTES_OBJECT * array.size + text_size(array)
+            size += _BYTES_OBJECT * array.size + text_size(array, is_exact)
     return size
 
 

@@ -48,6 +48,10 @@ def command(
     The file has one request a line; `serve --record-requests FILE` writes one:
       {"path": "/v1/models/NAME:predict", "body": {"instances": [1.0]}}
 
+    The folder of `serve --log-predictions DIR`, or one of its files, will do too.
+
+    The folder of `serve --log-predictions DIR`, or one of its files, will do too.
+
     A URL starts with http://, https://, grpc:// or grpcs://. API keys go in TENSORGATE_OLD_KEY and
     TENSORGATE_NEW_KEY. It exits with 0 if the answers are the same,
     1 if they differ, and 2 if it cannot tell.

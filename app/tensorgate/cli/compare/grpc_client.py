@@ -73,11 +73,12 @@ class GrpcClient(client.Client):
                 _message(request)
                 _metadata(request)
             except InvalidInput as error:
-                reasons[request.line] = str(error)
+                reasons[request.where] = str(error)
         if reasons:
-            first, lines = min(reasons), shorten(", ".join(map(str, reasons)), 200)
+            first = next(iter(reasons))
+            lines = shorten(", ".join(x.removeprefix("line ") for x in reasons), 200)
             raise ConfigError(
-                f"line {first} cannot be sent over gRPC: {reasons[first]}. Use the server's HTTP "
+                f"{first} cannot be sent over gRPC: {reasons[first]}. Use the server's HTTP "
                 f"address, or remove these lines: {lines}"
             )
 

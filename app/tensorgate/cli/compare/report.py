@@ -50,7 +50,9 @@ def _latencies_ms(run: Run) -> list[dict[str, float] | None]:
 
 def _worst(run: Run) -> Result | None:
     measured = [
-        (x.worst.excess, x.worst.absolute, -x.request.line, x) for x in run.results if x.worst
+        (x.worst.excess, x.worst.absolute, -index, x)
+        for index, x in enumerate(run.results)
+        if x.worst
     ]
     return max(measured)[-1] if measured else None
 
@@ -60,7 +62,7 @@ def show(run: Run) -> None:
         results = [result for result in run.results if result.verdict == verdict]
         for result in results[:most]:
             colour = "red" if verdict == "different" else "yellow"
-            echo(f"line {result.request.line}, {result.request.path}: {_WORDS[verdict]}", colour)
+            echo(f"{result.request.where}, {result.request.path}: {_WORDS[verdict]}", colour)
             for x in result.differences:
                 subject = f"{x.kind} of {x.where}" if x.kind in ("shape", "datatype") else x.where
                 count = f" (the worst of {x.count} values)" if x.count > 1 else ""
@@ -76,7 +78,7 @@ def show(run: Run) -> None:
     if (found := _worst(run)) and (worst := found.worst):
         side = "beyond" if worst.excess > 1 else "within"
         echo(
-            f"Worst case  line {found.request.line}, {worst.where}: old {worst.old}, "
+            f"Worst case  {found.request.where}, {worst.where}: old {worst.old}, "
             f"new {worst.new}; {worst.absolute:.3g} apart, {side} the tolerance"
         )
     for client, latency in zip(run.clients, _latencies_ms(run), strict=True):
@@ -85,6 +87,11 @@ def show(run: Run) -> None:
             echo(f"{client.side.capitalize():11} {figures}  ({client.url})")
     name, reason = outcome(run)
     echo(f"{name.capitalize()}: {reason}", "green" if name == "same" else "red")
+
+
+def _location(result: Result) -> dict[str, object]:
+    request = result.request
+    return {"file": request.file, "line": request.line} if request.file else {"line": request.line}
 
 
 def show_json(run: Run) -> None:
@@ -99,7 +106,7 @@ def show_json(run: Run) -> None:
     }
     if (result := _worst(run)) and (worst := result.worst):
         document["worst"] = {
-            "line": result.request.line,
+            **_location(result),
             "where": worst.where,
             # As text, which holds NaN and any integer.
             "old": str(worst.old),
@@ -111,7 +118,7 @@ def show_json(run: Run) -> None:
         document[client.side] = {"url": client.url, "latency_ms": latency}
     document["results"] = [
         {
-            "line": x.request.line,
+            **_location(x),
             "path": x.request.path,
             "verdict": x.verdict,
             "differences": list(map(asdict, x.differences)),

@@ -1,20 +1,25 @@
-"""Reads the requests to replay: one JSON object a line, recorded or written by hand."""
+"""Reads the requests to replay: one JSON object a line, recorded, logged or written by hand."""
 
 import json
 import re
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from tensorgate.errors import ConfigError
+import click
+
+from tensorgate.cli.compare.predictions import is_prediction, replayed
+from tensorgate.errors import ConfigError, Fault
 from tensorgate.tensors.json import b64
-from tensorgate.util.text import read_utf8, shorten, unknown
+from tensorgate.util.text import counted, shorten, unknown
 
 _KEYS = ("path", "body", "body_b64", "headers", "method")
 _FORM = '{"path": "/v1/models/NAME:predict", "body": {...}}'
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _HEADER_VALUE = re.compile(r"[\t -~\x80-\xff]*")
+_LOG_LINE_START, _LOG_LINE_ENDS = b'{"time"', (b"\n", b"]}")
 _SET_WHEN_SENDING = ("content-length", "transfer-encoding", "host")
 
 
@@ -27,28 +32,60 @@ class SavedRequest:
     path: str
     headers: dict[str, str]
     body: bytes | None
+    file: str = ""
+    """The file's name, if it is one of a folder's."""
+
+    @property
+    def where(self) -> str:
+        return f"line {self.line}" + (self.file and f" of {self.file}")
 
 
-def read_requests(file: Path) -> list[SavedRequest]:
-    """All of them, so that a mistake on the last line is known before any is sent."""
-    requests = []
-    for number, line in enumerate(read_utf8(file).split("\n"), 1):
-        try:
-            if line.strip():
-                requests.append(_request(number, json.loads(line)))
-        except json.JSONDecodeError as error:
-            raise ConfigError(
-                f"{file}:{number}: not JSON ({error.msg}, at column {error.colno}); each "
-                f"request takes one line, as in {_FORM}"
-            ) from None
-        except (ValueError, RecursionError) as error:
-            raise ConfigError(f"{file}:{number}: {error}") from None
+def read_requests(path: Path) -> list[SavedRequest]:
+    """All of a file's or a folder's, so that a mistake at the end is known before any is sent."""
+    found: list[SavedRequest | None] = []
+    if not path.is_dir():
+        found += _read_file(path)
+    else:
+        for file in sorted(path.glob("*.jsonl")):
+            try:
+                found += [x and replace(x, file=file.name) for x in _read_file(file)]
+            except ConfigError:
+                if file.exists():  # Otherwise a server has just deleted it, to make room.
+                    raise
+    requests = list(filter(None, found))
+    if skipped := len(found) - len(requests):
+        click.echo(f"Skipping {counted(skipped, 'logged request')} with no inputs", err=True)
     if not requests:
-        raise ConfigError(f"{file} has no requests; write one a line, as in {_FORM}")
+        raise ConfigError(f"{path} has no requests; write one a line, as in {_FORM}")
     return requests
 
 
-def _request(number: int, entry: Any) -> SavedRequest:
+def _read_file(file: Path) -> Iterator[SavedRequest | None]:
+    """None stands for a logged request that cannot be sent again."""
+    try:
+        with file.open("rb") as lines:
+            for number, line in enumerate(lines, 1):
+                if line.startswith(_LOG_LINE_START) and not line.endswith(_LOG_LINE_ENDS):
+                    return  # A server is writing it.
+                if (text := line.decode("utf-8-sig")).strip():
+                    yield _request(number, json.loads(text.rstrip()))
+    except OSError as error:
+        raise ConfigError(f"cannot read {file}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise ConfigError(f"{file}:{number}: not UTF-8; save it as UTF-8") from None
+    except json.JSONDecodeError as error:
+        raise ConfigError(
+            f"{file}:{number}: not JSON ({error.msg}, at column {error.colno}); each "
+            f"request takes one line, as in {_FORM}"
+        ) from None
+    except (ValueError, RecursionError, Fault) as error:
+        raise ConfigError(f"{file}:{number}: {error}") from None
+
+
+def _request(number: int, entry: Any) -> SavedRequest | None:
+    if is_prediction(entry):
+        message = replayed(entry)
+        return SavedRequest(number, "POST", *message) if message else None
     if not isinstance(entry, dict) or entry.keys() & {"instances", "inputs"}:
         raise ValueError(f"expected a line such as {_FORM}")
     for key in entry.keys() - _KEYS:

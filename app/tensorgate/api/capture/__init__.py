@@ -1,0 +1,1 @@
+"""Keeps samples of the inference calls on disk: recorded requests, and the prediction log."""
