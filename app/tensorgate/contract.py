@@ -336,6 +336,8 @@ class Batching:
     """Inputs whose shapes may differ within a list."""
 
     queue: QueueRules | None = None
+    is_automatic: bool = False
+    """Whether the runtime chose this with no setting. Clients are then told of no batching."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -399,7 +401,8 @@ class Description:
         """Whether each tensor's first dimension counts separate items, as Triton means it."""
         signature = self.signatures.get(DEFAULT_SIGNATURE) or Signature.of((), ())
         specs = (*signature.inputs.values(), *signature.outputs.values())
-        return bool(self.batching.max_rows) and all(x.shape and x.shape[0] == -1 for x in specs)
+        is_declared = bool(self.batching.max_rows) and not self.batching.is_automatic
+        return is_declared and all(x.shape and x.shape[0] == -1 for x in specs)
 
     def signature(self, name: str = "") -> Signature:
         name = name or DEFAULT_SIGNATURE

@@ -218,3 +218,15 @@ def test_a_caller_s_short_timeout_does_not_kill_the_model(server, cramped):
         assert hasty.reply().status_code == 504
     assert factor(server, cramped.name) == 1
     assert metric(server, "restarts_total", model=cramped.name) == 0
+
+
+def test_a_long_queue_suggests_batching_once_unless_it_was_turned_off(repository, serve):
+    gates = {name: Gate(repository, name) for name in ("unset", "off")}
+    gates["unset"].write()
+    gates["off"].write(config="max_batch_size = 0")
+    server = serve(repository)
+    for gate in gates.values():
+        gathered(server, gate, *[(predict_later, [1])] * 11)
+    (line,) = [line for line in server.log.splitlines() if "queuing" in line]
+    assert "'unset'" in line
+    assert "write max_batch_size = 32 in its model.toml" in line

@@ -231,8 +231,9 @@ class ModelConfig(_Table):
     max_concurrency: int = Field(default=1, ge=1)
     """Calls that one instance may have under way. Only for a model with an async predict."""
 
-    max_batch_size: int = Field(default=0, ge=0)
-    """Merge waiting requests into calls of up to this many rows. 0 turns batching off."""
+    max_batch_size: int | None = Field(default=None, ge=0)
+    """Merge waiting requests into calls of up to this many rows. 0 turns batching off. By default
+    it is on only where it is known to be safe."""
 
     batch_delay_ms: float = Field(default=0, ge=0, le=60_000)
     """How long a request may wait for others to fill its batch."""

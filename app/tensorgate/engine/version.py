@@ -15,7 +15,7 @@ from dataclasses import replace
 from time import monotonic
 from typing import Any, TypeVar
 
-from tensorgate.contract import Description, Outcome, Request
+from tensorgate.contract import Batching, Description, Outcome, Request
 from tensorgate.engine.batching import check_rows, merge_key, row_count
 from tensorgate.engine.instances.base import Instance
 from tensorgate.engine.instances.inline import InlineInstance
@@ -40,6 +40,7 @@ log = logging.getLogger("tensorgate")
 
 _call_ids = itertools.count(1)
 _KILL_WAIT_S = 2.0
+_LONG_QUEUE = 8
 
 
 class Version:
@@ -96,6 +97,10 @@ class Version:
         self.queue.max_rows = max([description.batching.max_rows, *self._listed_rows.values()])
         self.queue.delay_s = description.batching.delay_s
         self.statistics.describe(description)
+        is_decided = description.manifest_config or description.batching.is_automatic
+        self._may_suggest_batching = self.spec.config.max_batch_size is None and not (
+            is_decided or description.streams or description.sequences
+        )
         if description.sequences:
             if self._engine.settings.workers > 1:
                 raise LoadFailure(
@@ -188,6 +193,8 @@ class Version:
             if 0 < rows < batching.max_rows and not slot:
                 signature = description.signatures[request.signature]
                 job.merge_key = merge_key(request, signature, batching)
+        elif self._may_suggest_batching and len(self.queue) >= _LONG_QUEUE and rows:
+            self._suggest_batching(request)
         if slot and request.sequence:
             request.sequence = request.sequence._replace(slot=slot.number)
             job.instance = slot.instance
@@ -200,6 +207,16 @@ class Version:
             self._announcement_is_due = True
             self._loop.call_soon(self._announce)
         return job
+
+    def _suggest_batching(self, request: Request) -> None:
+        signature = self.description.signatures[request.signature]
+        if merge_key(request, signature, Batching(mode="merged")):
+            self._may_suggest_batching = False
+            log.info(
+                "requests are queuing for model %r, which runs them one by one. If no row's answer "
+                "depends on the other rows, write max_batch_size = 32 in its model.toml",
+                self.spec.name,
+            )
 
     def _start_parts(self, job: Job, parts: list[list[int]]) -> None:
         """Each part joins the end of the queue once the one before it has been answered."""

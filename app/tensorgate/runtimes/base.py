@@ -67,7 +67,7 @@ class Runtime(ABC):
     """Whether its methods need an event loop. That loop keeps running between calls."""
 
     checks_outputs = False
-    """Whether it refuses outputs that do not have their declared shapes."""
+    """Whether its outputs are sure to have their declared shapes."""
 
     overlaps = False
     """Whether several calls of `run` may be under way on its event loop, and be cancelled."""

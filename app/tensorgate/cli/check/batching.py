@@ -36,6 +36,12 @@ class BatchTest:
     tolerance: Tolerance
 
     async def run(self, signature: Signature, candidates: Iterable[Tensors]) -> Finding | None:
+        finding = await self._run(signature, candidates)
+        if finding and finding.level == "warning" and self._batching().is_automatic:
+            return replace(finding, level="note")  # The model passed its own test as it loaded.
+        return finding
+
+    async def _run(self, signature: Signature, candidates: Iterable[Tensors]) -> Finding | None:
         description = self.version.description
         batching = self._batching()
         is_on = batching.max_rows > 1 and batching.mode != "none"

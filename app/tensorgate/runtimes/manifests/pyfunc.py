@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from tensorgate.contract import DEFAULT_SIGNATURE, Description, Request, Tensors
+from tensorgate.contract import DEFAULT_SIGNATURE, Batching, Description, Request, Tensors
 from tensorgate.errors import InvalidInput, LoadFailure
 from tensorgate.runtimes.base import ModelSource, Runtime
 from tensorgate.runtimes.faults import cause_of
@@ -78,6 +78,10 @@ class MlflowRuntime(Runtime):
         else:
             assert self._pyfunc
             description = Description("mlflow", {DEFAULT_SIGNATURE: self._pyfunc.signature})
+        if self._config["params"] and description.batching.is_automatic:
+            # A param may hold a value for each row, or make the model draw random numbers.
+            description = replace(description, batching=Batching())
+            self.checks_outputs = False
         reads_bodies = self._pyfunc or self._config["params"]
         self.description = replace(description, verbatim=("mlflow",) if reads_bodies else ())
 

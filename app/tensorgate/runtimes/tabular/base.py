@@ -1,5 +1,6 @@
 """What the tabular runtimes share: each of the model's methods is an output and a signature."""
 
+import logging
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -7,12 +8,20 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from tensorgate.contract import DEFAULT_SIGNATURE, Description, Request, Signature, Tensors
+from tensorgate.contract import (
+    DEFAULT_SIGNATURE,
+    Batching,
+    Description,
+    Request,
+    Signature,
+    Tensors,
+)
 from tensorgate.errors import ConfigError, InvalidInput, LoadFailure, ModelFailure, Reason
 from tensorgate.runtimes.base import ModelSource, Runtime
 from tensorgate.runtimes.faults import cause_of
 from tensorgate.runtimes.frameworks.devices import CPU, warn_if_gpu_is_asked_for
 from tensorgate.runtimes.frameworks.errors import framework_fault
+from tensorgate.runtimes.tabular import probes
 from tensorgate.runtimes.tabular.inputs import Inputs
 from tensorgate.tensors.conform import conform, to_tensor
 from tensorgate.tensors.datatypes import BY_DTYPE, DATATYPES, Array
@@ -22,6 +31,10 @@ from tensorgate.util.text import quote, shorten, unknown
 Method: TypeAlias = Callable[[Any], Array]
 Build: TypeAlias = Callable[[Inputs, Tensors], Any]
 """Makes what a model's methods take."""
+
+log = logging.getLogger("tensorgate")
+
+_USUAL_BATCH_ROWS = 256
 
 
 class NotATensor(Exception):
@@ -50,6 +63,8 @@ class TabularRuntime(Runtime):
 
     _classes: Sequence[Any] = ()
     _device = CPU
+    _merging_risk = ""
+    """Why a row's answer may depend on the other rows of its call. Empty if it cannot."""
 
     def __init__(self, source: ModelSource) -> None:
         self._source = source
@@ -64,6 +79,8 @@ class TabularRuntime(Runtime):
             warn_if_gpu_is_asked_for(source, "tabular models run on the CPU")
         self.description = self._describe()
         self._outputs = self.description.signature().outputs
+        if source.config.max_batch_size is None:
+            self.description = replace(self.description, batching=self._choose_batching())
 
     @abstractmethod
     def _load(self, source: ModelSource) -> None:
@@ -118,10 +135,32 @@ class TabularRuntime(Runtime):
             return TensorSpec(name, _datatype(self._classes) if gives_labels else "FP64", None)
         return TensorSpec(name, _datatype(result), [-1, *result.shape[1:]])
 
+    def _choose_batching(self) -> Batching:
+        risk = self._merging_risk or self._inputs.merging_risk or self._try_merging()
+        if not risk:
+            self.checks_outputs = True  # The test has shown that their shapes are fixed.
+            return Batching(_USUAL_BATCH_ROWS, mode="merged", is_automatic=True)
+        if not self._source.instance:
+            log.info(
+                "model %r runs its requests one by one, as %s. If no row's answer depends on the "
+                "other rows, write max_batch_size = %d in its model.toml",
+                *(self._source.name, risk, _USUAL_BATCH_ROWS),
+            )
+        return Batching(is_automatic=True)
+
+    def _try_merging(self) -> str:
+        with probes.without_warnings():
+            return probes.why_not_to_merge(
+                self._inputs.probe_rows(), lambda rows: self._answer(rows, tuple(self._outputs))
+            )
+
     def run(self, request: Request) -> Tensors:
+        return self._answer(request.inputs, request.outputs)
+
+    def _answer(self, tensors: Tensors, names: Sequence[str]) -> Tensors:
         outputs = {}
-        for name in request.outputs:
-            features = self._features(request.inputs)  # A new copy: a method may write to it.
+        for name in names:
+            features = self._features(tensors)  # A new copy: a method may write to it.
             try:
                 result = self._methods[name](features)
             except NotATensor as problem:
@@ -129,7 +168,7 @@ class TabularRuntime(Runtime):
                     f"{name} returned {problem}", reason=Reason.BROKE_CONTRACT
                 ) from None
             except Exception as error:
-                hint = self._inputs.likely_causes(request.inputs)
+                hint = self._inputs.likely_causes(tensors)
                 fails_on_odd_value = hint and isinstance(error, TypeError | AttributeError)
                 if not (fails_on_odd_value or self._is_refusal(error)):
                     raise

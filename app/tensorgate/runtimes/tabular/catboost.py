@@ -11,9 +11,9 @@ from tensorgate.runtimes.base import ModelSource
 from tensorgate.runtimes.tabular.base import Method, Predictor, TabularRuntime
 from tensorgate.runtimes.tabular.columns import (
     LABEL,
-    NUMBER,
     TEXT,
     Column,
+    numbers_like,
     read_declared,
     with_declared,
 )
@@ -46,14 +46,14 @@ def predictor_of(model: Any, source: ModelSource) -> Predictor:
         raise LoadFailure(f"{source.file} holds a {type(model).__name__} that is not fitted")
     adapt(model, source)
     found = columns_of(model)
-    is_matrix = not has_names(model) and all(column is NUMBER for column in found)
+    is_matrix = not has_names(model) and all(column.kind == "number" for column in found)
     columns = {} if is_matrix else dict(zip(model.feature_names_, found, strict=True))
     columns = with_declared(columns, read_declared(source.config.parameters))
     methods: dict[str, Method] = {"predict": model.predict}
     if classes := model.classes_.tolist():
         methods["predict_proba"] = partial(model.predict, prediction_type="Probability")
         methods["decision_function"] = partial(model.predict, prediction_type="RawFormulaVal")
-    inputs = Inputs(columns, len(found), column_prefix="")
+    inputs = Inputs(columns, len(found), column_prefix="", in_matrix=found)
     return Predictor(inputs, methods, classes, Inputs.matrix if is_matrix else Inputs.frame)
 
 
@@ -84,4 +84,5 @@ def has_names(model: Any) -> bool:
 def columns_of(model: Any) -> list[Column]:
     special = dict.fromkeys(model.get_cat_feature_indices(), LABEL)
     special |= dict.fromkeys(model.get_text_feature_indices(), TEXT)
-    return [special.get(index, NUMBER) for index in range(len(model.feature_names_))]
+    numbers = numbers_like(model.get_borders(), len(model.feature_names_))
+    return [special.get(index, column) for index, column in enumerate(numbers)]

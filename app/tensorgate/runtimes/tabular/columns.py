@@ -47,11 +47,21 @@ class Column:
     """What the model expects in an empty cell."""
 
     is_used: bool = True
+    typical: Sequence[Any] = ()
+    """Numbers or words like those that it was fitted on, for made-up rows."""
 
 
 NUMBER, TEXT, ANY, UNUSED = Column("number"), Column("text"), Column(), Column(is_used=False)
 LABEL = Column("label")
 """Strings or whole numbers, where the model takes 7 and "7" for the same category."""
+
+
+def numbers_like(typical: Mapping[int, Iterable[float]], count: int) -> list[Column]:
+    """`count` columns of numbers, with typical values for those at some positions."""
+    columns = [NUMBER] * count
+    for index, values in typical.items():
+        columns[index] = Column("number", typical=[float(x) for x in values if abs(x) < 1e30])
+    return columns
 
 
 def is_missing(value: Any) -> bool:

@@ -2,21 +2,26 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from importlib import import_module
+from random import Random
 from typing import Any
 
 import numpy as np
 
 from tensorgate.contract import Tensors
 from tensorgate.errors import InvalidInput
-from tensorgate.runtimes.tabular.columns import Categories, Column, is_missing
+from tensorgate.runtimes.tabular import probes
+from tensorgate.runtimes.tabular.columns import NUMBER, Categories, Column, is_missing
 from tensorgate.tensors.datatypes import DATATYPES, Array, object_array
 from tensorgate.tensors.spec import TensorSpec
 from tensorgate.tensors.table import Table
 from tensorgate.util.text import listing, quote, shorten
 
 MATRIX = "features"
+
+_MOST_VARIED = 1000
+"""A wider made-up matrix repeats its columns."""
 
 _DATATYPES = {"integer": "INT64", "boolean": "BOOL"}
 _DATATYPES |= dict.fromkeys(("text", "datetime", "label"), "BYTES")
@@ -37,8 +42,10 @@ class Inputs:
         width: int = -1,
         has_underscores: bool = False,
         column_prefix: str | None = None,
+        in_matrix: Sequence[Column] = (),
     ) -> None:
         self.columns = columns
+        self._in_matrix = in_matrix
         specs = [
             TensorSpec(name, _DATATYPES.get(column.kind, "FP64"), [-1], not column.is_used)
             for name, column in columns.items()
@@ -66,6 +73,30 @@ class Inputs:
             name: np.full(2, cell.encode(), object) if isinstance(cell, str) else np.full(2, cell)
             for name, cell in cells.items()
         }
+
+    def probe_rows(self) -> Iterator[Tensors]:
+        """Varied made-up rows, each as a request of its own."""
+        random = Random(0)
+        if matrix := self.table.matrix:
+            width = abs((matrix.shape or ())[1])
+            first = self._in_matrix[:_MOST_VARIED] or [NUMBER] * min(width, _MOST_VARIED)
+            block = np.column_stack([probes.cells(column, random) for column in first])
+            return ({MATRIX: np.resize(row, (1, width))} for row in block)
+        cells = {name: probes.cells(column, random) for name, column in self.columns.items()}
+        return (
+            self.table.arrange({name: x[row : row + 1] for name, x in cells.items()})
+            for row in range(probes.ROW_COUNT)
+        )
+
+    @property
+    def merging_risk(self) -> str:
+        """Why a row might reach the model in another form when it is among others."""
+        for name, column in self.columns.items():
+            if column.kind == "datetime":
+                return f"pandas chooses the time unit of column {quote(name)} from all its rows"
+            if column.is_category and not column.categories:
+                return f"pandas numbers the categories of column {quote(name)} from all its rows"
+        return ""
 
     def matrix(self, tensors: Tensors) -> Array:
         """All as numbers, with categories as their codes."""

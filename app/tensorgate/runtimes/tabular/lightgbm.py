@@ -13,10 +13,10 @@ from tensorgate.errors import ConfigError, LoadFailure
 from tensorgate.runtimes.base import ModelSource
 from tensorgate.runtimes.tabular.base import Method, Predictor, TabularRuntime, both_classes
 from tensorgate.runtimes.tabular.columns import (
-    NUMBER,
     Categories,
     Column,
     categorical,
+    numbers_like,
     read_declared,
     with_declared,
 )
@@ -42,7 +42,7 @@ def predictor_of(booster: Any, source: ModelSource) -> Predictor:
     declared = underscored(read_declared(source.config.parameters))
     found = dict(zip(booster.feature_name(), columns_of(booster, declared), strict=True))
     columns = with_declared(found if has_names(booster) else {}, declared)
-    inputs = Inputs(columns, len(found), has_underscores=True, column_prefix="Column_")
+    inputs = Inputs(columns, len(found), True, "Column_", list(found.values()))
 
     value = partial(booster.predict, num_threads=source.threads)
     methods: dict[str, Method] = {"predict": value}
@@ -77,7 +77,9 @@ def _header(text: str, key: str) -> str:
 
 
 def columns_of(booster: Any, declared: Mapping[str, Column]) -> list[Column]:
-    columns = [NUMBER] * booster.num_feature()
+    ranges = _header(booster.model_to_string(num_iteration=1), "feature_infos").split()
+    typical = {x: map(float, y.strip("[]").split(":")) for x, y in enumerate(ranges) if y != "none"}
+    columns = numbers_like(typical, booster.num_feature())
     if lists := booster.pandas_categorical:
         for index, values in zip(_categorical(booster, lists, declared), lists, strict=True):
             columns[index] = categorical(Categories(values, refuses_unseen=False))

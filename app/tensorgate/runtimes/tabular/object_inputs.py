@@ -1,9 +1,12 @@
 """From rows as JSON texts to the dicts that a `DictVectorizer` or a `FeatureHasher` takes."""
 
+from collections.abc import Iterator
+from random import Random
 from typing import Any
 
 from tensorgate.contract import Tensors
 from tensorgate.errors import InvalidInput
+from tensorgate.runtimes.tabular import probes
 from tensorgate.runtimes.tabular.columns import is_missing
 from tensorgate.runtimes.tabular.inputs import Inputs
 from tensorgate.runtimes.tabular.objects import ROW_SPECS, ROWS, ObjectTable, texts_of_rows
@@ -17,6 +20,8 @@ class ObjectInputs(Inputs):
     def __init__(self, step: Any) -> None:
         super().__init__({})
         features = getattr(step, "feature_names_", ())
+        self._features = features[:1000] or list("abcdefgh")
+        self._separator = getattr(step, "separator", "=")
         keys = {*features, *(feature.partition(step.separator)[0] for feature in features)}
         self.table = ObjectTable(
             ROW_SPECS, examples={ROWS: "{}"}, holds_objects=True, keys=frozenset(keys)
@@ -28,6 +33,13 @@ class ObjectInputs(Inputs):
 
     def sample(self) -> Tensors:
         return texts_of_rows([{}, {}])
+
+    def probe_rows(self) -> Iterator[Tensors]:
+        random = Random(0)
+        for _ in range(probes.ROW_COUNT):
+            pairs = (x.partition(self._separator) for x in random.choices(self._features, k=20))
+            row = {key: text or random.lognormvariate(1, 2) for key, _, text in pairs}
+            yield texts_of_rows([row])
 
     def likely_causes(self, tensors: Tensors) -> str:
         names = {key for row in dicts(self, tensors) for key, x in row.items() if is_missing(x)}

@@ -19,10 +19,11 @@ from tensorgate.runtimes.faults import cause_of
 from tensorgate.runtimes.python.imports import ModelPackage
 from tensorgate.runtimes.tabular import sklearn_files
 from tensorgate.runtimes.tabular.base import NotATensor, TabularRuntime
-from tensorgate.runtimes.tabular.columns import ANY, TEXT, Column, read_declared, with_declared
+from tensorgate.runtimes.tabular.columns import ANY, Column, read_declared, with_declared
 from tensorgate.runtimes.tabular.inputs import Inputs
 from tensorgate.runtimes.tabular.object_inputs import ObjectInputs, dicts
 from tensorgate.runtimes.tabular.releases import OLDEST, check_release
+from tensorgate.runtimes.tabular.row_wise import merging_risk
 from tensorgate.runtimes.tabular.sklearn_columns import (
     booster_library,
     class_names,
@@ -31,6 +32,7 @@ from tensorgate.runtimes.tabular.sklearn_columns import (
     parts_of,
     steps_of,
     takes_text,
+    text_column,
     width_of,
 )
 from tensorgate.tensors.datatypes import Array
@@ -71,6 +73,7 @@ class _SklearnRuntime(TabularRuntime):
         for library in OLDEST:
             if any(class_names(part, library) for part in parts):
                 check_release(library, source.file)
+        self._merging_risk = merging_risk(estimator)
         library = booster_library(estimator)
         if library == "catboost" or "Booster" in class_names(estimator, library):
             module = import_module(f"{__package__}.{library}")
@@ -109,7 +112,7 @@ class _SklearnRuntime(TabularRuntime):
 
             names = first.booster_.feature_name() if lightgbm.has_names(first.booster_) else []
             declared = lightgbm.underscored(declared)
-        found = columns_of(estimator, width, declared) if width > 0 else []
+        in_matrix = found = columns_of(estimator, width, declared) if width > 0 else []
         if class_names(first, "xgboost") and any(column.categories for column in found):
             self._build, names = Inputs.matrix, names or _numbered(width)
         elif names:
@@ -121,12 +124,13 @@ class _SklearnRuntime(TabularRuntime):
         elif declared:
             self._build, names, found = Inputs.frame, list(declared), [ANY] * len(declared)
         elif takes_text(estimator):
-            self._build, names, found = _texts, [_TEXT_INPUT], [TEXT]
+            self._build, names, found = _texts, [_TEXT_INPUT], [text_column(estimator)]
         else:
             _check_needs_no_frame(estimator, first, self._source)
             self._build = Inputs.matrix
         columns = with_declared(dict(zip(names, found, strict=True)), declared)
-        self._inputs = Inputs(columns, width, library == "lightgbm", _COLUMN_PREFIXES.get(library))
+        prefix = _COLUMN_PREFIXES.get(library)
+        self._inputs = Inputs(columns, width, library == "lightgbm", prefix, in_matrix)
 
     def _features(self, tensors: Tensors) -> Any:
         if self._needs_float32:

@@ -7,6 +7,7 @@ vectorizer, or an estimator that takes only numbers. The user's own steps give n
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ from tensorgate.runtimes.tabular.columns import (
     Column,
     is_missing,
     kind_of,
+    numbers_like,
 )
 
 # Classes go by name, as importing all their modules would take a second.
@@ -35,6 +37,11 @@ _WRAPPED = {
     "SelfTrainingClassifier": "estimator_",
     "TransformedTargetRegressor": "regressor_",
 }
+_TYPICAL_ATTRIBUTES = (
+    *("mean_", "means_", "center_", "data_min_", "data_max_", "statistics_", "quantiles_"),
+    *("theta_", "cluster_centers_", "centroids_", "support_vectors_", "_fit_X"),
+)
+_MOST_TYPICAL = 1000
 
 
 def class_names(estimator: Any, library: str = "sklearn") -> set[str]:
@@ -91,6 +98,12 @@ def takes_text(estimator: Any) -> bool:
     return any(hasattr(part, "build_analyzer") for part in parts_of(estimator))
 
 
+def text_column(estimator: Any) -> Column:
+    """With some of the words that its vectorizers know."""
+    words = (word for part in parts_of(estimator) for word in getattr(part, "vocabulary_", ()))
+    return replace(TEXT, typical=list(map(str, islice(words, _MOST_TYPICAL))))
+
+
 def width_of(step: Any) -> int:
     """0 if it is unknown. CatBoost loses its n_features_in_ in a pickle."""
     if class_names(step, "catboost"):
@@ -128,11 +141,11 @@ class _Tracer:
         if names & _ENCODERS:
             return list(map(_encoded, step.categories_))
         if hasattr(step, "build_analyzer"):
-            return [TEXT] * count
+            return [text_column(step)] * count
         if booster_library(step):
             return self._boosted(step)
         is_plain = type(step).__name__ in names and not names & _TAKE_ANYTHING
-        return [NUMBER if is_plain else ANY] * count
+        return numbers_like(_typical_numbers(step), count) if is_plain else [ANY] * count
 
     def _split(self, splitter: Any, rest: Sequence[Any]) -> list[Column]:
         width = max((span.stop for span in splitter.output_indices_.values()), default=0)
@@ -161,6 +174,22 @@ class _Tracer:
         from tensorgate.runtimes.tabular import lightgbm
 
         return lightgbm.columns_of(wrapper.booster_, lightgbm.underscored(self._declared))
+
+
+def _typical_numbers(step: Any) -> dict[int, Any]:
+    """What a step that takes numbers has kept of each column's values."""
+    members = getattr(step, "estimators_", [step])
+    member = next(iter(members.flat if isinstance(members, np.ndarray) else members), None)
+    tree: Any = getattr(member, "tree_", None)
+    if hasattr(tree, "threshold"):
+        columns, splits = tree.feature[:_MOST_TYPICAL], tree.threshold[:_MOST_TYPICAL]
+        return {x: splits[columns == x] for x in set(columns.tolist()) if 0 <= x < width_of(step)}
+    if bins := getattr(step, "_bin_mapper", None):
+        return dict(enumerate(x[::16] for x in bins.bin_thresholds_[:_MOST_TYPICAL]))
+    kept = [np.atleast_2d(getattr(step, name, ())) for name in _TYPICAL_ATTRIBUTES]
+    kept = [x for x in kept if x.dtype.kind == "f" and x.shape[1:] == (width_of(step),)]
+    rows = [row[:_MOST_TYPICAL] for array in kept for row in array[:16]]
+    return dict(enumerate(zip(*rows, strict=True)))
 
 
 def _merged(views: Sequence[Column]) -> Column:

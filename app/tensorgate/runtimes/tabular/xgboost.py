@@ -15,10 +15,10 @@ from tensorgate.runtimes.base import ModelSource
 from tensorgate.runtimes.registry import RESAVE_XGBOOST
 from tensorgate.runtimes.tabular.base import Method, Predictor, TabularRuntime, both_classes
 from tensorgate.runtimes.tabular.columns import (
-    NUMBER,
     Categories,
     Column,
     categorical,
+    numbers_like,
     read_declared,
     with_declared,
 )
@@ -50,7 +50,7 @@ def predictor_of(booster: Any, source: ModelSource, wrapper: str | None = None) 
         names = [f"f{index}" for index in range(len(found))]
     columns = dict(zip(names, found, strict=True)) if names else {}
     columns = with_declared(columns, read_declared(source.config.parameters))
-    inputs = Inputs(columns, len(found), column_prefix="f")
+    inputs = Inputs(columns, len(found), column_prefix="f", in_matrix=found)
 
     learner = json.loads(booster.save_config())["learner"]
     is_linear = learner["gradient_booster"]["name"] == "gblinear"
@@ -107,7 +107,7 @@ def open_booster(source: ModelSource) -> Any:
 
 def columns_of(booster: Any) -> list[Column]:
     """Before XGBoost 3.1 a file kept no categories, and such a column takes their codes."""
-    columns = [NUMBER] * booster.num_features()
+    columns = numbers_like(_first_splits(booster), booster.num_features())
     if "c" in (booster.feature_types or ()):
         trees = json.loads(booster.save_raw("json"))["learner"]["gradient_booster"]
         stored = trees.get("gbtree", trees)["model"].get("cats", {}).get("enc", [])
@@ -117,6 +117,21 @@ def columns_of(booster: Any) -> list[Column]:
                 found = _Names(**entry) if is_text else Categories(entry["values"])
                 columns[index] = categorical(found)
     return columns
+
+
+def _first_splits(booster: Any) -> dict[int, list[float]]:
+    """The values at which the first round's trees split each column."""
+    try:
+        model = json.loads(booster[:1].save_raw("json"))["learner"]["gradient_booster"]
+    except (xgboost.core.XGBoostError, IndexError):  # It is linear, or has no trees.
+        return {}
+    splits: dict[int, list[float]] = {}
+    for tree in model.get("gbtree", model)["model"]["trees"]:
+        for node, child in enumerate(tree["left_children"]):
+            if child >= 0:
+                column = tree["split_indices"][node]
+                splits.setdefault(column, []).append(tree["split_conditions"][node])
+    return splits
 
 
 class _Names(Categories):

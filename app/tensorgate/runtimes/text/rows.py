@@ -104,11 +104,11 @@ class RowBatcher:
             (*fixed.outputs, *task.more_outputs),
             DEFAULT_SIGNATURE,
         )
-        is_stated = "max_batch_size" in config.model_fields_set
+        stated = config.max_batch_size
         self.signature = replace(
             signature,
             usual_outputs=tuple(x for x in signature.outputs if x not in task.on_request),
-            listed_rows=config.max_batch_size if is_stated else _USUAL_BATCH_ROWS,
+            listed_rows=_USUAL_BATCH_ROWS if stated is None else stated,
             example=task.example,
             checks_parameters=True,
         )
