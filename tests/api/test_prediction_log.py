@@ -1,5 +1,6 @@
 """The prediction log: what its lines hold, who can read them, and what a bad disk does."""
 
+import asyncio
 import contextlib
 import fcntl
 import json
@@ -19,9 +20,11 @@ import pytest
 from fastapi.testclient import TestClient
 
 from tensorgate import create_app
+from tensorgate.api.caller import Caller, Endpoint
 from tensorgate.api.capture import predictions, recorder
 from tensorgate.api.capture.files import LogFolder
 from tensorgate.cli.compare.request_file import read_requests
+from tensorgate.contract import Address, Description, Request, verbatim
 from tensorgate.tensors.binary import write_binary
 from tensorgate.tensors.datatypes import BF16, DATATYPES, object_array
 from tests.cli.checking import tensorgate
@@ -328,6 +331,23 @@ def test_a_replayed_request_leaves_the_same_line(logged, mixed, folder):
         for key in ("id", "model", "version", "parameters", "inputs"):
             assert repr(again[key]) == repr(line[key])
         assert line["streams"] or repr(again["outputs"]) == repr(line["outputs"])
+
+
+@pytest.mark.parametrize(
+    ("protocol", "body", "path"),
+    [
+        ("v2", b'{"a": 1}', "/v2/models/m/versions/old/infer"),
+        ("tfserving", b'{"a": 1}', "/v1/models/m/labels/old:predict"),
+        ("mlflow", b"PAR1\xffPAR1", "/invocations"),
+    ],
+)
+def test_a_body_that_its_model_reads_is_replayed_as_it_came(folder, protocol, body, path):
+    log = recorder.Recorder(LogFolder("", folder, 1 << 20, None), 1)
+    line = predictions.Prediction(log, Endpoint(None, protocol), Caller({}, None, "http", "", ""))
+    line.add_request(Request(verbatim(body), ()), Address("m", None, "old"), Description("", {}))
+    line.save("m", 1, None, 0)
+    asyncio.run(log.flush())
+    assert [(x.path, x.body) for x in read_requests(folder)] == [(path, body)]
 
 
 @pytest.mark.heavy

@@ -76,6 +76,7 @@ def server(cluster, tmp_path_factory):
         "poll_interval_s": 0.5,
         "stuck_timeout_s": 0.5,
         "shutdown_timeout_s": 2,
+        "log_predictions": repository.with_name("predictions"),
     }
     serve.run(build(arguments), name="main")
     with httpx.Client(base_url=URL, timeout=PATIENCE_S, trust_env=False) as http:
@@ -108,6 +109,16 @@ def test_the_conformance_cases_pass(server):
     faults = {case["id"]: run.faults(URL, case, peer=False) for case in map(json.loads, lines)}
     assert len(faults) > 250
     assert {name: found for name, found in faults.items() if found} == {}
+
+
+def test_the_replicas_share_a_prediction_log(server):
+    def logged_pids():
+        files = server.gate.repository.with_name("predictions").glob("*.jsonl")
+        lines = [json.loads(x) for file in files for x in file.read_bytes().split(b"\n")[:-1]]
+        return {values[0] for x in lines for name, _, values in x["outputs"] if name == "pid"}
+
+    pids = answering_pids(server)
+    eventually(lambda: logged_pids() >= pids, "lines from both replicas")
 
 
 def test_a_request_has_one_id(server):
