@@ -117,6 +117,8 @@ def _not_json(body: bytes, problem: str, position: int) -> InvalidInput:
         return InvalidInput(_FORM)
     if not body or body.isspace():
         return InvalidInput("the body is empty; expected a JSON object")
+    if problem.startswith("Expecting") and not body[position:].strip():
+        problem = "it is cut short, or a closing } or ] is missing,"
     line = body.count(b"\n", 0, position) + 1
     before = body[body.rfind(b"\n", 0, position) + 1 : position].decode(errors="ignore")
     rest = body[position : position + 80].decode(errors="replace")[:20]
