@@ -1,10 +1,14 @@
 """Decodes bodies as the server does, with no server."""
 
 import json
+from contextlib import contextmanager
+from unittest.mock import patch
 
 from tensorgate import InvalidInput, TensorSpec
 from tensorgate.contract import DEFAULT_SIGNATURE, Description, Signature
 from tensorgate.protocols.base import Body
+from tensorgate.tensors.json import document as json_document
+from tensorgate.tensors.json import fast
 from tensorgate.tensors.table import Table
 
 
@@ -29,6 +33,12 @@ def body(document, binary=None):
 def exactly(array):
     """A form in which arrays are equal only if every bit is."""
     return array.dtype, array.shape, array.tolist() if array.dtype == object else array.tobytes()
+
+
+@contextmanager
+def only_the_general_reader():
+    with patch.object(fast, "LONGEST_BODY", 0), patch.object(json_document, "_LONGEST_PLAIN", 0):
+        yield
 
 
 def outcome(dialect, sent, description):

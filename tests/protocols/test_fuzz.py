@@ -10,7 +10,7 @@ import pytest
 from tensorgate.protocols.kserve import infer
 from tensorgate.protocols.tfserving import predict
 from tensorgate.tensors.json import fast
-from tests.protocols.calls import body, model, outcome
+from tests.protocols.calls import body, model, only_the_general_reader, outcome
 
 ROUNDS = 4000
 MODEL = model(("x", "FP32", [-1, 2]), ("n", "UINT8", None, True), ("s", "BYTES", None, True))
@@ -66,7 +66,7 @@ def test_mutated_bodies(seed):
             sent = body(document, with_other_bytes(binary, rng))
         else:
             sent = body(with_other_bytes(body(document).json, rng), binary)
-        with patch.object(fast, "AVAILABLE", False):
+        with only_the_general_reader():
             general = outcome(dialect, sent, MODEL)
         with patch.object(fast, "SHORTEST_BLOCK", 8):
             tuned = outcome(dialect, sent, MODEL)

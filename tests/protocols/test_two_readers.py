@@ -3,24 +3,24 @@
 import gc
 import json
 import math
+import random
 import subprocess
 import sys
 from unittest.mock import patch
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from tensorgate.protocols.kserve import infer
 from tensorgate.protocols.tfserving import predict
 from tensorgate.tensors.datatypes import DATATYPES
 from tensorgate.tensors.json import fast, reader
-from tests.protocols.calls import body, model, outcome
+from tests.protocols.calls import body, model, only_the_general_reader, outcome
 from tests.support import ROOT
 
-pytestmark = pytest.mark.skipif(not fast.AVAILABLE, reason="needs pysimdjson")
-
+WITH_AND_WITHOUT_SIMDJSON = sorted({fast.HAS_SIMDJSON, False})
 NUMERIC = [name for name, datatype in DATATYPES.items() if datatype.kind in ("integer", "float")]
 EDGES = [
     *(str(sign * 2**bits + step) for bits in (7, 8, 15, 16, 31, 32, 53, 63, 64)
@@ -28,6 +28,8 @@ EDGES = [
     *("-0", "-0.0", "2.0", "2e0", "1E+2", "1e-400", "1e400", "-1e400", "1" + "0" * 40),
     *("65504", "65519.99", "65520", "3.4028235e38", "3.4028236e38", "7.038531e-26", "5e-324"),
     *("16777217", "1152921573326323713", "0.1234567890123456789012345678901234567890"),
+    *("9007199254740993.0", "9007199254740993.00000000000000000001", "2.2250738585072011e-308"),
+    *("1" + "0" * 400, "9" * 4300, "-" + "9" * 4300, "-0e0", "1e" + "9" * 30),
     *("NaN", "Infinity", "-Infinity", "true", "false", "null", '"1"', '"]"', "{}", "[]", "[1]"),
     *('{"b64":"AA=="}', '{"b64":[1,2]}', '{"x":[1,2]}'),
 ]  # fmt: skip
@@ -94,10 +96,11 @@ def requests(draw):
 
 
 def assert_readers_agree(dialect, text, description, shortest_block):
-    with patch.object(fast, "AVAILABLE", False):
+    with only_the_general_reader():
         general = outcome(dialect, body(text), description)
-    with patch.object(fast, "SHORTEST_BLOCK", shortest_block):
-        assert outcome(dialect, body(text), description) == general
+    for has_simdjson in WITH_AND_WITHOUT_SIMDJSON:
+        with patch.multiple(fast, SHORTEST_BLOCK=shortest_block, HAS_SIMDJSON=has_simdjson):
+            assert outcome(dialect, body(text), description) == general
 
 
 @settings(max_examples=700)
@@ -131,7 +134,9 @@ def test_the_readers_agree_on_ragged_malformed_and_deep_lists(data):
 
 @pytest.mark.parametrize("name", NUMERIC)
 @pytest.mark.parametrize("indent", [None, 2])
-def test_usual_bodies_never_reach_the_general_reader(name, indent):
+@pytest.mark.parametrize("has_simdjson", WITH_AND_WITHOUT_SIMDJSON)
+def test_usual_bodies_never_reach_the_general_reader(name, indent, has_simdjson, monkeypatch):
+    monkeypatch.setattr(fast, "HAS_SIMDJSON", has_simdjson)
     array = (np.arange(600) % 100).astype(DATATYPES[name].dtype).reshape(2, 3, 100)
     entry = {"name": "x", "datatype": name, "shape": array.shape}
     for dialect, document in [
@@ -145,6 +150,39 @@ def test_usual_bodies_never_reach_the_general_reader(name, indent):
         with patch.object(reader, "_flatten", side_effect=AssertionError("the general way")):
             inputs, *_ = outcome(dialect, sent, model(("x", name, None)))
         assert inputs["x"] == (array.dtype, array.shape, array.tobytes())
+
+
+DOCUMENT_PIECES = [
+    *(b"[", b"]", b"{", b"}", b",", b":", b" ", b"\f", b'"', b'"k"', b'"k":', b"\\", b"\xff"),
+    *(b"0", b"1", b"-", b".", b"e", b"+", b"null", b"\\u0000", b"\\ud83d", b"\\ude00", b"\t"),
+]
+
+
+@settings(max_examples=300)
+@given(
+    st.lists(st.sampled_from(DOCUMENT_PIECES), max_size=6).map(b"".join)
+    | st.sampled_from(EDGES).map(str.encode)
+)
+@example(b"9" * 4301)
+def test_a_plain_document_is_what_the_general_parser_makes(value):
+    for template in (b'{"k":%b}', b'{"k":"%b"}', b'{"k":0,"j":1,%b:2}'):
+        text = template % value
+        try:
+            plain = fast.parse_plain(text)
+        except ValueError:
+            continue
+        assert repr(plain) == repr(json.loads(text.decode()))
+
+
+@pytest.mark.parametrize("name", ["FP32", "FP64"])
+def test_the_readers_round_long_numbers_alike(name):
+    choose = random.Random(0)
+    digits = (choose.randrange(10 ** choose.randint(1, 36)) for _ in range(3000))
+    data = ",".join(
+        f"{x}{choose.choice(['', '.5', f'e-{choose.randint(1, 350)}'])}" for x in digits
+    )
+    text = f'{{"instances":[{data}]}}'.encode()
+    assert_readers_agree(predict, text, model(("x", name, None)), 3)
 
 
 STRING_PIECES = [

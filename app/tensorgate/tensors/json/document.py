@@ -68,13 +68,12 @@ def _read_in_slices(body: bytes, interpret: Callable[[dict[str, Any]], T]) -> T:
 
 
 def _parse_if_plain(body: bytes) -> dict[str, Any] | None:
-    """simdjson is faster, and either agrees or refuses: NaN, say, or an integer past 64 bits."""
     # The general parser must measure deep nesting.
-    if not fast.AVAILABLE or len(body) >= _LONGEST_PLAIN or _openers(body) > MAX_NESTING:
+    if len(body) >= _LONGEST_PLAIN or _openers(body) > MAX_NESTING:
         return None
     try:
-        document = fast.parser().parse(body, True)
-    except (ValueError, RuntimeError):
+        document = fast.parse_plain(body)
+    except ValueError:
         return None
     return document if type(document) is dict else None
 

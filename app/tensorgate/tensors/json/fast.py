@@ -1,4 +1,4 @@
-"""The tuned reader: long arrays go from JSON text to NumPy with no Python-level step for an item.
+"""The tuned reader: long arrays go from JSON text to NumPy with no Python code run for an item.
 
 `read` cuts such arrays out of a body, so that the general parser sees only the small envelope
 around them. This reader only ever accepts. Anything doubtful raises `NeedsSlowPath`, and the
@@ -8,8 +8,11 @@ general reader starts again on the whole body; a property test holds the two equ
 import json
 import math
 import re
+import struct
 import threading
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from itertools import chain
 from typing import Any, TypeVar
 
 import numpy as np
@@ -18,12 +21,14 @@ from tensorgate.errors import InvalidInput
 from tensorgate.tensors.datatypes import Array, Datatype, object_array
 from tensorgate.tensors.limits import MAX_RANK, SLICE_BYTES, check_nesting
 
+with suppress(ImportError):  # A model's own environment imports this module, but reads no request.
+    from pydantic_core import from_json
 try:
     import simdjson
-except ImportError:  # It has no wheels for the newest Pythons.
-    AVAILABLE = False
+except ImportError:  # It has no wheels for Python 3.14.
+    HAS_SIMDJSON = False
 else:
-    AVAILABLE = True
+    HAS_SIMDJSON = True
 
 T = TypeVar("T")
 
@@ -34,6 +39,8 @@ PLACEHOLDER = b"NaN"  # the one kind of token for which the general parser calls
 _MOST_SHORT_LISTS = 64  # for each long one, past which the search costs more than it saves
 _MEMBER = re.compile(rb':\s*+(\[)(?:(")|[\s\[]*+[-0-9])')
 _ALL_BUT_STRUCTURE = bytes(set(range(256)) - set(b"[],"))
+_DTYPES = {"d": np.float64, "q": np.int64, "Q": np.uint64}
+_SIMDJSON_TYPES = {"d": "d", "q": "i", "Q": "u"}
 
 _per_thread = threading.local()  # A parser refuses a text while its last one is still in use.
 
@@ -58,43 +65,64 @@ class ListBlock:
         try:
             values, shape = self._parse(datatype)
             array = _narrow(values, datatype)
-        except (ValueError, TypeError, RuntimeError, IndexError, FloatingPointError):
+        except (ValueError, TypeError, RuntimeError, IndexError, FloatingPointError, struct.error):
             raise NeedsSlowPath from None
         self.was_read = True
         return array.reshape(shape)
 
     def _parse(self, datatype: Datatype) -> tuple[Array, Sequence[int]]:
-        text = memoryview(self._body)[self._start : self._end]
-        level: object = parser().parse(text)
-        assert isinstance(level, simdjson.Array)
-        if datatype.kind == "float":
-            values: Array = np.frombuffer(level.as_buffer(of_type="d"), np.float64)
-        elif datatype.name == "UINT64":
-            values = np.frombuffer(level.as_buffer(of_type="u"), np.uint64)
-        elif datatype.kind == "integer":
-            values = np.frombuffer(level.as_buffer(of_type="i"), np.int64)
-        else:
+        if datatype.kind not in ("float", "integer"):
             raise NeedsSlowPath
+        code = "d" if datatype.kind == "float" else "Q" if datatype.name == "UINT64" else "q"
+        text = memoryview(self._body)[self._start : self._end]
+        parse = _parse_with_simdjson if HAS_SIMDJSON else _parse_through_lists
+        values, parsed = parse(text, code)
         if self._body.find(b"[", self._start + 1, self._end) < 0:
             return values, values.shape
-
-        shape = []
-        while isinstance(level, simdjson.Array):
-            shape.append(len(level))
-            level = level[0]
+        shape = _shape_of(parsed)
         if len(shape) > MAX_RANK or math.prod(shape) != values.size:
             raise NeedsSlowPath
-        # as_buffer flattens ragged lists without a word, so compare brackets and commas.
+        # Both parsers flatten ragged lists without an error, so compare brackets and commas.
         if text.tobytes().translate(None, _ALL_BUT_STRUCTURE) != _structure_of(shape):
             raise NeedsSlowPath
         return values, shape
 
 
-def parser() -> "simdjson.Parser":
+def parse_plain(text: bytes) -> Any:
+    """Faster than `json.loads`. It gives the same, or raises ValueError: for NaN, say."""
+    return from_json(text, allow_inf_nan=False, cache_strings="keys")
+
+
+def _parse_with_simdjson(text: memoryview, code: str) -> tuple[Array, Any]:
+    """The numbers as a flat array of the `struct` type `code`, and the parsed list."""
     if not hasattr(_per_thread, "parser"):
         _per_thread.parser = simdjson.Parser()
-    own: simdjson.Parser = _per_thread.parser
-    return own
+    parsed = _per_thread.parser.parse(text)
+    return np.frombuffer(parsed.as_buffer(of_type=_SIMDJSON_TYPES[code]), _DTYPES[code]), parsed
+
+
+def _parse_through_lists(text: memoryview, code: str) -> tuple[Array, Any]:
+    """The same, by way of a Python object for each number. That takes about twice as long."""
+    copy = text.tobytes()
+    if b"t" in copy or b"f" in copy:  # `struct` would take true and false as numbers.
+        raise NeedsSlowPath
+    items = parsed = parse_plain(copy)
+    while type(items[0]) is list:
+        items = list(chain.from_iterable(items))
+    values = np.empty(len(items), _DTYPES[code])
+    struct.Struct(f"{len(items)}{code}").pack_into(values.data, 0, *items)
+    if not np.isfinite(values).all():  # A number such as 1e999.
+        raise NeedsSlowPath
+    return values, parsed
+
+
+def _shape_of(parsed: Any) -> list[int]:
+    """Going by the first item at each depth."""
+    shape, list_type = [], type(parsed)
+    while type(parsed) is list_type:
+        shape.append(len(parsed))
+        parsed = parsed[0]
+    return shape
 
 
 def _structure_of(shape: Sequence[int]) -> bytes:
@@ -117,7 +145,7 @@ def _narrow(values: Array, datatype: Datatype) -> Array:
 
 def read(body: bytes, interpret: Callable[[dict[str, Any]], T]) -> T:
     """Return what `interpret` makes of the document, in which long arrays are `ListBlock`s."""
-    if not AVAILABLE or len(body) > LONGEST_BODY:
+    if len(body) > LONGEST_BODY:
         raise NeedsSlowPath
     envelope, blocks = _lift(body)
     unplaced = blocks[::-1]
