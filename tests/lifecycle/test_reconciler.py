@@ -11,6 +11,7 @@ from tensorgate.errors import LoadFailure, Reason
 from tensorgate.lifecycle import controller, reconciler
 from tensorgate.lifecycle.reconciler import Reconciler
 from tensorgate.lifecycle.view import ModelView
+from tensorgate.repository.catalog import ListedModel
 from tensorgate.repository.wanted import VersionSpec, Wanted
 
 
@@ -84,11 +85,11 @@ def test_polling_goes_on_after_a_scan_that_stalls(monkeypatch, caplog):
     class Source:
         scans = 0
 
-        def scan(self):
+        def list_models(self, is_poll):
             self.scans += 1
             if self.scans == 2:
                 release.wait()
-            return {"m": wanted("m")} if self.scans > 2 else {}
+            return {"m": ListedModel(lambda: wanted("m"))} if self.scans > 2 else {}
 
     async def run():
         subject = controller.Controller(Settings(poll_interval_s=0.001), Source(), FakeFleet())

@@ -33,6 +33,7 @@ from tensorgate.api.rollout.split import TrafficSplit
 from tensorgate.api.shared_memory import SharedMemoryApi
 from tensorgate.contract import Address, Request, Response, Tensors
 from tensorgate.engine.engine import Engine
+from tensorgate.engine.leases import Lease
 from tensorgate.engine.queue import Job
 from tensorgate.engine.stream import Stream
 from tensorgate.engine.version import Version
@@ -129,6 +130,8 @@ class Call(Interruptible, Generic[In, Out]):
     """One inference request, from its first byte to its reply's last. Every call must be ended,
     by `finish` or by a `with` block."""
 
+    _version: Version
+
     model = ""
     routing_key = b""
 
@@ -145,6 +148,9 @@ class Call(Interruptible, Generic[In, Out]):
     _replied_at = 0.0
     _allowed_s = 0.0
     _reserved = 0
+    _lease: Lease | None = None
+    _awaits_model = False
+    _own_deadline = math.inf
     _decodes_on_loop = False
     _decoded: Decoded[Out] | None = None
     _transfer: RegionTransfer | None = None
@@ -182,18 +188,39 @@ class Call(Interruptible, Generic[In, Out]):
             monotonic() + settings.client_timeout_s, self.started_at + settings.timeout_s
         )
 
-    def accept(self, address: Address, message: In) -> None:
-        """The whole request is in. Under overload, refuse it before paying for the decoding."""
+    def accept(self, address: Address, message: In, may_load: bool = True) -> None:
+        """The whole request is in. Under overload, refuse it before paying for the decoding.
+
+        In on-demand mode the call loads its model and keeps it loaded, if it `may_load`.
+        """
         if self.interruption:
             raise self.interruption
         self.model, self._address = address.name, address
-        self._use(self._api.split.choose(address, self.routing_key))
-        self._version.check_room()
+        if (leases := self._api.engine.leases) and may_load:
+            self._lease = lease = leases.take(address.name, is_nested=not self.caller)
+            self.model, self._awaits_model = lease.name, lease.must_wait
+        timeout_s = self._api.settings.timeout_s if self._awaits_model else self._find().timeout_s
         self._message = message
         self.accepted_at, self.transfer_began_at = monotonic(), math.inf
         if self.caller:
-            self._allowed_s = self._version.timeout_s
-            self.deadline = self.accepted_at + self._allowed_s
+            self._allowed_s = timeout_s
+            self.deadline = self.accepted_at + timeout_s
+
+    def _find(self) -> Version:
+        self._use(self._api.split.choose(self._address, self.routing_key))
+        self._version.check_room()
+        return self._version
+
+    async def _wait_for_model(self) -> None:
+        """In on-demand mode. The wait uses up the server's timeout, but not a shorter model's."""
+        assert self._lease
+        await self._lease.wait()
+        timeout_s, now = self._find().timeout_s, monotonic()
+        if self.caller:
+            longest_s = max(timeout_s, self._api.settings.timeout_s)
+            self.deadline = min(self._own_deadline, self.accepted_at + longest_s, now + timeout_s)
+            self._allowed_s = min(timeout_s, max(0, self._own_deadline - self.accepted_at))
+        self.accepted_at, self._awaits_model = now, False
 
     def _use(self, version: Version) -> None:
         self._version = version
@@ -204,7 +231,7 @@ class Call(Interruptible, Generic[In, Out]):
     def end_by(self, deadline: float) -> None:
         """After `accept`: the caller has a deadline of its own."""
         self._allowed_s = min(self._allowed_s, max(0, deadline - self.accepted_at))
-        self.deadline = min(self.deadline, deadline)
+        self.deadline, self._own_deadline = min(self.deadline, deadline), deadline
 
     @property
     def queued_version(self) -> int | None:
@@ -215,6 +242,8 @@ class Call(Interruptible, Generic[In, Out]):
 
     def try_submit(self, on_done: Callable[[object], None]) -> bool:
         """Decode and queue the request, unless that needs a wait. Then `on_done` will be called."""
+        if self._awaits_model:
+            return False
         version, codec = self._version, self._api.codec
         if version.is_closed or version.sequences or version.description.streams:
             return False
@@ -340,6 +369,8 @@ class Call(Interruptible, Generic[In, Out]):
 
     async def decode(self) -> Decoded[Out]:
         """The first step of `result` and `open_stream`, for a transport that must act after it."""
+        if self._awaits_model:
+            await self._wait_for_model()
         arguments = self._message, self._version.description
         size = self.held * self._endpoint.weight
         self._decodes_on_loop, reserved = size < LARGE_WORK, self._reserved
@@ -460,6 +491,8 @@ class Call(Interruptible, Generic[In, Out]):
             api.observer.observe(self._endpoint, caller, self.model, counted, times, job)
             if self.prediction:
                 self.prediction.save(self.model, caller.version, counted, times[2] - times[0])
+        if self._lease:
+            self._lease.release()
         return fault
 
     def _reported(self, error: Exception) -> Fault:
@@ -473,6 +506,11 @@ class Call(Interruptible, Generic[In, Out]):
         name = quote(self.model)
         if not self.caller:
             return DeadlineExceeded(f"time ran out in a call to model {name}")
+        if self._awaits_model:
+            return DeadlineExceeded(
+                f"model {name} was not loaded within the timeout of {self._allowed_s:.3g} s: its "
+                "load is slow, or the loaded models are too busy to make room (max_loaded_models)"
+            )
         if self.accepted_at:
             return DeadlineExceeded(
                 f"model {name} did not answer within the timeout of {self._allowed_s:.3g} s"

@@ -1,5 +1,7 @@
 """The operations on models and on the server, other than inference. Results are never JSON."""
 
+import asyncio
+import contextlib
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -8,16 +10,18 @@ from tensorgate.api.caller import Headers
 from tensorgate.config.model_toml import ModelConfig
 from tensorgate.contract import Address, Description
 from tensorgate.engine.engine import Engine
-from tensorgate.engine.routing import StillLoading
+from tensorgate.engine.routing import RoutingTable, StillLoading
 from tensorgate.engine.statistics import by_version
-from tensorgate.errors import Fault, Forbidden, Origin
-from tensorgate.lifecycle.status import VersionStatus
+from tensorgate.errors import DeadlineExceeded, Fault, Forbidden, Origin
+from tensorgate.lifecycle.status import State, VersionStatus
 from tensorgate.lifecycle.view import ModelView
 from tensorgate.storage.url import parse_url
 from tensorgate.telemetry.compat_metrics import triton_samples
 from tensorgate.telemetry.metrics import MetricValues, Series, VersionStatistics
 from tensorgate.util.aio import in_background
 from tensorgate.util.text import quote
+
+_NO_VIEW = ModelView()
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,22 +74,47 @@ class ModelsApi:
     def is_model_ready(self, address: Address) -> bool:
         return self._engine.is_model_ready(address)
 
+    async def probe(self, address: Address) -> bool:
+        """Whether a model takes requests, after its own check if it has one. It loads nothing."""
+        await self.check_readiness(address)
+        if not address.is_plain and self._engine.loads_on_demand(address.name):
+            return any(x.state is State.SERVING for x in await self._preview(address))
+        return self.is_model_ready(address)
+
+    def is_known(self, name: str) -> bool:
+        """Whether a model has this name or alias, whatever its state."""
+        with contextlib.suppress(Fault):
+            return self._engine.loads_on_demand(name) or bool(self._engine.table.view(name))
+        return False
+
+    def unloaded_names(self) -> list[str]:
+        """In on-demand mode, the models that have no state, and load at their first request."""
+        leases = self._engine.leases
+        return sorted(set(leases.names.values()) - self.views.keys()) if leases else []
+
     def served_names(self, must_be_all: bool = False) -> list[str]:
-        """With `must_be_all`, raises while the server is starting."""
+        """The models that take requests. With `must_be_all`, raises while the server starts."""
         if must_be_all and not self.is_started:
             raise StillLoading
+        if leases := self._engine.leases:
+            return sorted({*leases.names.values(), *self._engine.table.served_names()})
         return self._engine.table.served_names()
 
     def names_that(
         self, fit: Callable[[Description], object], must_be_all: bool = False
     ) -> list[str]:
-        """The models that fit. Those that cannot answer now count only with `must_be_all`."""
-        return [
-            address.name
-            for address in map(Address, self.served_names(must_be_all))
-            if must_be_all or self.is_model_ready(address)
-            if fit(self._engine.find(address).description)
-        ]
+        """The models that fit. Those that cannot answer now count only with `must_be_all`.
+
+        In on-demand mode, one that is not loaded counts as fitting, as only its load could tell.
+        """
+
+        def fits(address: Address) -> bool:
+            if not self.views.get(address.name, _NO_VIEW).serving:
+                return must_be_all or self._engine.loads_on_demand(address.name)
+            is_counted = must_be_all or self.is_model_ready(address)
+            return is_counted and bool(fit(self._engine.find(address).description))
+
+        return [name for name in self.served_names(must_be_all) if fits(Address(name))]
 
     def served_name(self, name: str) -> str:
         """A model from the hub also goes by its full name there, which is OWNER/NAME."""
@@ -94,18 +123,38 @@ class ModelsApi:
             return self.settings.model_name or name.rpartition("/")[2]
         return name
 
+    async def load_and_describe(self, address: Address) -> ModelInfo:
+        """In on-demand mode this waits for a load, as only a loaded model has a signature."""
+        if leases := self._engine.leases:
+            try:
+                async with asyncio.timeout(self.settings.timeout_s):
+                    await leases.load(address.name, is_nested=False)
+            except TimeoutError:
+                raise DeadlineExceeded(f"model {quote(address.name)} is not loaded yet") from None
+        return self.describe(address)
+
     def describe(self, address: Address) -> ModelInfo:
         version = self._engine.find(address)
         spec, serving = version.spec, self._engine.table.view(address.name).serving
         numbers = [number for number in serving if address.version in (None, number)]
         return ModelInfo(address.name, spec.version, version.description, spec.config, numbers)
 
-    def statuses(self, address: Address) -> list[VersionStatus]:
+    async def statuses(self, address: Address) -> list[VersionStatus]:
+        """A model that would load on demand takes requests, so it shows what it would serve."""
+        leases = self._engine.leases
+        if leases and leases.own_name(address.name) not in self.views:
+            return await self._preview(address)
         return self._engine.table.statuses(address)
+
+    async def _preview(self, address: Address) -> list[VersionStatus]:
+        assert self._engine.leases
+        view = await self._engine.control.preview(self._engine.leases.own_name(address.name))
+        table = RoutingTable({address.name: self._engine.shown(view)}, is_complete=True)
+        return table.statuses(address)
 
     async def index(self) -> dict[str, Sequence[VersionStatus]]:
         """The state of each version, by model. A model that could be loaded has none."""
-        loadable = await self._engine.control.loadable_models()
+        loadable = self.unloaded_names() or await self._engine.control.loadable_models()
         known = {name: view.statuses for name, view in self.views.items()}
         return {**dict.fromkeys(loadable, ()), **known}
 
@@ -113,6 +162,8 @@ class ModelsApi:
         rows = by_version(await self._engine.totals(), self._engine.table)
         if address is None:
             return rows
+        if self._engine.loads_on_demand(address.name):
+            return []
         name = self._engine.find(address).spec.name
         return [x for x in rows if x.name == name and address.version in (None, x.version)]
 

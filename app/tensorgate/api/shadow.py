@@ -50,7 +50,7 @@ class ShadowRunner:
             with self._api.begin_local(
                 _COPY, copy.address.name, monotonic() + shadow.timeout_s
             ) as call:
-                call.accept(copy.address, copy.request)
+                call.accept(copy.address, copy.request, may_load=False)
                 answers = await _answers(call, copy)
         except Fault as fault:
             if isinstance(fault, InvalidInput) and isinstance(copy.fault, InvalidInput):

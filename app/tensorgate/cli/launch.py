@@ -20,7 +20,7 @@ from tensorgate.util.host import size_native_pools
 from tensorgate.util.text import how_to_install
 
 if TYPE_CHECKING:
-    from tensorgate.repository.scan import Source
+    from tensorgate.repository.catalog import Source
 
 log = logging.getLogger("tensorgate")
 

@@ -14,7 +14,7 @@ from tensorgate.cli.triton import command as triton
 from tensorgate.config.settings import Settings
 
 if TYPE_CHECKING:
-    from tensorgate.repository.scan import Source
+    from tensorgate.repository.catalog import Source
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})

@@ -11,7 +11,7 @@ from tensorgate.errors import ConfigError
 from tensorgate.storage.url import path_or_url
 
 if TYPE_CHECKING:
-    from tensorgate.repository.scan import Source
+    from tensorgate.repository.catalog import Source
 
 _A_DAY_S = 86_400
 _GRPC_PORT = 8001

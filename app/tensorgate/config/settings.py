@@ -36,6 +36,7 @@ _Keys = Annotated[list[SecretStr], NoDecode, _Commas]
 _Option = Annotated[str, Field(pattern=r"^[^=]+=")]
 _Seconds = Annotated[float, Field(gt=0, le=86_400)]
 _Size = Annotated[ByteSize, Field(gt=0)]
+_ControlMode = Literal["poll", "none", "explicit", "on-demand"]
 
 
 class Settings(BaseSettings):
@@ -59,11 +60,14 @@ class Settings(BaseSettings):
     model_name: str | None = Field(None, pattern=r"^[^/]+$")
     """The name to serve under, when the path is one model."""
 
-    model_control_mode: Annotated[Literal["poll", "none", "explicit"], _AnyCase] = "poll"
-    """Follow the files (poll), load once (none), or load on request (explicit)."""
+    model_control_mode: Annotated[_ControlMode, _AnyCase] = "poll"
+    """Follow the files (poll), load once (none), when told (explicit), or when used (on-demand)."""
 
     load_model: _Names = []
-    """In explicit mode, a model to load at start; * is all of them."""
+    """In explicit or on-demand mode, a model to load at start; * is all of them."""
+
+    max_loaded_models: int | None = Field(None, ge=1)
+    """In on-demand mode, how many models may be loaded at once. The default is no limit."""
 
     poll_interval_s: _Seconds = 2
     """Time between scans of the repository."""
@@ -258,8 +262,10 @@ class Settings(BaseSettings):
 
     @model_validator(mode="after")
     def _check_combinations(self) -> Self:
-        if self.load_model and self.model_control_mode != "explicit":
-            raise ValueError("load_model needs model_control_mode to be explicit")
+        if self.load_model and self.model_control_mode not in ("explicit", "on-demand"):
+            raise ValueError("load_model needs model_control_mode to be explicit or on-demand")
+        if self.max_loaded_models and not self.is_on_demand:
+            raise ValueError("max_loaded_models needs model_control_mode to be on-demand")
         if self.record_fraction < 1 and self.log_predictions and not self.record_requests:
             raise ValueError("record_fraction is for record_requests; set log_predictions_fraction")
         if self.tls_key_file and not self.tls_cert_file:
@@ -271,6 +277,10 @@ class Settings(BaseSettings):
         if not self.allow_http and not self.has_grpc:
             raise ValueError("with neither HTTP nor gRPC, there would be nothing to answer")
         return self
+
+    @property
+    def is_on_demand(self) -> bool:
+        return self.model_control_mode == "on-demand"
 
     @property
     def has_grpc(self) -> bool:

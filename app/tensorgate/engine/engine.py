@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import replace
 from typing import TypeAlias
 
@@ -10,10 +10,12 @@ from tensorgate.config.settings import Settings
 from tensorgate.contract import Address, Description
 from tensorgate.engine.instances.readiness import Readiness
 from tensorgate.engine.instances.services import ModelCalls
+from tensorgate.engine.leases import WAITING_FOR_LOAD, Leases
 from tensorgate.engine.routing import RoutingTable, StillLoading
 from tensorgate.engine.version import Version
 from tensorgate.errors import Fault
 from tensorgate.lifecycle.controller import Control
+from tensorgate.lifecycle.eviction import Use
 from tensorgate.lifecycle.status import State
 from tensorgate.lifecycle.view import ModelView
 from tensorgate.repository.wanted import VersionSpec
@@ -47,6 +49,8 @@ class Engine:
         self._found: dict[Address, Version] = {}  # What `find` has answered since the last change.
         self._versions: dict[int, Version] = {}
         self._tasks = Tasks()
+        self.leases: Leases | None = None
+        """Only in on-demand mode."""
 
     def open(self, control: Control, nested_calls: ModelCalls, totals: Totals | None) -> None:
         """`totals` gathers the metrics of all workers, where there are several."""
@@ -55,11 +59,16 @@ class Engine:
         self.table = RoutingTable()
         self.is_draining = False
         self._changed = asyncio.Event()
+        if self.settings.is_on_demand:
+            self.leases = leases = Leases(control, self._versions, self.settings.max_queue_size)
+            self.export(WAITING_FOR_LOAD, leases.waiting.total)
         self._tasks.start(self._check_health())
 
     async def close(self) -> None:
         self.is_draining = True
         await self._tasks.cancel()
+        if self.leases:
+            await self.leases.close()
         timeout_s = min(self.settings.shutdown_timeout_s, _LONGEST_FINAL_UNLOAD_S)
         await asyncio.gather(*(version.stop(timeout_s) for version in self._versions.values()))
         self._versions.clear()
@@ -71,11 +80,12 @@ class Engine:
         return is_open and not (self.settings.strict_readiness and self.broken_models())
 
     def broken_models(self) -> list[str]:
-        """Those that are wanted and cannot answer."""
+        """Those that are wanted and cannot answer. On demand, only loaded ones are wanted."""
         return [
             name
             for name, view in self.table.views.items()
             if (view.serving or any(status.state is State.FAILED for status in view.statuses))
+            and (view.serving or not self.leases)
             and not self.is_model_ready(Address(name))
         ]
 
@@ -83,7 +93,15 @@ class Engine:
         try:
             return any(version.can_answer for version in self.shares(address))
         except Fault:
+            return self.loads_on_demand(address.name)
+
+    def loads_on_demand(self, name: str) -> bool:
+        """Whether the model serves nothing now, and a request would wait for it to load."""
+        if not (self.leases and name in self.leases.names):
             return False
+        view = self.table.views.get(self.leases.names[name], ModelView())
+        has_failed = {status.state for status in view.statuses} == {State.FAILED}
+        return not (view.serving or has_failed)
 
     async def check_readiness(self, address: Address | None = None) -> None:
         """Run the own checks of one model, or of all that decide whether the server is ready."""
@@ -120,15 +138,22 @@ class Engine:
         self._changed.set()
         return description
 
+    def shown(self, view: ModelView) -> ModelView:
+        """The view as callers may see it."""
+        if not self.settings.hide_model_errors:
+            return view
+        hidden = [replace(x, reason=x.reason and "see the server's log") for x in view.statuses]
+        return replace(view, statuses=tuple(hidden))
+
     def publish(self, name: str, view: ModelView) -> None:
-        if self.settings.hide_model_errors:
-            hidden = [replace(x, reason=x.reason and "see the server's log") for x in view.statuses]
-            view = replace(view, statuses=tuple(hidden))
+        view = self.shown(view)
         if view.statuses:
             self._metrics.setdefault(name, metrics.ModelMetrics()).forget_old(view.serving)
         elif self._metrics.pop(name, None):
             self.custom_metrics = metrics.without_model(self.custom_metrics, name)
         self.table = self.table.with_view(name, view)
+        if self.leases:
+            self.leases.note(name, view)
         self._found.clear()
         self._changed.set()
 
@@ -142,6 +167,14 @@ class Engine:
     async def settle(self, ready: bool) -> None:
         if ready:
             self.table = replace(self.table, is_complete=True)
+
+    def offer(self, names: Mapping[str, str]) -> None:
+        assert self.leases
+        self.leases.names, self.leases.has_names = names, True
+
+    async def pause(self, names: frozenset[str]) -> dict[str, Use]:
+        assert self.leases
+        return self.leases.pause(names)
 
     def find(self, address: Address) -> Version:
         """Where the traffic is split, this is the version with the largest share."""
@@ -162,6 +195,8 @@ class Engine:
 
     async def find_when_loaded(self, address: Address) -> Version:
         """A model may call, or be made of, others that are loading at the same time."""
+        if self.leases:
+            await self.leases.load(address.name, is_nested=True)
         while True:
             with contextlib.suppress(StillLoading):
                 return self.find(address)
@@ -179,6 +214,8 @@ class Engine:
     async def totals(self) -> metrics.MetricValues:
         totals = await self._totals() if self._totals else self.samples()
         totals.setdefault((metrics.RESTARTS, ("worker", "")), [0])
+        if self.leases:
+            totals |= await self.control.controller_metrics()
         for name, view in self.table.views.items():
             for status in view.statuses:
                 totals[metrics.VERSION_STATE, (name, str(status.version), status.state.value)] = [1]

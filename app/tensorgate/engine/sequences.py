@@ -44,6 +44,10 @@ class Sequences:
     def __contains__(self, sequence_id: int | str) -> bool:
         return sequence_id in self._known
 
+    @property
+    def are_open(self) -> bool:
+        return bool(self._known)
+
     async def submit(self, step: SequenceStep, enqueue: Callable[[Slot], Job]) -> Job:
         sequence = self._known.setdefault(step.id, _Sequence(step.id))
         sequence.requests += 1

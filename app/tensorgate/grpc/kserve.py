@@ -65,8 +65,7 @@ def _add_health(methods: Methods) -> None:
     async def model_ready(request: Message, rpc: Rpc) -> Message:
         address = Address.of(request.name, request.version)
         try:
-            await models.check_readiness(address)
-            return {"ready": models.is_model_ready(address)}
+            return {"ready": await models.probe(address)}
         except Fault:
             return {"ready": False}
 
@@ -83,12 +82,12 @@ def _add_metadata(methods: Methods) -> None:
         return {**about, "extensions": metadata.extensions(models.settings)}
 
     async def model_metadata(request: Message, rpc: Rpc) -> Message:
-        model = models.describe(Address.of(request.name, request.version))
+        model = await models.load_and_describe(Address.of(request.name, request.version))
         document = metadata.model_metadata(model.name, model.versions, model.description)
         return _message("ModelMetadataResponse", document)
 
     async def config(request: Message, rpc: Rpc) -> Message:
-        model = models.describe(Address.of(request.name, request.version))
+        model = await models.load_and_describe(Address.of(request.name, request.version))
         document = metadata.model_config(model.name, model.description, model.config)
         return _message("ModelConfigResponse", {"config": document})
 

@@ -76,7 +76,9 @@ class _Services:
     async def metadata(self, request: Message, rpc: Rpc) -> Message:
         if (asked := set(request.metadata_field)) != {_SIGNATURE_DEF}:
             raise InvalidInput(f"metadata_field must be {_SIGNATURE_DEF!r}, got {listing(asked)}")
-        model = self._models.describe(codec.read_address(request.SerializeToString()))
+        model = await self._models.load_and_describe(
+            codec.read_address(request.SerializeToString())
+        )
         signatures = json_format.ParseDict(
             {_SIGNATURE_DEF: signature_defs(model.description)},
             message_class("tensorflow.serving.SignatureDefMap")(),
@@ -90,7 +92,7 @@ class _Services:
     async def status(self, request: Message, rpc: Rpc) -> Message:
         address = codec.read_address(request.SerializeToString())._replace(label=None)
         reply = message_class("tensorflow.serving.GetModelStatusResponse")()
-        return json_format.ParseDict(model_status(self._models.statuses(address)), reply)
+        return json_format.ParseDict(model_status(await self._models.statuses(address)), reply)
 
     async def reload_config(self, request: Message, rpc: Rpc) -> dict[str, Any]:
         if not request.config.HasField("model_config_list"):

@@ -5,12 +5,13 @@ import itertools
 import logging
 import time
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 from tensorgate.contract import Description
 from tensorgate.errors import Code, LoadFailure, Reason
+from tensorgate.lifecycle.eviction import Use
 from tensorgate.lifecycle.plan import Actual, plan
 from tensorgate.lifecycle.status import TRANSITIONS, State
 from tensorgate.lifecycle.view import LoadStatus, ModelView, problems, statuses
@@ -47,6 +48,12 @@ class Fleet(Protocol):
 
     async def settle(self, ready: bool) -> None:
         """Return once all that was published is in force. `ready` ends the start-up."""
+
+    def offer(self, names: Mapping[str, str]) -> None:
+        """In on-demand mode: the model that each name or alias in the repository leads to."""
+
+    async def pause(self, names: frozenset[str]) -> dict[str, Use]:
+        """In on-demand mode: hold back new calls to just these, and say what each model does."""
 
 
 @dataclass(slots=True)
@@ -110,6 +117,19 @@ class Reconciler:
     def wanted(self, name: str) -> Wanted:
         return self._models.get(name, _Model()).wanted
 
+    def view(self, name: str) -> ModelView:
+        return self._models.get(name, _Model()).view
+
+    def has_failed_for_now(self, name: str) -> bool:
+        """Whether the store or the machine, and not the files, made one of its loads fail."""
+        return any(self._models.get(name, _Model()).temporary_failures.values())
+
+    def forget(self, name: str) -> None:
+        """Drop the status of a model that has been unloaded."""
+        self._unloaded.pop(name, None)
+        if self._models.pop(name, None):
+            self._fleet.publish(name, ModelView())
+
     def lose(self, spec: VersionSpec, failure: LoadFailure) -> None:
         """No worker holds this version any more, and loading it again has failed."""
         record = self._record_of(spec)
@@ -120,13 +140,15 @@ class Reconciler:
     async def settled(self, name: str | None = None, unloaded: bool = False) -> None:
         """Wait until the model, or every model, has finished loading (and unloading)."""
         busy = (*_CHANGING, State.UNLOADING) if unloaded else _CHANGING
-        while any(
-            record.state in busy
-            for model in self._select(name)
-            for record in model.records.values()
-        ):
-            self._changed.clear()
-            await self._changed.wait()
+
+        def is_busy(model: _Model) -> bool:
+            return any(record.state in busy for record in model.records.values())
+
+        while models := list(filter(is_busy, self._select(name))):
+            for model in models:  # One at a time, or each change would look at thousands.
+                while is_busy(model):
+                    self._changed.clear()
+                    await self._changed.wait()
 
     def failures(self, name: str | None = None) -> list[str]:
         return [

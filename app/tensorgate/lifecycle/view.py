@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tensorgate.errors import Code, LoadFailure
-from tensorgate.lifecycle.plan import absent_versions
+from tensorgate.lifecycle.plan import Actual, absent_versions, plan
 from tensorgate.lifecycle.status import State, VersionStatus
 from tensorgate.repository.wanted import Wanted
 
@@ -73,6 +73,13 @@ def statuses(wanted: Wanted, loads: Iterable[LoadStatus]) -> tuple[VersionStatus
             if number not in live:
                 states[number] = State.FAILED
     return tuple(_status(x, state, failures.get(x)) for x, state in sorted(states.items()))
+
+
+def when_loaded(wanted: Wanted) -> ModelView:
+    """The view that these files would give if every load succeeded. Its load ids mean nothing."""
+    step = plan(wanted, Actual(dict.fromkeys(wanted.specs, State.LOADED)))
+    rows = statuses(wanted, [LoadStatus(x, State.SERVING, None) for x in step.serve])
+    return ModelView(dict.fromkeys(step.serve, 0), step.labels, rows)
 
 
 def _status(version: int, state: State, failure: LoadFailure | None) -> VersionStatus:

@@ -17,10 +17,12 @@ from tensorgate.engine.instances.services import ModelCalls
 from tensorgate.errors import ConfigError, LoadFailure, Unsupported
 from tensorgate.http.routes.openapi import AsgiResponse
 from tensorgate.lifecycle.controller import Control
+from tensorgate.lifecycle.view import ModelView
 from tensorgate.repository.wanted import VersionSpec
 from tensorgate.server.embedded import App
 from tensorgate.server.server import Server
 from tensorgate.telemetry import logs
+from tensorgate.telemetry.metrics import MetricValues
 from tensorgate.util.text import counted
 
 log = logging.getLogger("tensorgate")
@@ -109,6 +111,15 @@ class _WithoutLoadApi:
 
     async def loadable_models(self) -> list[str]:
         return []
+
+    async def demand(self, name: str) -> bool:
+        return await self._control.demand(name)
+
+    async def preview(self, name: str) -> ModelView:
+        return await self._control.preview(name)
+
+    async def controller_metrics(self) -> MetricValues:
+        return await self._control.controller_metrics()
 
 
 def _refuse() -> NoReturn:

@@ -11,8 +11,11 @@ from tensorgate.runtimes.registry import needs_its_folder
 class Location(Protocol):
     """A local folder or a store, which the scan reads as a local folder."""
 
-    def refresh(self) -> Path:
+    def refresh(self, is_poll: bool = False) -> Path:
         """A local path with the location's current layout. It may not exist. Raises OSError."""
+
+    def prepare(self, folder: Path) -> None:
+        """Call this before reading a model below that path. Raises OSError."""
 
     def resolve(self, wanted: Wanted) -> Wanted:
         """Turn what was read below that path into something that can be loaded."""
@@ -32,8 +35,11 @@ class LocalLocation:
         if needs_its_folder(self._path):
             self._path = self._path.parent
 
-    def refresh(self) -> Path:
+    def refresh(self, is_poll: bool = False) -> Path:
         return self._path
+
+    def prepare(self, folder: Path) -> None:
+        pass
 
     def resolve(self, wanted: Wanted) -> Wanted:
         return wanted

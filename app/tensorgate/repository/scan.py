@@ -6,13 +6,15 @@ import re
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 from tensorgate.config.model_toml import ModelConfig, read_model_config
 from tensorgate.config.rollout import Rollout
 from tensorgate.config.settings import Settings
 from tensorgate.errors import ConfigError
+from tensorgate.repository.catalog import ListedModel
 from tensorgate.repository.fingerprint import (
     CONFIG_FILE,
     entries,
@@ -43,15 +45,9 @@ from tensorgate.util.text import quote
 log = logging.getLogger("tensorgate")
 
 _DEMO = Path(__file__).parents[1] / "demo"
+_FOLDERS_PER_POLL = 32
 # Changing these is no reason to load a version again.
 _NO_ROUTING: dict[str, Any] = {"versions": "all", "labels": {}, "traffic": {}, "shadow": None}
-
-
-class Source(Protocol):
-    """Where the wanted models come from."""
-
-    def scan(self) -> dict[str, Wanted]:
-        """Runs on a thread. Raises OSError, ConfigError or a Fault if no model can be read."""
 
 
 class ModelFolders:
@@ -61,11 +57,28 @@ class ModelFolders:
         self._display = location.shown
         self._ignored: set[str] = set()
         self._was_bare = False
+        self._listed: tuple[Path, list[str]] | None = None
+        self._polls_left = 0
+
+    def is_unchanged(self, path: Path) -> bool:
+        """Whether `list` would give the same, by a quick look at the names alone.
+
+        That misses a folder that has been emptied or has renamed itself. So now and then the
+        answer is no: always for a small repository, and less often the larger it is.
+        """
+        self._polls_left -= 1
+        return (
+            self._polls_left >= 0
+            and path.is_dir()
+            and self._listed == (path, os.listdir(path))  # noqa: PTH208 (it is far slower)
+            and not any(x.isprintable() and _is_model(path / x) for x in self._ignored)
+        )
 
     def list(self, path: Path) -> list[Path]:
         if not path.is_dir():
             fault = "is not a folder" if path.exists() else "does not exist"
             raise ConfigError(f"{self._display(path)} {fault}")
+        self._polls_left, names = 0, os.listdir(path)  # noqa: PTH208
         others = [
             Path(entry.path) for entry in entries(path) if is_folder(entry) or not is_file(entry)
         ]
@@ -83,10 +96,15 @@ class ModelFolders:
         if not folders and not self._was_bare:
             self._warn("%s holds no model: %s", path, why_no_model(path))
         self._ignored, self._was_bare = ignored, not folders
+        self._listed, self._polls_left = (path, names), len(models) // _FOLDERS_PER_POLL
         return models
 
     def _warn(self, message: str, folder: Path, *more: str) -> None:
         log.warning(message, self._display(folder), *more, extra={"folder": folder})
+
+
+def _is_model(path: Path) -> bool:
+    return is_folder(path) and holds_a_model(path)
 
 
 class Repository:
@@ -102,27 +120,45 @@ class Repository:
         if self._name:
             check_model_name(self._name)
         self._name_is_optional = settings.kserve_status  # KServe names even a repository.
+        self._is_on_demand = settings.is_on_demand
         self._folders = ModelFolders(self._location)
+        self._models: dict[str, ListedModel] = {}
         if isinstance(settings.path, Path):  # A store is not asked until the port is open.
             self._refresh()
 
     def scan(self) -> dict[str, Wanted]:
-        folders = self._models_at(path := self._refresh())
-        return {name: self._read(name, x, x == path) for name, x in folders.items()}
+        """List the models, and read them all."""
+        return {name: model.read() for name, model in self.list_models(False).items()}
+
+    def list_models(self, is_poll: bool) -> Mapping[str, ListedModel]:
+        path = self._refresh(is_poll)
+        if not (is_poll and self._folders.is_unchanged(path)):
+            models = {}
+            for name, folder in self._models_at(path).items():
+                read = partial(self._read, name, folder, folder == path)
+                aliases = self._aliases(name, {folder.name})
+                if folder == path:  # A lone model's manifest may give it more names.
+                    aliases = read().aliases if self._is_on_demand else frozenset()
+                models[name] = ListedModel(read, folder, aliases=aliases)
+            self._models = models
+        return self._models
+
+    def _aliases(self, name: str, names: set[str]) -> frozenset[str]:
+        return frozenset(() if self._name else names - {name})
 
     def _read(self, name: str, path: Path, is_root: bool) -> Wanted:
         """A manifest may rename a model. It still answers to the name that its folder gives it."""
+        self._location.prepare(path)
         wanted = read_model(name, path)
         names = {path.name}
         if is_root:
             mains = (x.manifest.main_file for x in wanted.specs if x.location == path)
             names = {main.partition("/")[0] for main in mains if "/" in main}
             names.add(self._location.model_name(_default_name(path)))
-        aliases = frozenset(() if self._name else names - {name})
-        return self._location.resolve(replace(wanted, aliases=aliases))
+        return self._location.resolve(replace(wanted, aliases=self._aliases(name, names)))
 
-    def _refresh(self) -> Path:
-        path = self._location.refresh()
+    def _refresh(self, is_poll: bool = False) -> Path:
+        path = self._location.refresh(is_poll)
         shown = self._location.shown(path)
         if not path.exists():
             raise ConfigError(f"{shown} does not exist")

@@ -1,10 +1,12 @@
 """Several of Triton's repositories, served as one."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 
 from tensorgate.config.settings import Settings
 from tensorgate.errors import ConfigError
+from tensorgate.repository.catalog import ListedModel
 from tensorgate.repository.location import Location, open_location
 from tensorgate.repository.scan import ModelFolders, read_model
 from tensorgate.repository.wanted import Wanted
@@ -24,13 +26,21 @@ class TritonRepositories:
         )
         opened = [open_location(location, settings) for location in unique]
         self._repositories = [(location, ModelFolders(location)) for location in opened]
+        self._models: dict[str, ListedModel] = {}
 
-    def scan(self) -> dict[str, Wanted]:
+    def list_models(self, is_poll: bool) -> Mapping[str, ListedModel]:
+        roots = [(x, folders, x.refresh(is_poll)) for x, folders in self._repositories]
+        if is_poll and all(folders.is_unchanged(root) for _, folders, root in roots):
+            return self._models
         found: dict[str, list[tuple[Location, Path]]] = {}
-        for location, folders in self._repositories:
-            for folder in folders.list(location.refresh()):
+        for location, folders, root in roots:
+            for folder in folders.list(root):
                 found.setdefault(folder.name, []).append((location, folder))
-        return {name: _read(name, copies) for name, copies in found.items()}
+        self._models = {
+            name: ListedModel(partial(_read, name, copies), copies[0][1], options=copies)
+            for name, copies in found.items()
+        }
+        return self._models
 
 
 def _read(name: str, copies: list[tuple[Location, Path]]) -> Wanted:
@@ -38,4 +48,5 @@ def _read(name: str, copies: list[tuple[Location, Path]]) -> Wanted:
         shown = " and ".join(location.shown(folder) for location, folder in copies)
         return Wanted(problem=f"{shown} have the same name")
     location, folder = copies[0]
+    location.prepare(folder)
     return location.resolve(read_model(name, folder, peer="triton"))

@@ -6,6 +6,7 @@ import os
 import threading
 from collections.abc import Coroutine, Iterator, Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from time import monotonic
 from typing import Any, Self, TypeAlias, TypeVar
 
@@ -32,11 +33,9 @@ _TIME_AT_A_BREAKPOINT_S = 86_400
 class _InThisProcess(Repository):
     """So that a debugger, coverage and mocks all reach the model."""
 
-    def scan(self) -> dict[str, Wanted]:
-        return {
-            name: replace(wanted, specs=tuple(map(_without_a_process, wanted.specs)))
-            for name, wanted in super().scan().items()
-        }
+    def _read(self, name: str, path: Path, is_root: bool) -> Wanted:
+        wanted = super()._read(name, path, is_root)
+        return replace(wanted, specs=tuple(map(_without_a_process, wanted.specs)))
 
 
 def _without_a_process(spec: VersionSpec) -> VersionSpec:
@@ -52,6 +51,8 @@ class LoadedModels:
         settings = read_settings(
             path=path,
             model_control_mode="none",
+            load_model=[],
+            max_loaded_models=None,
             exit_on_error=True,
             workers=1,
             timeout_s=_TIME_AT_A_BREAKPOINT_S,

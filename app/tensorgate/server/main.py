@@ -15,7 +15,7 @@ from tensorgate.http.app import HttpApp
 from tensorgate.http.wire.acceptor import ConnectionCounts
 from tensorgate.http.wire.fast_path import FastPath
 from tensorgate.http.wire.server import BACKLOG, HttpServer
-from tensorgate.repository.scan import Source
+from tensorgate.repository.catalog import Source
 from tensorgate.server.grpc_port import reserve_port
 from tensorgate.server.server import Server
 from tensorgate.server.signals import run_to_the_end, stop_on_signals, unless_stopped

@@ -9,7 +9,7 @@ from tensorgate.api.api import Api
 from tensorgate.engine.engine import Engine, Totals
 from tensorgate.errors import Unavailable
 from tensorgate.lifecycle.controller import Control, Controller
-from tensorgate.repository.scan import Source
+from tensorgate.repository.catalog import Source
 
 
 class Transport(Protocol):

@@ -28,10 +28,11 @@ from tensorgate.ipc.spawn import (
     spawn,
 )
 from tensorgate.lifecycle.controller import Control, Controller
+from tensorgate.lifecycle.eviction import Use, combined
 from tensorgate.lifecycle.reconciler import Fleet
 from tensorgate.lifecycle.view import ModelView
+from tensorgate.repository.catalog import Source
 from tensorgate.repository.fingerprint import fingerprint
-from tensorgate.repository.scan import Source
 from tensorgate.repository.wanted import VersionSpec
 from tensorgate.runtimes.faults import as_load_failure
 from tensorgate.telemetry import metrics
@@ -89,6 +90,7 @@ class _Worker:
     methods: Remote[WorkerMethods]
     gather_totals: Callable[[], Awaitable[metrics.MetricValues]]
     heard_at: float
+    has_started: bool = False
     held: set[int] = field(default_factory=set)
     samples: metrics.MetricValues = field(default_factory=dict)
 
@@ -127,6 +129,8 @@ class Supervisor:
         self._loaded: dict[int, VersionSpec] = {}
         self._loading: set[int] = set()
         self._views: dict[str, ModelView] = {}
+        self._names: Mapping[str, str] | None = None
+        self._paused: frozenset[str] = frozenset()
         self._registry = RegionRegistry(self._publish_regions)
         self._is_ready = False
         self._is_closing = False
@@ -146,7 +150,8 @@ class Supervisor:
 
     async def close(self) -> None:
         self._is_closing = True
-        await self.controller.close()
+        if not self._settings.is_on_demand:  # There, the last requests may still need loads.
+            await self.controller.close()
         for listener in self._listeners:
             listener.close()
         for worker in self._workers:
@@ -155,6 +160,7 @@ class Supervisor:
         deadline = monotonic() + drain_s + _EXIT_ALLOWANCE_S
         while self._workers and monotonic() < deadline:  # noqa: ASYNC110
             await asyncio.sleep(_POLL_EVERY_S)
+        await self.controller.close()
         await self._tasks.cancel()
         self._shared_counts.close()
 
@@ -200,6 +206,17 @@ class Supervisor:
         self._is_ready |= ready
         await _in_all(x.fleet.call(Fleet.settle, ready) for x in self._members)
 
+    def offer(self, names: Mapping[str, str]) -> None:
+        self._names = names
+        for worker in self._workers:
+            worker.fleet.notify(Fleet.offer, names)
+
+    async def pause(self, names: frozenset[str]) -> dict[str, Use]:
+        """A worker that is catching up counts too, as a loading model may call another."""
+        self._paused = names
+        calls = [x.fleet.call(Fleet.pause, names) for x in self._workers if x.has_started]
+        return combined(filter(None, await _in_all(calls)))
+
     async def totals(self) -> metrics.MetricValues:
         """A worker that is slow to report is counted as of its last heartbeat."""
         with contextlib.suppress(TimeoutError):
@@ -240,6 +257,8 @@ class Supervisor:
         worker = _Worker(process, Remote(rpc), Remote(rpc), self.totals, heard_at)
         for name, view in self._views.items():
             worker.fleet.notify(Fleet.publish, name, view)
+        if self._names is not None:
+            worker.fleet.notify(Fleet.offer, self._names)
         self._workers.add(worker)
         tasks = Tasks()
         tasks.start(self._listen_to(worker, rpc))
@@ -282,6 +301,9 @@ class Supervisor:
     async def _admit(self, worker: _Worker) -> None:
         with contextlib.suppress(ConnectionClosed):
             await worker.methods.call(WorkerMethods.report)
+            worker.has_started = True
+            if self._paused:
+                worker.fleet.notify(Fleet.pause, self._paused)
             failures = 0
             while missing := self._loaded.keys() - worker.held:
                 await asyncio.gather(*(self._catch_up(worker, load_id) for load_id in missing))

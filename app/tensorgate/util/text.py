@@ -12,6 +12,7 @@ from tensorgate.errors import ConfigError
 
 _LONGEST_QUOTE = 80
 _MOST_NAMES = 8
+_MOST_COMPARED = 200  # Comparing a name with thousands would stall the event loop.
 
 in_own_environment = threading.Event()
 """Set in a process that runs in a model's own environment, where our extras do not apply."""
@@ -64,7 +65,8 @@ def if_missing(library: str, extra: str, title: str = "") -> str:
 
 
 def unknown(noun: str, name: str, known: Collection[str], owner: str = "the model") -> str:
-    return f"unknown {noun} {quote(name)}{suggestion(name, known)}; {owner} has {listing(known)}"
+    hint = suggestion(name, known) if len(known) <= _MOST_COMPARED else ""
+    return f"unknown {noun} {quote(name)}{hint}; {owner} has {listing(known)}"
 
 
 def read_utf8(file: Path) -> str:

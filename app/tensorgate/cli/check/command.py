@@ -21,6 +21,7 @@ _SETTINGS = {
 _FIXED_SETTINGS: dict[str, Any] = {
     "model_control_mode": "explicit",
     "load_model": ["*"],
+    "max_loaded_models": None,
     "load_retries": 0,
     "exit_on_error": False,
     "hide_model_errors": False,

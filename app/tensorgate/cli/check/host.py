@@ -6,6 +6,7 @@ import logging
 from collections.abc import AsyncIterator, Awaitable, Callable
 from copy import deepcopy
 from dataclasses import replace
+from functools import partial
 from time import monotonic
 from typing import Any, TypeVar
 
@@ -23,6 +24,7 @@ from tensorgate.lifecycle.controller import Controller
 from tensorgate.lifecycle.status import VersionStatus
 from tensorgate.lifecycle.view import ModelView
 from tensorgate.protocols.base import Decoded
+from tensorgate.repository.catalog import ListedModel
 from tensorgate.repository.wanted import Wanted
 from tensorgate.server.server import Server
 from tensorgate.util.text import quote
@@ -56,8 +58,8 @@ class Host:
         )
         self._hung: set[Version] = set()
 
-    def scan(self) -> dict[str, Wanted]:
-        return self._found
+    def list_models(self, is_poll: bool) -> dict[str, ListedModel]:
+        return {name: ListedModel(partial(self._found.__getitem__, name)) for name in self._found}
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:

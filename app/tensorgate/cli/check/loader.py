@@ -9,12 +9,13 @@ import contextlib
 import logging
 import threading
 from collections import defaultdict
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Mapping
 
 from tensorgate.cli.check.messages import Step
 from tensorgate.contract import Address, Description
 from tensorgate.engine.engine import Engine
 from tensorgate.errors import LoadFailure
+from tensorgate.lifecycle.eviction import Use
 from tensorgate.lifecycle.view import ModelView
 from tensorgate.repository.wanted import VersionSpec
 
@@ -60,6 +61,12 @@ class Loader:
 
     async def settle(self, ready: bool) -> None:
         await self._engine.settle(ready)
+
+    def offer(self, names: Mapping[str, str]) -> None:
+        self._engine.offer(names)
+
+    async def pause(self, names: frozenset[str]) -> dict[str, Use]:
+        return await self._engine.pause(names)
 
     @contextlib.asynccontextmanager
     async def paused(self, address: Address) -> AsyncIterator[None]:

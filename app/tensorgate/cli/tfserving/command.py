@@ -17,7 +17,7 @@ from tensorgate.storage.url import path_or_url
 from tensorgate.util.text import how_to_install
 
 if TYPE_CHECKING:
-    from tensorgate.repository.scan import Source
+    from tensorgate.repository.catalog import Source
 
 log = logging.getLogger("tensorgate")
 

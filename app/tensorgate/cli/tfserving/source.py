@@ -2,12 +2,14 @@
 
 import logging
 import math
+from collections.abc import Mapping
 from pathlib import Path
 from time import monotonic
 from typing import Any
 
 from tensorgate.config.settings import Settings
 from tensorgate.errors import ConfigError
+from tensorgate.repository.catalog import ListedModel
 from tensorgate.repository.layout import why_no_model
 from tensorgate.repository.location import Location, open_location
 from tensorgate.repository.scan import read_model
@@ -45,19 +47,24 @@ class BasePaths:
             path: self._locations.get(path) or open_location(path, self._settings)
             for path in {entry.base_path for entry in models.values()}
         }
-        self._models = models
+        self._listed = {name: self._list(name, entry) for name, entry in models.items()}
         self._had_versions &= self._locations.keys()
 
-    def scan(self) -> dict[str, Wanted]:
-        return {
-            name: self._locations[entry.base_path].resolve(self._read(name, entry))
-            for name, entry in self._models.items()
-        }
+    def list_models(self, is_poll: bool) -> Mapping[str, ListedModel]:
+        return self._listed
 
-    def _read(self, name: str, entry: ModelEntry) -> Wanted:
+    def _list(self, name: str, entry: ModelEntry) -> ListedModel:
+        location = self._locations[entry.base_path]
+        folder = location.refresh() if isinstance(entry.base_path, Path) else None
+        return ListedModel(
+            lambda: location.resolve(self._read(name, entry, location)), folder, entry
+        )
+
+    def _read(self, name: str, entry: ModelEntry, location: Location) -> Wanted:
         """Only a path that loses its versions retires the model; a mistyped one must not."""
         try:
-            path = self._locations[entry.base_path].refresh()
+            path = location.refresh()
+            location.prepare(path)
             exists = path.exists()
         except OSError as error:
             return Wanted(problem=f"cannot read its base path {error}")
@@ -93,13 +100,13 @@ class ModelConfigFile(BasePaths):
         super().replace_config(text)
         self._read_at = monotonic()
 
-    def scan(self) -> dict[str, Wanted]:
+    def list_models(self, is_poll: bool) -> Mapping[str, ListedModel]:
         if monotonic() - self._read_at >= self._reread_s:
             try:
                 self._use(self._read_file())
             except ConfigError as error:
                 self._log_once(logging.ERROR, [f"{error}; the last good config stays in force"])
-        return super().scan()
+        return super().list_models(is_poll)
 
     def _read_file(self) -> dict[str, ModelEntry]:
         self._read_at = monotonic()

@@ -61,12 +61,11 @@ def _add_health(routes: Routes, models: ModelsApi) -> None:
     async def model_ready(request: Request) -> Response:
         name = request.path_params["name"]
         with contextlib.suppress(Fault):
-            await models.check_readiness(address := address_in(request))
-            if models.is_model_ready(address):
+            if await models.probe(address_in(request)):
                 return json_response({"name": name, "ready": True})
         # No reason and no other names, because probes need no key.
         error = f"model {quote(name)} is not ready"
-        status = 400 if name in models.views else 404
+        status = 400 if models.is_known(name) else 404
         return json_response({"name": name, "ready": False, "error": error}, status)
 
 
@@ -84,7 +83,7 @@ def _add_models(routes: Routes, models: ModelsApi, handler: InferenceHandler) ->
 
     @routes.add("GET", V2_MODEL, "Model metadata", reply="ModelMetadata")
     async def model_metadata(request: Request) -> Response:
-        model = models.describe(address_in(request))
+        model = await models.load_and_describe(address_in(request))
         return json_response(metadata.model_metadata(model.name, model.versions, model.description))
 
     routes.add_inference(

@@ -32,7 +32,8 @@ def add_routes(router: APIRouter, models: ModelsApi, handler: InferenceHandler) 
 
     @routes.add("GET", ["/openai/v1/models/{name:path}"], "One text model", reply="OpenAiModel")
     async def one(request: Request) -> Response:
-        model = models.describe(Address(models.served_name(request.path_params["name"])))
+        name = models.served_name(request.path_params["name"])
+        model = await models.load_and_describe(Address(name))
         if not documents.answers_a_route(model.description):
             raise NotFound(f"model {quote(model.name)} answers none of OpenAI's routes")
         return json_response(documents.model(model.name))

@@ -44,10 +44,9 @@ def add_routes(router: APIRouter, models: ModelsApi, handler: InferenceHandler) 
         if match_route(local_path(request.scope)):
             raise InvalidInput("this route takes POST, with a JSON body")
         address = address_in(request)
-        document = metadata.model_status(models.statuses(address))
+        document = metadata.model_status(await models.statuses(address))
         if models.settings.kserve_status:
-            await models.check_readiness(address)
-            document |= {"name": address.name, "ready": models.is_model_ready(address)}
+            document |= {"name": address.name, "ready": await models.probe(address)}
         return json_response(document)
 
     if models.settings.kserve_status:
@@ -62,7 +61,7 @@ def add_routes(router: APIRouter, models: ModelsApi, handler: InferenceHandler) 
 
     @routes.add("GET", paths, "A model's signatures", reply="SignatureMetadata")
     async def signatures(request: Request) -> Response:
-        model = models.describe(address_in(request))
+        model = await models.load_and_describe(address_in(request))
         return json_response(metadata.model_metadata(model.name, model.version, model.description))
 
     bodies = {

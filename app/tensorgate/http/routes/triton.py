@@ -45,7 +45,7 @@ def add_routes(router: APIRouter, models: ModelsApi, handler: InferenceHandler) 
 
     @routes.add("GET", under_models("config"), "A model's config", reply="TritonConfig")
     async def config(request: Request) -> Response:
-        model = models.describe(address_in(request))
+        model = await models.load_and_describe(address_in(request))
         return json_response(metadata.model_config(model.name, model.description, model.config))
 
     paths = ["/v2/models/stats", *under_models("stats")]

@@ -29,6 +29,8 @@ from tensorgate.util.text import listing
 
 log = logging.getLogger("tensorgate")
 
+_KEYS_PER_POLL = 500
+
 
 class RemoteLocation:
     """The `Location` of a URL."""
@@ -43,8 +45,38 @@ class RemoteLocation:
         self._cache = Cache(_cache_folder(settings), settings.cache_size)
         self._skeleton = ListingSkeleton(self._snapshot(), url.path, [])
         self._has_listing = self._is_down = False
+        self._polls_left = 0
 
-    def refresh(self) -> Path:
+    def refresh(self, is_poll: bool = False) -> Path:
+        """In on-demand mode, the larger a store is, the more polls pass between its listings."""
+        self._polls_left -= 1
+        if not (is_poll and self._polls_left >= 0 and self._skeleton.root.exists()):
+            self._list_again()
+            if self._settings.is_on_demand:
+                self._polls_left = len(self._skeleton.listed) // _KEYS_PER_POLL
+        path = self._skeleton.root / self._url.path
+        return hub_rules.where_the_model_is(path) if self._is_hub else path
+
+    def prepare(self, folder: Path) -> None:
+        """Give content to the model's files that the skeleton left empty."""
+        skeleton = self._skeleton
+        if not (files := skeleton.put_off_below(folder)):
+            return
+        self._cache.hold(fetched := self._snapshot(skeleton.root, folder))
+        try:
+            self._cache.fill(fetched, self._store, files, self._config_progress())
+            for file in files:
+                (fetched / file.key).replace(skeleton.root / file.key)
+                del skeleton.put_off[file.key]
+        except OSError as error:
+            raise OSError(f"{self._url}: {error}") from None
+        finally:
+            self._cache.release(fetched)
+
+    def _config_progress(self) -> Progress:
+        return Progress(f"the configs in {self._url}", logging.DEBUG)
+
+    def _list_again(self) -> None:
         try:
             self._follow(self._list())
         except OSError as error:
@@ -53,8 +85,6 @@ class RemoteLocation:
             if self._is_down:
                 log.info("%s can be read again", self._url)
             self._is_down = False
-        path = self._skeleton.root / self._url.path
-        return hub_rules.where_the_model_is(path) if self._is_hub else path
 
     def _list(self) -> list[RemoteFile]:
         listed = self._store.list()
@@ -82,12 +112,11 @@ class RemoteLocation:
         if self._has_listing and listed == old.listed and old.root.exists() == bool(old.files):
             return
         new = ListingSkeleton(self._snapshot(listed), self._url.path, listed)
-        files, blanks = new.contents()
+        files, blanks = new.contents(is_lazy=self._settings.is_on_demand and not self._is_hub)
         self._cache.hold(new.root)
         try:
             if new.files:  # Otherwise even the root must not exist, as for a mistyped path.
-                progress = Progress(f"the configs in {self._url}", logging.DEBUG)
-                self._cache.fill(new.root, self._store, files, progress, blanks)
+                self._cache.fill(new.root, self._store, files, self._config_progress(), blanks)
             self._cache.remember(self._store, listed)
         except BaseException:
             self._cache.release(new.root)

@@ -1,7 +1,8 @@
 """A store's listing as files on disk, for the rules of local folders to read.
 
 Only what those rules look into has content: config files, and the first bytes of a file whose
-ending does not say whether it is a model.
+ending does not say whether it is a model. In on-demand mode, most of that is put off until the
+model is read.
 """
 
 import bisect
@@ -28,6 +29,9 @@ class ListingSkeleton:
     def __init__(self, root: Path, path: str, listed: list[RemoteFile]) -> None:
         """`root` stands for the store's root, and `path` is what the URL names below it."""
         self.root, self.listed = root, listed
+        self.put_off: dict[str, RemoteFile] = {}
+        """The files that need content before their model is read, and have none yet."""
+
         self._path = path
         self._depth = len(PurePosixPath(path).parts) + _DEPTH
         plain = [file for file in listed if is_plain_key(file.key)]
@@ -48,7 +52,7 @@ class ListingSkeleton:
             x.key for x in listed if not is_plain_key(x.key) or (x.size and x.key in folders)
         }
 
-    def contents(self) -> tuple[list[RemoteFile], set[str]]:
+    def contents(self, is_lazy: bool) -> tuple[list[RemoteFile], set[str]]:
         """The files to download, and the keys of the empty files and folders."""
         shallow = [file for file in self.files if file.key.count("/") < self._depth]
         keys = [PurePosixPath(file.key) for file in shallow]
@@ -62,7 +66,25 @@ class ListingSkeleton:
                 format = format_of(self.root / key)
                 if format and format.head:
                     read.append(_head_of(file))
+        if is_lazy:
+            self.put_off = {file.key: file for file in read if self._can_wait(file.key)}
+            read = [file for file in read if file.key not in self.put_off]
         return read, set(self._blanks(self.files)) - {file.key for file in read}
+
+    def _can_wait(self, key: str) -> bool:
+        """Whether the names of the models can be found without this file's content."""
+        start = f"{self._path}/".lstrip("/")
+        *folders, name = key.removeprefix(start).lower().split("/")
+        if not (key.startswith(start) and folders) or name == manifests.NAMING_FILE:
+            return False
+        return name in _READ_WHOLE or (len(folders) > 1 and is_number(folders[-1]))
+
+    def put_off_below(self, folder: Path) -> list[RemoteFile]:
+        if not (self.put_off and folder.is_relative_to(self.root)):
+            return []
+        return [
+            self.put_off[x.key] for x in self._all_below(folder).values() if x.key in self.put_off
+        ]
 
     def _blanks(self, files: Iterable[RemoteFile]) -> Iterable[str]:
         for file in files:
@@ -73,13 +95,16 @@ class ListingSkeleton:
 
     def below(self, folder: Path) -> dict[str, RemoteFile]:
         """The store's files by their paths from that folder, less the model.toml beside them."""
+        files = self._all_below(folder)
+        return {name: file for name, file in files.items() if name.lower() != CONFIG_FILE}
+
+    def _all_below(self, folder: Path) -> dict[str, RemoteFile]:
         prefix = "".join(f"{part}/" for part in folder.relative_to(self.root).parts)
         start, end = (
             bisect.bisect_left(self.files, bound, key=lambda file: file.key)
             for bound in (prefix, prefix + "\U0010ffff")
         )
-        files = {file.key.removeprefix(prefix): file for file in self.files[start:end]}
-        return {name: file for name, file in files.items() if name.lower() != CONFIG_FILE}
+        return {file.key.removeprefix(prefix): file for file in self.files[start:end]}
 
 
 def _is_manifest_above(key: str, start: str) -> bool:

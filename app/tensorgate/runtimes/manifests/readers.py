@@ -8,7 +8,7 @@ import no framework and run none of the model's code. They may raise ConfigError
 from collections.abc import Callable
 
 from tensorgate.runtimes.format import Manifest, VersionFiles
-from tensorgate.runtimes.manifests import check, follow
+from tensorgate.runtimes.manifests import check, follow, mlserver
 from tensorgate.runtimes.manifests.execution_env import with_environment
 from tensorgate.runtimes.triton import config as triton
 
@@ -24,6 +24,9 @@ CONFIG_FILES = (triton.CONFIG_FILE,)
 
 FILE_NAMES = check.FILE_NAMES
 """These lie beside a model's file or above it, where their reader looks for them."""
+
+NAMING_FILE = mlserver.FILE_NAME
+"""The one of them that `declared_name` reads."""
 
 folders_above = check.folders_above
 declared_name = follow.declared_name
