@@ -14,7 +14,7 @@ class Body:
     """A request's bytes, decompressed. `binary` is None unless the JSON's end was marked."""
 
     json: bytes
-    binary: bytearray | None = None
+    binary: memoryview | None = None
     reserve: Callable[[int], object] = lambda size: None
     """Charges bytes to the budget, or raises. For a decoder about to make far more than it got."""
 

@@ -4,16 +4,15 @@ import contextlib
 import os
 import shutil
 import socket
-import ssl
 import subprocess
 import urllib.error
 import urllib.request
 
 import httpx
 import pytest
-import trustme
 
 from tests.http.fixtures import ECHO, INFER, JSON_LENGTH, PREDICT, connect, head, read_reply
+from tests.http.tls import open_socket, tls_flags, trusting
 from tests.support import PATIENCE_S, Server, eventually, write_model
 
 BODY = bytes(12 << 20)  # More than the sockets hold, so a reset would fail the upload.
@@ -40,25 +39,6 @@ http {{
     }}
 }}
 """
-AUTHORITY = trustme.CA()
-
-
-def tls_flags(folder):
-    certificate = AUTHORITY.issue_cert("127.0.0.1")
-    certificate.cert_chain_pems[0].write_to_path(folder / "cert.pem")
-    certificate.private_key_pem.write_to_path(folder / "key.pem")
-    return "--tls-cert-file", folder / "cert.pem", "--tls-key-file", folder / "key.pem"
-
-
-def trusting():
-    AUTHORITY.configure_trust(context := ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT))
-    return context
-
-
-def open_socket(server):
-    if server.url.startswith("https"):
-        return trusting().wrap_socket(connect(server), server_hostname="127.0.0.1")
-    return connect(server)
 
 
 @pytest.fixture(scope="module", params=["http", "https"])

@@ -15,7 +15,7 @@ from tensorgate.contract import Address
 from tensorgate.errors import Fault, HungUp, InvalidInput, NotFound
 from tensorgate.http.inference.body import BodyReader
 from tensorgate.http.inference.response import Responder, compressed, frame
-from tensorgate.http.inference.table import RouteMatch, local_path
+from tensorgate.http.inference.table import RouteMatch
 from tensorgate.protocols.base import Body, Reply
 from tensorgate.protocols.openai.members import refusal
 from tensorgate.protocols.openai.query import Query
@@ -49,13 +49,12 @@ class InferenceHandler:
         try:
             with call, contextlib.closing(hang_ups):
                 if route.query:
-                    body = await self._bodies.read(call, headers, receive, local_path(scope))
+                    body = await self._bodies.read(call, headers, scope, receive)
                     query = await self._accept_query(call, route.query, body)
                     del body
                 elif not call.accepted_at:
                     address = match.address or self._only_model()
-                    path = local_path(scope)
-                    call.accept(address, await self._bodies.read(call, headers, receive, path))
+                    call.accept(address, await self._bodies.read(call, headers, scope, receive))
                 elif (await receive())["type"] == "http.disconnect":  # Or it is the body's end.
                     raise HungUp("the caller left")
                 call.remind_at, call.reminder = call.accepted_at + SWEEP_EVERY_S, hang_ups.start

@@ -17,6 +17,7 @@ from starlette.types import ASGIApp, Scope
 
 from tensorgate.errors import InternalError
 from tensorgate.http.errors import error_response
+from tensorgate.http.inference.body import COLLECT_BODY
 from tensorgate.http.inference.response import TAKES_VIEWS
 from tensorgate.http.wire.cycle import MAX_UNREAD, Cycle, reply_head
 from tensorgate.http.wire.fast_path import FastPath
@@ -42,7 +43,7 @@ class _HeadTooLong(Exception):
     """Stops the parser from inside one of its callbacks."""
 
 
-class Connection(asyncio.Protocol):
+class Connection(asyncio.BufferedProtocol):
     """An accepted socket, from its TLS handshake to its close. Replies go out in request order."""
 
     transport: asyncio.Transport
@@ -201,20 +202,30 @@ class Connection(asyncio.Protocol):
     def _is_pipeline_full(self) -> bool:
         return self._pipelined_size > MAX_UNREAD or len(self._unanswered) > _MAX_PIPELINED
 
-    def data_received(self, data: bytes) -> None:
+    def get_buffer(self, sizehint: int) -> memoryview:
+        return self._arriving.next_buffer() if self._arriving else self.shared.read_buffer
+
+    def buffer_updated(self, nbytes: int) -> None:
+        if not (self._arriving and self._arriving.unparsed_left):
+            self._parse(self.shared.read_buffer[:nbytes])
+        elif self._arriving.add_unparsed(nbytes) and self._parser:
+            self._parser = self._new_parser()  # The old one still waits for the body.
+            self.on_message_complete()
+
+    def _parse(self, data: memoryview) -> None:
         self._head_size += len(data)
         if not self._parser:
             return
         if self._is_idle:
             self._is_idle, self._stalled_s = False, 0
-        unread: bytes | memoryview = data
+        unread = data
         try:
             while unread:
                 try:
                     self._parser.feed_data(unread)
                     break
                 except httptools.HttpParserUpgrade as offer:
-                    unread = memoryview(unread)[offer.args[0] :]
+                    unread = unread[offer.args[0] :]
                     self._decline_upgrade()
         except httptools.HttpParserCallbackError as error:
             if isinstance(error.__context__, _HeadTooLong):
@@ -290,8 +301,9 @@ class Connection(asyncio.Protocol):
     async def _answer(self, cycle: Cycle) -> None:
         refusal = None
         if cycle.was_fast or (not cycle.is_over and cycle.prepare_for_app()):
+            scope = {**cycle.scope, COLLECT_BODY: cycle.collect_body}
             try:
-                await self._app(cycle.scope, cycle.receive, cycle.send)
+                await self._app(scope, cycle.receive, cycle.send)
             except Exception:
                 log.exception("a request failed")
                 refusal = _OUR_FAILURE

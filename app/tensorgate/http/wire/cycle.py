@@ -8,10 +8,12 @@ from urllib.parse import unquote
 import httptools
 from starlette.types import Message, Scope
 
+from tensorgate.http.inference.body import SHORT_BODY, BodyParts
+from tensorgate.http.inference.response import Parts
 from tensorgate.http.wire.shared import SharedState
 
 MAX_UNREAD = 1 << 20
-_MAX_COPY = 64 << 10
+_MAX_COPY = 32 << 10
 _MAX_SINGLE_WRITE = 1 << 20
 _REPLY_PREFIX = b"HTTP/1.1 "
 _STATUS_LINES = {
@@ -40,6 +42,8 @@ class CycleConnection(Protocol):
 class FastHandler(Protocol):
     """What a cycle and its connection use of a request on the fast path."""
 
+    def hold_body(self) -> None: ...
+
     def submit(self, data: bytes) -> None: ...
 
     def hand_over(self) -> None: ...
@@ -54,6 +58,10 @@ class Cycle:
     is_over = False
     """The reply is complete, or is no longer wanted."""
     was_fast = False
+    parts: BodyParts | None = None
+    """If set, the body goes here, and the messages of `receive` only tell that more has come."""
+    unparsed_left = 0
+    """Once a body is read past the parser, which would copy it: how much is still to come."""
     _expects_continue = _is_read = _is_chunked = False
     _head = b""
     _prefix_sent = 0
@@ -109,26 +117,25 @@ class Cycle:
     def leave_fast_path(self, progress: Scope, is_body_used: bool) -> None:
         self.fast = None
         if is_body_used:  # The app then gets it empty, in one message.
-            self._chunks, self._unread = [], 0
+            self._drop_body()
         self.prepare_for_app()
         self.scope.update(progress)
         self.was_fast = True
         self._connection.wake()
 
-    def reply_at_once(self, headers: bytes, body: bytes) -> bool:
+    def reply_at_once(self, headers: bytes, body: Parts, size: int) -> bool:
         """Send the fast path's whole reply, of status 200.
 
         False if the body is over 1 MiB, or the socket is full or closing.
         """
         connection = self._connection
-        fits = len(body) <= _MAX_SINGLE_WRITE and connection.can_write.is_set()
+        fits = size <= _MAX_SINGLE_WRITE and connection.can_write.is_set()
         if not fits or connection.transport.is_closing():
             return False
         if not self.keep_alive:
             headers += b"\r\nconnection: close"
-        connection.transport.write(
-            b"HTTP/1.1 200 OK\r\n%b%b\r\n\r\n%b" % (connection.shared.reply_headers, headers, body)
-        )
+        head = b"HTTP/1.1 200 OK\r\n%b%b\r\n\r\n" % (connection.shared.reply_headers, headers)
+        self._write([head, *body], size)
         self.fast = None
         connection.finish_request()
         return True
@@ -145,17 +152,56 @@ class Cycle:
         """Tell the app that the caller has left."""
         if self.fast:
             self.fast.hand_over()
+        self._end()
+
+    def _end(self) -> None:
         self.is_over = True
+        self._drop_body()
         self._wake()
 
+    def _drop_body(self) -> None:
+        self._chunks, self._unread, self.parts = [], 0, None
+
+    def collect_body(self, parts: BodyParts) -> BodyParts:
+        """Put the body in `parts` as it comes. Returns them, or those that it goes to already."""
+        if self.parts is None and not self.is_over:
+            for chunk in self._chunks:
+                parts.add(chunk)
+            self.parts, self._chunks = parts, []
+        return self.parts or parts
+
+    def next_buffer(self) -> memoryview:
+        """Where the connection's next read goes, while the body is arriving."""
+        if self.parts and (room := self.parts.room()):
+            self.unparsed_left = len(room)
+            return room[:MAX_UNREAD]
+        return self._connection.shared.read_buffer[: self.unparsed_left or None]
+
+    def add_unparsed(self, size: int) -> bool:
+        """So much was read into `next_buffer`. Returns whether that was the last of the body."""
+        self.unparsed_left -= size
+        if self.parts:
+            self.parts.size += size
+            self._note_arrival(size)
+        return not self.unparsed_left
+
     def add_body(self, chunk: bytes) -> None:
-        if not self.is_over:  # The rest of a body that was refused is dropped.
+        if self.is_over:  # The rest of a body that was refused is dropped.
+            return
+        if self.parts:
+            self.parts.add(chunk)
+        else:
             self._chunks.append(chunk)
-            self._unread += len(chunk)
-            if not self.fast:
-                if self._unread > MAX_UNREAD:
-                    self._connection.pause_reading()
-                self._wake()
+        self._note_arrival(len(chunk))
+
+    def _note_arrival(self, size: int) -> None:
+        self._unread += size
+        if not self.fast:
+            if self._unread > MAX_UNREAD:
+                self._connection.pause_reading()
+            self._wake()
+        elif self._unread > SHORT_BODY:
+            self.fast.hold_body()
 
     def end_body(self) -> None:
         self.has_more_body = False
@@ -171,7 +217,7 @@ class Cycle:
 
     async def receive(self) -> Message:
         # After the body, the only message left is the disconnect.
-        while (self.has_more_body or self._is_read) and not (self._chunks or self.is_over):
+        while (self.has_more_body or self._is_read) and not (self._unread or self.is_over):
             if self._expects_continue and self.has_more_body and not self.has_begun:
                 self._expects_continue = False
                 self._connection.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
@@ -184,12 +230,13 @@ class Cycle:
             body = self._chunks.pop(0)
         else:
             body, self._chunks = b"".join(self._chunks), []
-        self._unread -= len(body)
+        self._unread = self._unread - len(body) if self._chunks else 0
         self._is_read = not (self.has_more_body or self._chunks)
         return {"type": "http.request", "body": body, "more_body": not self._is_read}
 
     async def send(self, message: Message) -> None:
         connection = self._connection
+        self.parts = None  # A refused body has left the budget, so it must not wait for a reader.
         if not connection.can_write.is_set():
             await connection.can_write.wait()
         if self.is_over or connection.transport.is_closing():
@@ -204,14 +251,16 @@ class Cycle:
             body = b""
         elif self._is_chunked:
             body = (body and b"%x\r\n%b\r\n" % (len(body), body)) + b"0\r\n\r\n" * is_last
-        if len(body) > _MAX_COPY:
-            connection.transport.writelines([self._head, body])
-        else:
-            connection.transport.write(self._head + body)
+        self._write([self._head, body], len(body))
         self._head = b""
         if is_last:
-            self.is_over, self._chunks = True, []
-            self._wake()
+            self._end()
+
+    def _write(self, pieces: Parts, body_size: int) -> None:
+        if body_size > _MAX_COPY:
+            self._connection.transport.writelines(pieces)
+        else:
+            self._connection.transport.write(b"".join(pieces))
 
     def _begin(self, message: Message) -> None:
         status, is_1_1 = message["status"], self.scope["http_version"] == "1.1"

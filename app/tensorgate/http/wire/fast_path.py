@@ -1,4 +1,4 @@
-"""The fast path: small inference requests that succeed soon, with no task and no ASGI.
+"""The fast path: inference requests that succeed soon, with no task and no ASGI.
 
 A task, ASGI's messages and the coroutines between them cost such a request more than its own work.
 So here it passes from the parser to the queue, and from there to the socket, in plain calls.
@@ -11,8 +11,10 @@ from functools import lru_cache
 
 from tensorgate.api.api import Api
 from tensorgate.api.caller import TIMING_HEADER, Caller
+from tensorgate.api.codec_scheduler import LARGE_WORK
 from tensorgate.contract import Address
-from tensorgate.http.inference.body import JSON_LENGTH_HEADER, BodyParts, read_json_length
+from tensorgate.errors import Fault
+from tensorgate.http.inference.body import JSON_LENGTH_HEADER, BodyParts
 from tensorgate.http.inference.compression import reply_coding
 from tensorgate.http.inference.handler import BEGUN_CALL, HttpCall
 from tensorgate.http.inference.table import LONGEST_CACHED_PATH, Route, match_route
@@ -20,7 +22,6 @@ from tensorgate.http.wire.cycle import Cycle
 from tensorgate.protocols.base import Body
 from tensorgate.telemetry.metrics import FAST_REQUESTS
 
-_LONGEST_BODY = 256 << 10
 _LONGEST_STAY_S = 0.1
 _UNUSUAL_HEADERS = frozenset(
     (b"content-encoding", b"expect", b"origin", b"transfer-encoding", TIMING_HEADER)
@@ -50,7 +51,7 @@ class FastPath:
         self.extra_headers = b"\r\nvary: Origin" if settings.cors_origins else b""
         self._inference = api.inference
         self._longest_body = min(
-            _LONGEST_BODY, settings.max_json_size, settings.max_body_size, settings.max_held_size
+            LARGE_WORK, settings.max_json_size, settings.max_body_size, settings.max_held_size
         )
         api.models.export(FAST_REQUESTS, lambda: self.answered)
 
@@ -89,21 +90,31 @@ class FastRequest:
         self._address = address
         call.remind_at, call.reminder = call.started_at + _LONGEST_STAY_S, self.hand_over
 
+    def hold_body(self) -> None:
+        """More of a long body has come."""
+        call, cycle = self._call, self._cycle
+        if call.interruption:
+            self.hand_over()
+            return
+        try:
+            parts = cycle.parts or cycle.collect_body(BodyParts(self._caller.headers))
+            call.hold(parts.size - call.held)
+        except Fault as fault:
+            call.interrupt(fault)
+
     def submit(self, data: bytes) -> None:
-        """The whole body is in."""
+        """The whole body is in. A long one is in the cycle's parts, and then `data` is empty."""
         if not self._cycle.fast:  # It was handed over meanwhile.
             return
-        call, headers = self._call, self._caller.headers
+        call, headers, parts = self._call, self._caller.headers, self._cycle.parts
         try:
             if call.sample:
-                call.sample.add(data)
+                call.sample.add(parts.joined() if parts else data)
                 call.sample.save(self._caller.path, headers)
-            if JSON_LENGTH_HEADER in headers:
-                parts = BodyParts(read_json_length(headers[JSON_LENGTH_HEADER]))
+            if not parts and JSON_LENGTH_HEADER in headers:
+                parts = BodyParts(headers)
                 parts.add(data)
-                body = parts.body(call.reserve)
-            else:
-                body = Body(data, None, call.reserve)
+            body = parts.take_body(call.reserve) if parts else Body(data, None, call.reserve)
             call.hold(len(data))
             call.accept(self._address, body)
             if call.try_submit(self._answer):
@@ -118,17 +129,17 @@ class FastRequest:
         call, path = self._call, self._path
         try:
             if reply := call.try_reply():
-                kind, body = _JSON, reply.json
+                kind, size = _JSON, len(reply.json)
                 if reply.binary:
-                    kind, body = _BINARY % len(body), b"".join((body, *reply.binary))
+                    kind, size = _BINARY % size, size + sum(map(len, reply.binary))
                 headers = _HEADERS % (
                     kind,
-                    len(body),
+                    size,
                     self._caller.request_id,
                     self._caller.version,
                     path.extra_headers,
                 )
-                if self._cycle.reply_at_once(headers, body):
+                if self._cycle.reply_at_once(headers, [reply.json, *reply.binary], size):
                     path.answered += 1
                     call.finish()
                     return

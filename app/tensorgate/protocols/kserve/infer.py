@@ -37,7 +37,7 @@ def _decode_fully(body: Body, description: Description) -> InferCall:
 
 
 def _interpret(
-    document: dict[str, Any], binary: bytearray | None, description: Description
+    document: dict[str, Any], binary: memoryview | None, description: Description
 ) -> InferCall:
     builder = RequestBuilder(description, document)
     parts = _BinaryParts(binary)
@@ -101,14 +101,14 @@ class _BinaryParts:
 
     __slots__ = ("_binary", "_taken")
 
-    def __init__(self, binary: bytearray | None) -> None:
+    def __init__(self, binary: memoryview | None) -> None:
         self._binary = binary
         self._taken = 0
 
     def read(
         self, size: int, name: str, datatype: Datatype, shape: Sequence[int], _: Signature
     ) -> Array:
-        binary = self._binary or bytearray()
+        binary = self._binary or memoryview(b"")
         left = len(binary) - self._taken
         if not 0 <= size <= left:
             fix = "; set Inference-Header-Content-Length" if self._binary is None else ""
@@ -117,9 +117,7 @@ class _BinaryParts:
                 f"{counted(left, 'byte')} of binary data remain{fix}"
             )
         self._taken += size
-        return read_binary(
-            memoryview(binary)[self._taken - size : self._taken], name, datatype, shape
-        )
+        return read_binary(binary[self._taken - size : self._taken], name, datatype, shape)
 
     def check_all_taken(self) -> None:
         if self._binary and self._taken != len(self._binary):

@@ -77,8 +77,8 @@ def _read_json(texts: list[bytes], known: _Meaning) -> Tensors:
     return inputs
 
 
-def _read_binary(binary: bytearray, known: _Meaning) -> Tensors:
-    inputs, left = {}, memoryview(binary)
+def _read_binary(binary: memoryview, known: _Meaning) -> Tensors:
+    inputs, left = {}, binary
     for name, datatype, shape, count in known.inputs:
         size = count * datatype.dtype.itemsize
         inputs[name], left = read_binary(left[:size], name, datatype, shape), left[size:]

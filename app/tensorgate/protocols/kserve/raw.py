@@ -23,10 +23,10 @@ def decode_image(data: bytes, description: Description) -> InferCall:
             "the body is a file, not JSON; that needs Inference-Header-Content-Length: 0, or a "
             "model whose only input is under [images] in model.toml"
         )
-    return InferCall(decode_raw(bytearray(data), description).request, description, ())
+    return InferCall(decode_raw(memoryview(data), description).request, description, ())
 
 
-def decode_raw(data: bytearray, description: Description) -> InferCall:
+def decode_raw(data: memoryview, description: Description) -> InferCall:
     signature = description.signature()
     if len(signature.inputs) != 1:
         raise InvalidInput(
@@ -43,7 +43,7 @@ def decode_raw(data: bytearray, description: Description) -> InferCall:
         array = object_array([bytes(data)]).reshape(shape)
     else:
         shape = _raw_shape(spec, declared, len(data))
-        array = read_binary(memoryview(data), spec.name, datatype, shape)
+        array = read_binary(data, spec.name, datatype, shape)
     inputs = signature.arrange({spec.name: array})
     request = Request(inputs, signature.default_outputs, signature.name)
     return InferCall(request, description, request.outputs)
