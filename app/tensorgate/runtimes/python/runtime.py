@@ -16,8 +16,9 @@ from tensorgate.model import Context, Model
 from tensorgate.runtimes.base import ModelSource, Runtime
 from tensorgate.runtimes.faults import broken_contract, cause_of, trace_of
 from tensorgate.runtimes.python.imports import ModelPackage
+from tensorgate.runtimes.python.ownership import conform_or_borrow, copy_shared
 from tensorgate.runtimes.server_client import Services, plain_text
-from tensorgate.tensors.conform import conform, to_tensor
+from tensorgate.tensors.conform import to_tensor
 from tensorgate.tensors.datatypes import DATATYPES
 from tensorgate.tensors.spec import TensorSpec, fits
 from tensorgate.util.text import listing, quote, unknown
@@ -127,7 +128,9 @@ class PythonRuntime(Runtime):
             return (self._send_later if self._predicts_async else self._send)(result, request)
         if self._predicts_async:
             return self._check_later(result, request)
-        return self._check(result, request)
+        outputs = self._check(result, request)
+        del result  # Or it would count as the model's reference to them.
+        return copy_shared(outputs)
 
     def _context(self, request: Request) -> Context:
         def call(model: str, inputs: Mapping[str, Any], version: object) -> tuple[Address, Request]:
@@ -167,7 +170,7 @@ class PythonRuntime(Runtime):
         """When the caller leaves, the generator is closed at its next yield."""
         with contextlib.closing(results):
             for result in results:
-                outputs = self._check(result, request)
+                outputs = copy_shared(self._check(result, request))
                 if not self._server.ask(Services.respond, request.call_id, [outputs], False):
                     break
         self._server.tell(Services.respond, request.call_id, [], True)
@@ -176,7 +179,7 @@ class PythonRuntime(Runtime):
     async def _send_later(self, results: AsyncGenerator[object], request: Request) -> Tensors:
         async with contextlib.aclosing(results):
             async for result in results:
-                outputs = self._check(result, request)
+                outputs = copy_shared(self._check(result, request))
                 if not await self._server.ask_async(
                     Services.respond, request.call_id, [outputs], False
                 ):
@@ -185,9 +188,10 @@ class PythonRuntime(Runtime):
         return {}
 
     async def _check_later(self, result: Awaitable[object], request: Request) -> Tensors:
-        return self._check(await result, request)
+        return copy_shared(self._check(await result, request))
 
     def _check(self, result: object, request: Request) -> Tensors:
+        """The outputs may still be the model's own arrays, until `copy_shared`."""
         if not isinstance(result, (dict, Mapping)):
             raise broken_contract(
                 f"predict must return a dict with {listing(self._outputs)}, "
@@ -203,7 +207,7 @@ class PythonRuntime(Runtime):
             if name not in request.outputs:
                 continue
             try:
-                outputs[spec.name] = array = conform(value, DATATYPES[spec.datatype])
+                outputs[spec.name] = array = conform_or_borrow(value, DATATYPES[spec.datatype])
             except (ValueError, TypeError) as error:
                 raise broken_contract(f"output {quote(name)}: {error}") from None
             if not _fits(array.shape, spec.shape):
