@@ -221,8 +221,8 @@ def test_pipelined_requests_are_read_only_so_far_ahead(site):
 
 def test_our_own_failure_while_parsing_is_logged_and_is_a_500(serve):
     setup = """
-        from tensorgate.http.wire.connection import Connection
-        Connection.on_body = lambda self, body: 1 / 0
+        from tensorgate.http.wire.parser import RequestParser
+        RequestParser.on_body = lambda self, body: 1 / 0
     """
     with connect(server := serve("--demo", setup=setup)) as wire:
         wire.sendall(REQUEST)

@@ -1,4 +1,4 @@
-"""One HTTP/1.1 connection, parsed by httptools. The event loop owns it.
+"""One HTTP/1.1 connection. The event loop owns it.
 
 This replaces uvicorn's own, which spends a task, a timer and two writes on each request, and
 lets a client connect and say nothing, send headers without end, or never read its reply.
@@ -10,37 +10,28 @@ import logging
 import socket
 from collections import deque
 from time import monotonic
-from typing import Any, cast
+from typing import cast
 
-import httptools
 from starlette.types import ASGIApp, Scope
 
-from tensorgate.errors import InternalError
 from tensorgate.http.errors import error_response
 from tensorgate.http.inference.body import COLLECT_BODY
-from tensorgate.http.inference.response import TAKES_VIEWS
-from tensorgate.http.wire.cycle import MAX_UNREAD, Cycle, reply_head
+from tensorgate.http.inference.response import TAKES_VIEWS, Headers
+from tensorgate.http.wire.cycle import MAX_UNREAD, Cycle, RequestLine, reply_head
 from tensorgate.http.wire.fast_path import FastPath
+from tensorgate.http.wire.parser import NOT_HTTP, OUR_FAILURE, Refusal, RequestParser
 from tensorgate.http.wire.shared import SharedState
 
 log = logging.getLogger("tensorgate")
 
-_MAX_HEAD = 64 << 10
 _MAX_PIPELINED = 1024
 _CHECKS_PER_TIMEOUT = 4
 _RESET_CHECK_S = 0.05
 _TLS_LINGER_S = 2.0
 _SHUTDOWN_LINGER_S = 0.5
 _REFUSAL_HEADERS = b"content-type: application/json\r\ncontent-length: %d\r\nconnection: close\r\n"
-_NOT_HTTP = 400, "the request is not valid HTTP/1.1"
-_HEAD_TOO_LONG = 400, f"the request's headers are past {_MAX_HEAD} bytes"
-_OUR_FAILURE = 500, str(InternalError())
 _NO_ADDRESS = ("", 0)  # The socket was reset before we could ask.
 _ASGI = {"version": "3.0", "spec_version": "2.3"}
-
-
-class _HeadTooLong(Exception):
-    """Stops the parser from inside one of its callbacks."""
 
 
 class Connection(asyncio.BufferedProtocol):
@@ -59,14 +50,10 @@ class Connection(asyncio.BufferedProtocol):
         self._socket = accepted
         self._app = app
         self._fast_path = fast_path
-        self._parser: Any = self._new_parser()  # None once no more requests are taken.
-        self._url = b""
-        self._headers: list[tuple[bytes, bytes]] = []
-        self._head_size = 0  # Trailers count too.
+        self._parser = RequestParser(self._begin_request)
         self._pipelined_size = 0
-        self._arriving: Cycle | None = None
         self._unanswered: deque[Cycle] = deque()  # Several only if the client pipelines.
-        self._refusal: tuple[int, str] | None = None  # Sent after the replies that are due.
+        self._refusal: Refusal | None = None  # Sent after the replies that are due.
         self._waiter: asyncio.Future[None] | None = None
         self._is_open = self._is_idle = self._is_stopping = self._has_eof = False
         self._is_reading = True
@@ -85,6 +72,7 @@ class Connection(asyncio.BufferedProtocol):
                 ssl_handshake_timeout=self.shared.client_timeout_s if tls else None,
             )
         except OSError:  # Such as a failed TLS handshake.
+            self._parser.stop()
             return
         while self._is_open or self._unanswered:
             if self._unanswered and not self._unanswered[0].fast:
@@ -109,7 +97,7 @@ class Connection(asyncio.BufferedProtocol):
 
     def close(self) -> None:
         """Close once what has been written is sent."""
-        self._parser = None
+        self._parser.stop()
         if self._is_open:
             is_flushed = not self.transport.get_write_buffer_size()
             self.transport.close()
@@ -127,8 +115,9 @@ class Connection(asyncio.BufferedProtocol):
             cycle.keep_alive = False
             if cycle.fast:  # The fast path cannot be interrupted.
                 cycle.fast.hand_over()
-        elif self._arriving or not self._parser:  # A refused body may still be coming.
-            self._parser = None
+        elif self._parser.arriving or not self._parser.is_running:
+            # A refused body may still be coming.
+            self._parser.stop()
             self.loop.call_later(_SHUTDOWN_LINGER_S, self.close)
         else:
             self.close()
@@ -148,14 +137,15 @@ class Connection(asyncio.BufferedProtocol):
         }
         self._is_open = True
         self._check_timeout(0)
-        if not self._parser:
+        if not self._parser.is_running:
             self.close()
 
     def connection_lost(self, exc: Exception | None) -> None:
         if self._is_open:
             self._next_check.cancel()
         self._is_open = False
-        self._parser = self._arriving = None
+        self._parser.stop()
+        self._parser.arriving = None
         if self._unanswered:  # The oldest may have a job to withdraw, and must be counted.
             self._unanswered[0].abandon()
         self.can_write.set()
@@ -166,7 +156,7 @@ class Connection(asyncio.BufferedProtocol):
         self._has_eof = True
         if self.shared.tls or not self._unanswered:
             return False
-        if self._parser and self._unanswered[0].has_more_body:  # The upload was cut off.
+        if self._parser.is_running and self._unanswered[0].has_more_body:  # The upload was cut off.
             return False
         self._stop_parsing(self._refusal)
         self.loop.call_later(_RESET_CHECK_S, self._check_for_reset)
@@ -203,98 +193,39 @@ class Connection(asyncio.BufferedProtocol):
         return self._pipelined_size > MAX_UNREAD or len(self._unanswered) > _MAX_PIPELINED
 
     def get_buffer(self, sizehint: int) -> memoryview:
-        return self._arriving.next_buffer() if self._arriving else self.shared.read_buffer
+        arriving = self._parser.arriving
+        return arriving.next_buffer() if arriving else self.shared.read_buffer
 
     def buffer_updated(self, nbytes: int) -> None:
-        if not (self._arriving and self._arriving.unparsed_left):
-            self._parse(self.shared.read_buffer[:nbytes])
-        elif self._arriving.add_unparsed(nbytes) and self._parser:
-            self._parser = self._new_parser()  # The old one still waits for the body.
-            self.on_message_complete()
-
-    def _parse(self, data: memoryview) -> None:
-        self._head_size += len(data)
-        if not self._parser:
-            return
+        parser, arriving = self._parser, self._parser.arriving
         if self._is_idle:
             self._is_idle, self._stalled_s = False, 0
-        unread = data
-        try:
-            while unread:
-                try:
-                    self._parser.feed_data(unread)
-                    break
-                except httptools.HttpParserUpgrade as offer:
-                    unread = unread[offer.args[0] :]
-                    self._decline_upgrade()
-        except httptools.HttpParserCallbackError as error:
-            if isinstance(error.__context__, _HeadTooLong):
-                self._stop_parsing(_HEAD_TOO_LONG)
-            else:
-                log.error("a request failed", exc_info=error.__context__)
-                self._stop_parsing(_OUR_FAILURE)
-        except (httptools.HttpParserError, httptools.HttpParserUpgrade):  # The latter is CONNECT.
-            self._stop_parsing(_NOT_HTTP)
-        else:
-            if self._head_size > _MAX_HEAD:
-                self._stop_parsing(_HEAD_TOO_LONG)
+        if arriving and arriving.unparsed_left:
+            if arriving.add_unparsed(nbytes):
+                parser.skip_body()
+        elif refusal := parser.feed(self.shared.read_buffer[:nbytes]):
+            self._stop_parsing(refusal)
+        if not parser.is_running:
+            return
         if len(self._unanswered) > 1:
-            self._pipelined_size += len(data)
+            self._pipelined_size += nbytes
             if self._is_pipeline_full():
                 self.pause_reading()
+        elif arriving and not self._unanswered:  # A refused body may have ended.
+            self._is_idle = not parser.url
 
-    # The parser's callbacks.
-
-    def on_url(self, url: bytes) -> None:
-        self._url += url
-
-    def on_header(self, name: bytes, value: bytes) -> None:
-        self._headers.append((name.lower(), value.rstrip(b" \t")))
-
-    def on_headers_complete(self) -> None:
-        parser, url = self._parser, self._url
-        if self._head_size > _MAX_HEAD:  # That count includes whatever came with the head.
-            size = len(url) + sum(len(name) + len(value) + 4 for name, value in self._headers)
-            if size > _MAX_HEAD:
-                raise _HeadTooLong
-        if parser.should_upgrade():
-            return
-        method, version = parser.get_method(), parser.get_http_version()
-        keep_alive = parser.should_keep_alive() and self.shared.has_room
-        cycle = Cycle(self, (method, url, version), self._headers, keep_alive)
+    def _begin_request(self, line: RequestLine, headers: Headers, keep_alive: bool) -> Cycle:
+        method, url, version = line
+        keep_alive = keep_alive and self.shared.has_room
+        cycle = Cycle(self, line, headers, keep_alive)
         if not self._unanswered:
             # Only the app's replies can say "connection: keep-alive", which HTTP/1.0 needs.
             if self._fast_path and method == b"POST" and (version == "1.1" or not keep_alive):
                 cycle.fast = self._fast_path.admit(cycle, url)
             if not cycle.fast:
                 self.wake()
-        self._arriving, self._headers, self._head_size = cycle, [], 0
         self._unanswered.append(cycle)
-
-    def on_body(self, body: bytes) -> None:
-        self._head_size = 0
-        if self._arriving:
-            self._arriving.add_body(body)
-
-    def on_message_complete(self) -> None:
-        if cycle := self._arriving:
-            self._arriving, self._url, self._headers = None, b"", []
-            self._is_idle = not self._unanswered
-            cycle.end_body()
-
-    def _new_parser(self) -> httptools.HttpRequestParser:
-        parser = httptools.HttpRequestParser(self)
-        # Or what follows a request with "connection: close" would count as an error.
-        parser.set_dangerous_leniencies(lenient_data_after_close=True)
-        return parser
-
-    def _decline_upgrade(self) -> None:
-        """Some clients offer h2c unasked. The parser stops at that, so start it again without."""
-        version = self._parser.get_http_version().encode()
-        lines = [b"%b %b HTTP/%b" % (self._parser.get_method(), self._url, version)]
-        lines += [b"%b: %b" % header for header in self._headers if header[0] != b"upgrade"]
-        self._parser, self._url, self._headers = self._new_parser(), b"", []
-        self._parser.feed_data(b"\r\n".join([*lines, b"", b""]))
+        return cycle
 
     # Answering and closing.
 
@@ -306,11 +237,11 @@ class Connection(asyncio.BufferedProtocol):
                 await self._app(scope, cycle.receive, cycle.send)
             except Exception:
                 log.exception("a request failed")
-                refusal = _OUR_FAILURE
+                refusal = OUR_FAILURE
         elif not cycle.is_over:
-            refusal = _NOT_HTTP
+            refusal = NOT_HTTP
         if not cycle.has_begun:
-            self._end(cycle.unsent_part(self._render(refusal or self._refusal or _OUR_FAILURE)))
+            self._end(cycle.unsent_part(self._render(refusal or self._refusal or OUR_FAILURE)))
         elif cycle.is_over and self._is_open:
             self.finish_request()
         else:
@@ -327,27 +258,28 @@ class Connection(asyncio.BufferedProtocol):
             self._pipelined_size = 0
         if self._unanswered:
             self.wake()
-        elif not self._parser:
+        elif not self._parser.is_running:
             self._end(self._render(self._refusal))
         else:
-            self._is_idle = not (self._arriving or self._url)
+            self._is_idle = not self._parser.url
             if not self._is_reading:
                 self.resume_reading()
 
-    def _stop_parsing(self, refusal: tuple[int, str] | None) -> None:
+    def _stop_parsing(self, refusal: Refusal | None) -> None:
         """Take no more requests. The complete ones get their replies, and then comes `refusal`."""
-        self._parser, self._refusal = None, refusal
-        if (broken := self._arriving) and broken.has_begun:  # One reply is enough for it.
+        self._parser.stop()
+        self._refusal = refusal
+        if (broken := self._parser.arriving) and broken.has_begun:  # One reply is enough for it.
             self._refusal = None
         elif broken and broken is self._unanswered[0]:
             broken.abandon()
         elif broken:
             self._unanswered.pop()
-            self._arriving = None
+            self._parser.arriving = None
         if not self._unanswered:
             self._end(self._render(self._refusal))
 
-    def _render(self, refusal: tuple[int, str] | None) -> bytes:
+    def _render(self, refusal: Refusal | None) -> bytes:
         if refusal is None:
             return b""
         body = error_response(*refusal).body
@@ -362,16 +294,16 @@ class Connection(asyncio.BufferedProtocol):
         """
         may_be_sending = (
             last_reply
-            or self._arriving
-            or self._head_size
-            or self._url
+            or self._parser.head_size
+            or self._parser.url
             or len(self._unanswered) > 1
             or not self._is_reading
         )
         if self._unanswered:
             self._unanswered[0].abandon()
         self._unanswered.clear()
-        self._parser, self._arriving, self._url, self._headers = None, None, b"", []
+        self._parser.stop()
+        self._parser.arriving = None
         self._last_reply_at, self._stalled_s, self._is_idle = monotonic(), 0, False
         self._pipelined_size = 0
         if not self._is_open or self.transport.is_closing():
@@ -389,10 +321,10 @@ class Connection(asyncio.BufferedProtocol):
             self.transport.write_eof()
 
     def _close_when_silent(self, received_before: int | None) -> None:
-        if self._head_size == received_before:
+        if self._parser.head_size == received_before:
             self.close()
         elif self._is_open:
-            self.loop.call_later(_TLS_LINGER_S, self._close_when_silent, self._head_size)
+            self.loop.call_later(_TLS_LINGER_S, self._close_when_silent, self._parser.head_size)
 
     def _check_timeout(self, elapsed_s: float) -> None:
         """Close the connection if it has waited too long for a client that makes no progress."""

@@ -2,15 +2,18 @@
 
 import asyncio
 from http import HTTPStatus
-from typing import Protocol
+from typing import Protocol, TypeAlias
 from urllib.parse import unquote
 
 import httptools
 from starlette.types import Message, Scope
 
 from tensorgate.http.inference.body import SHORT_BODY, BodyParts
-from tensorgate.http.inference.response import Parts
+from tensorgate.http.inference.response import Headers, Parts
 from tensorgate.http.wire.shared import SharedState
+
+RequestLine: TypeAlias = tuple[bytes, bytes, str]
+"""The method, the target and the version of HTTP."""
 
 MAX_UNREAD = 1 << 20
 _MAX_COPY = 32 << 10
@@ -70,8 +73,8 @@ class Cycle:
     def __init__(
         self,
         connection: CycleConnection,
-        request_line: tuple[bytes, bytes, str],
-        headers: list[tuple[bytes, bytes]],
+        request_line: RequestLine,
+        headers: Headers,
         keep_alive: bool,
     ) -> None:
         self.headers = headers
