@@ -66,6 +66,10 @@ def server(cluster, tmp_path_factory):
     gate, hasty = Gate(repository), Gate(repository, "hasty")
     gate.write(config="max_batch_size = 64")
     hasty.write(config="timeout_s = 2")
+    split = Gate(repository, "split")
+    split.write(1)
+    split.write(2)
+    split.write(3, "traffic = { 1 = 50, 2 = 50 }\nshadow = 3")
     write_python(repository, "sequences", config=X_TO_Y + "sequence_batching {}")
     (repository / "sequences/model.toml").write_text('execution = "thread"')
     arguments = {
@@ -119,6 +123,21 @@ def test_the_replicas_share_a_prediction_log(server):
 
     pids = answering_pids(server)
     eventually(lambda: logged_pids() >= pids, "lines from both replicas")
+
+
+def test_a_key_keeps_its_version_in_every_replica(server):
+    def answers(key):
+        body, headers = {"inputs": {"x": [1]}}, {"X-Routing-Key": key}
+        replies = [
+            server.http.post("/v1/models/split:predict", json=body, headers=headers)
+            for _ in range(10)
+        ]
+        return {(x.headers["X-Model-Version"], outputs(x)["pid"][0]) for x in replies}
+
+    by_key = [answers(f"user-{number}") for number in range(10)]
+    assert any(len(found) == 2 for found in by_key)
+    assert {"".join({version for version, _ in found}) for found in by_key} == {"1", "2"}
+    eventually(lambda: 'result="different",version="3"' in server.http.get("/metrics").text)
 
 
 def test_a_request_has_one_id(server):

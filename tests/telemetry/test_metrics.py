@@ -1,3 +1,4 @@
+import itertools
 import json
 import re
 
@@ -5,6 +6,7 @@ import pytest
 from fastapi.testclient import TestClient
 
 from tensorgate import create_app
+from tensorgate.telemetry.metrics import SECONDS, VERSION_REQUESTS, ModelMetrics
 from tests.http.fixtures import ECHO, INFER, PREDICT, RAISES, ROWS, TENSORS, samples, total
 from tests.support import ROOT, write_model
 
@@ -92,3 +94,25 @@ def test_a_forgotten_model_leaves_no_series(repository):
     assert '"m0"' not in text
     assert 'model="m39"' in text
     assert 'model_name="m39"' in text
+
+
+def test_the_buckets_keep_the_released_bounds():
+    released = [0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05]
+    released += [0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0]
+    assert set(released) <= set(SECONDS)
+
+
+def test_a_95th_percentile_is_within_a_quarter():
+    """At worst, every request is just above a bucket's lower bound, or the last 6% at its upper."""
+    for low, high in itertools.pairwise(SECONDS):
+        assert 1 < (low + 0.95 * (high - low)) / low < 1.25
+        assert low / high > 0.75
+
+
+def test_only_a_few_retired_versions_keep_their_series():
+    counts = ModelMetrics()
+    for version in range(10):
+        counts.versions[version].requests[200] += 1
+    counts.forget_old(serving=[0, 9])
+    kept = {labels[1] for series, labels in counts.samples("m") if series == VERSION_REQUESTS}
+    assert kept == {"0", "5", "6", "7", "8", "9"}

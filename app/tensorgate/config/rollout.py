@@ -67,6 +67,8 @@ def _version_named(name: str, labels: Mapping[str, int]) -> int:
 def _check_name(key: str, name: str, config: ModelConfig) -> None:
     number = as_version(name)
     if number is None and name not in config.labels:
+        if key == "traffic" and name in ModelConfig.model_fields:
+            raise ConfigError(f"{name} is under [{key}]; move it above the first table")
         raise ConfigError(
             f"{key}: {unknown('label', name, config.labels)}; give a version's number, or add "
             f"{quote(name)} to labels"

@@ -4,7 +4,7 @@ Availability comes first: nothing stops serving until what replaces it is ready,
 fail to load replace nothing.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from dataclasses import dataclass, field
 
 from tensorgate.config.model_toml import Latest
@@ -54,14 +54,8 @@ def plan(wanted: Wanted, actual: Actual) -> Plan:
         if version in available or actual.labels.get(label) in available
     }
     kept = set(ready) | set(labels.values()) if len(ready) == len(targets) else set(available)
-    traffic: Mapping[int, float] = wanted.rollout.shares({**wanted.labels, **labels})
-    shadow = wanted.rollout.shadow_version(wanted.labels)
-    # So does a split. Otherwise a canary would get the share of a version that is still loading.
-    failed = {spec.version for spec in wanted.specs} - {spec.version for spec in targets}
-    awaited = {version for version, share in traffic.items() if share} - set(available) - failed
-    if awaited and traffic != actual.traffic and (before := _shares_in_force(actual, serving)):
-        traffic, shadow = before, None if shadow in before else shadow
-        kept |= before.keys() & available.keys()
+    traffic, shadow = _rollout(wanted, actual, labels, {x.version for x in targets}, available)
+    kept |= traffic.keys() & available.keys()
     serve = {version: available[version] for version in sorted(kept)}
     return Plan(
         load=[spec for spec in targets if spec not in held],
@@ -73,11 +67,30 @@ def plan(wanted: Wanted, actual: Actual) -> Plan:
     )
 
 
-def _shares_in_force(actual: Actual, serving: Mapping[int, VersionSpec]) -> Mapping[int, float]:
-    """Empty if no version answers the requests that name none."""
-    if not (answering := serving.keys() - {actual.shadow}):
-        return {}
-    return actual.traffic or {max(answering): 100}
+def _rollout(
+    wanted: Wanted,
+    actual: Actual,
+    labels: Mapping[str, int],
+    targets: Set[int],
+    available: Mapping[int, VersionSpec],
+) -> tuple[Mapping[int, float], int | None]:
+    """The split and the shadow to route by. The old split stays until the new one can answer.
+
+    Otherwise a canary would get the share of a version that is still loading, or was mistyped.
+    """
+    traffic = wanted.rollout.shares({**wanted.labels, **labels})
+    shadow = wanted.rollout.shadow_version(wanted.labels)
+    answering = {x.version for x, state in actual.states.items() if state is State.SERVING}
+    if not (answering := answering - {actual.shadow}):
+        return traffic, shadow
+    failed = {spec.version for spec in wanted.specs} - targets
+    awaited = {version for version, share in traffic.items() if share} - available.keys() - failed
+    is_usable = bool((traffic or available).keys() & available.keys() - {shadow})
+    if is_usable and (not awaited or traffic == actual.traffic):
+        return traffic, shadow
+    before = {x: share for x, share in actual.traffic.items() if x in answering}
+    before = before or {max(answering): 100}
+    return before, None if shadow in before else shadow
 
 
 def _targets(

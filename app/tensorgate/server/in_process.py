@@ -78,24 +78,31 @@ class LoadedModels:
         model: str,
         inputs: Inputs,
         *,
+        version: int | str | None = None,
         outputs: Sequence[str] = (),
         parameters: Mapping[str, Any] | None = None,
     ) -> Tensors:
-        """Return the outputs by name. Raises `InvalidInput` where a server would answer 400."""
+        """Return the outputs by name. Raises `InvalidInput` where a server would answer 400.
+
+        `version` is a number or a label.
+        """
         request = _request(inputs, outputs, parameters)
-        return self._run(self._calls.infer(_OUTSIDE, Address(model), request))
+        return self._run(self._calls.infer(_OUTSIDE, Address.of(model, version), request))
 
     def stream(
         self,
         model: str,
         inputs: Inputs,
         *,
+        version: int | str | None = None,
         outputs: Sequence[str] = (),
         parameters: Mapping[str, Any] | None = None,
     ) -> Iterator[Tensors]:
         """Yield each response of a model that streams."""
         request = _request(inputs, outputs, parameters)
-        stream = self._run(self._calls.open_stream(_OUTSIDE, Address(model), request, True))
+        stream = self._run(
+            self._calls.open_stream(_OUTSIDE, Address.of(model, version), request, True)
+        )
         self._streams.add(stream)
         try:
             while (outcome := self._run(stream.get())) is not None:

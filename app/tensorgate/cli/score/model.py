@@ -36,6 +36,8 @@ class Scorer(LoadedModels):
             )
         self._name = names[0]
         self.description = await self._calls.describe("", Address(self._name), math.inf)
+        # One file gets one version's answers, also where the traffic is split.
+        self._version = self._server.api.models.describe(Address(self._name)).version
         self.signature = signature = self.description.signature()
         fixed = [x.shape[0] for x in signature.inputs.values() if x.shape and x.shape[0] > 0]
         self._most_rows = min(fixed, default=self.description.batching.max_rows or _USUAL_ROWS)
@@ -53,7 +55,7 @@ class Scorer(LoadedModels):
 
     def _call(self, inputs: Tensors, rows: range) -> Tensors:
         some = {name: array[rows.start : rows.stop] for name, array in inputs.items()}
-        return self.infer(self._name, some, outputs=self._outputs)
+        return self.infer(self._name, some, version=self._version, outputs=self._outputs)
 
     def _score(self, inputs: Tensors, block: Block, rows: range) -> Tensors:
         try:

@@ -100,7 +100,7 @@ def _path_parameters(path: str) -> list[Schema]:
             "name": name,
             "in": "path",
             "required": True,
-            "schema": {"type": "string", **({"pattern": "^[0-9]+$"} if name == "version" else {})},
+            "schema": {"type": "string"},
             "example": _PATH_EXAMPLES[name],
         }
         for name in re.findall(r"{(\w+)", path)
