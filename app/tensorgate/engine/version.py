@@ -74,6 +74,7 @@ class Version:
         self._lease_ended = asyncio.Event()
         self._loop = asyncio.get_running_loop()
         self._finished: deque[tuple[list[Job], list[Outcome], float, float]] = deque()
+        self._has_threads = config.execution == "thread"
         self._announcement_is_due = self._delivery_is_due = False
         self._instances = list(map(self._make_instance, range(config.instances)))
 
@@ -202,7 +203,9 @@ class Version:
             put_by_priority(self.queue, job, batching.queue, self.spec.name)
         else:
             self.queue.put(job)
-        if not self._announcement_is_due:
+        if not self._has_threads:
+            self.queue.announce()
+        elif not self._announcement_is_due:
             # Woken now, the model's thread would fight for the GIL with the rest of this turn.
             self._announcement_is_due = True
             self._loop.call_soon(self._announce)

@@ -32,7 +32,7 @@ class SharedBuffers:
         halves = memory[:_HALF], memory[_HALF:]
         self._ours, self._theirs = halves if is_parent else halves[::-1]
         self._sent: dict[int, int] = {}  # Where each block starts, and where the next may start.
-        self._received: dict[int, weakref.ref[Array]] = {}
+        self.received: dict[int, weakref.ref[Array]] = {}
 
     def put(self, data: memoryview) -> int | None:
         """Copy into the first gap that fits, and return its offset. None if there is no room."""
@@ -49,7 +49,7 @@ class SharedBuffers:
 
     def get(self, offset: int, size: int) -> memoryview:
         block = np.frombuffer(self._theirs, np.uint8, size, offset)
-        self._received[offset] = weakref.ref(block)
+        self.received[offset] = weakref.ref(block)
         if size < _SMALLEST_KEPT or offset + size > _KEPT_BELOW:
             return block.copy().data
         _in_use[id(block)] = block
@@ -57,9 +57,9 @@ class SharedBuffers:
 
     def take_unused(self) -> list[int]:
         """The offsets that the other side may now `free`."""
-        unused = [offset for offset, block in self._received.items() if block() is None]
+        unused = [offset for offset, block in self.received.items() if block() is None]
         for offset in unused:
-            del self._received[offset]
+            del self.received[offset]
         return unused
 
     def free(self, offset: int) -> None:

@@ -6,7 +6,6 @@ Arrays and paths would name private modules, and those differ between releases.
 import copyreg
 import io
 import pickle
-from collections.abc import Callable
 from pathlib import Path, PosixPath
 from typing import Any
 
@@ -18,8 +17,13 @@ from tensorgate.tensors.datatypes import Array, object_array
 def _reduce_array(array: Array) -> tuple[Any, ...]:
     if array.dtype.hasobject:
         return _objects, (array.ravel().tolist(), array.shape)
-    data = np.require(array.ravel(), requirements=["C", "W"]).view(np.uint8).data
-    return np.ndarray, (array.shape, array.dtype, pickle.PickleBuffer(data))
+    return np.ndarray, (array.shape, array.dtype, raw_buffer(array))
+
+
+def raw_buffer(array: Array) -> pickle.PickleBuffer:
+    """An array's bytes in row-major order, which will be writable when they are unpickled."""
+    flat = array.ravel() if array.flags.writeable else array.flatten()
+    return pickle.PickleBuffer(flat.view(np.uint8).data)
 
 
 def _objects(items: list[Any], shape: tuple[int, ...]) -> Array:
@@ -38,9 +42,7 @@ class _Pickler(pickle.Pickler):
     }
 
 
-def dumps(
-    message: object, keep_inside: Callable[[pickle.PickleBuffer], bool] | None = None
-) -> bytes:
+def dumps(message: object) -> bytes:
     stream = io.BytesIO()
-    _Pickler(stream, 5, buffer_callback=keep_inside).dump(message)
+    _Pickler(stream, 5).dump(message)
     return stream.getvalue()

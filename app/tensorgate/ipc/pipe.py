@@ -1,10 +1,11 @@
-"""Messages between a parent and its child: a pickle, and the raw buffers of its large arrays.
+"""Messages between a parent and its child: a pickle, and the large buffers that it refers to.
 
 The buffers go through shared memory where they fit, as a socket takes them a few pages at a time.
-One thread at a time uses each end. An event loop uses `try_send` and `poll`, which never wait.
+One thread at a time uses each end. An event loop gives it a socket that does not block, and uses
+`try_send` and `read_ahead`.
 """
 
-import math
+import contextlib
 import pickle
 import select
 import socket
@@ -16,16 +17,14 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from tensorgate.ipc.buffers import SharedBuffers
-from tensorgate.ipc.pickles import dumps
 
 _SIZES = struct.Struct(
     "=QQQ"
 )  # of the whole message on the socket; of its pickle; of its positions
 _POSITION = struct.Struct("=Qq")  # a buffer's size, or 0 to free it; its offset in shared memory
 _ON_THE_SOCKET = -1
-_LONGEST_COPY = 16 << 10  # Smaller arrays travel inside the pickle.
 _READ_AHEAD = 64 << 10
-_LONGEST_POLLED = 256 << 10
+_LONGEST_AHEAD = 256 << 10
 _CHECK_EVERY_MS = 50
 
 Deadline: TypeAlias = Callable[[], float]
@@ -35,56 +34,59 @@ Parts: TypeAlias = list[bytes | memoryview]
 class TensorPipe:
     """One end of the connection between a parent and its child.
 
-    Raises EOFError or OSError if the other side is gone. With a socket that does not block, a wait
-    raises TimeoutError past the deadline.
+    Raises EOFError or OSError if the other side is gone, and TimeoutError past the deadline.
     """
 
     def __init__(self, connection: socket.socket, buffers: SharedBuffers | None = None) -> None:
-        self.deadline: Deadline = lambda: math.inf
+        self.deadline: Deadline | None = None
         self.buffers = buffers
         self._socket = connection
         self._unread = b""
+        self._readable, self._writable = select.poll(), select.poll()
+        self._readable.register(connection, select.POLLIN)
+        self._writable.register(connection, select.POLLOUT)
 
     def send(self, message: object) -> None:
-        self.write(self._encode(message))
+        if rest := self.try_send(message):
+            self.write(rest)
 
     def try_send(self, message: object) -> Parts:
         """Send what the socket takes at once. Returns the rest, which must go to `write`."""
-        parts = self._encode(message)
-        if (count := self._socket.send(parts[0])) == len(parts[0]):
-            return parts[1:]
-        return [memoryview(parts[0])[count:], *parts[1:]]
+        large: list[pickle.PickleBuffer] = []
+        head = pickle.dumps(message, 5, buffer_callback=large.append)
+        if large or (self.buffers and self.buffers.received):
+            data, *rest = self._with_buffers(head, large)
+        else:
+            data, rest = _SIZES.pack(_SIZES.size + len(head), len(head), 0) + head, []
+        try:
+            count = self._socket.send(data)
+        except BlockingIOError:
+            count = 0
+        return rest if count == len(data) else [memoryview(data)[count:], *rest]
 
-    def _encode(self, message: object) -> Parts:
-        buffers = self.buffers
+    def _with_buffers(self, head: bytes, large: list[pickle.PickleBuffer]) -> Parts:
+        buffers, streamed = self.buffers, []
         positions = [_POSITION.pack(0, x) for x in buffers.take_unused()] if buffers else []
-        streamed: list[memoryview] = []
-
-        def keep_inside(buffer: pickle.PickleBuffer) -> bool:
-            if len(data := buffer.raw()) <= _LONGEST_COPY:
-                return True
-            if not buffers or (offset := buffers.put(data)) is None:
+        for data in map(pickle.PickleBuffer.raw, large):
+            if not (buffers and data) or (offset := buffers.put(data)) is None:
                 offset = _ON_THE_SOCKET
                 streamed.append(data)
             positions.append(_POSITION.pack(len(data), offset))
-            return False
-
-        head, tail = dumps(message, keep_inside), b"".join(positions)
+        tail = b"".join(positions)
         size = sum(map(len, streamed), _SIZES.size + len(head) + len(tail))
         return [b"".join((_SIZES.pack(size, len(head), len(tail)), head, tail)), *streamed]
 
     def write(self, parts: Parts) -> None:
-        for data in parts:
-            while (count := self._when_ready(select.POLLOUT, self._socket.send, data)) < len(data):
-                data = memoryview(data)[count:]
+        for part in parts:
+            data = memoryview(part)
+            while data:
+                self._wait_until(self._writable)
+                with contextlib.suppress(BlockingIOError):
+                    data = data[self._socket.send(data) :]
 
-    def poll(self) -> None:
-        """Read what has come, for `has_message` and `has_long_message`."""
-        try:
-            data = self._socket.recv(_READ_AHEAD)
-        except BlockingIOError:
-            return
-        if not data:
+    def read_ahead(self) -> None:
+        """Only when the socket is readable."""
+        if not (data := self._socket.recv(_READ_AHEAD)):
             raise EOFError
         self._unread += data
 
@@ -94,16 +96,21 @@ class TensorPipe:
         return len(unread) >= _SIZES.size and len(unread) >= _SIZES.unpack_from(unread)[0]
 
     def has_long_message(self) -> bool:
-        """Whether one has begun to arrive that is too long to gather with `poll`."""
+        """Whether one has begun to arrive that is too long to gather with `read_ahead`."""
         unread = self._unread
-        return len(unread) >= _SIZES.size and _SIZES.unpack_from(unread)[0] > _LONGEST_POLLED
+        return len(unread) >= _SIZES.size and _SIZES.unpack_from(unread)[0] > _LONGEST_AHEAD
 
     def receive(self) -> Any:
-        _, head_size, tail_size = _SIZES.unpack(self._read(_SIZES.size))
-        head = self._read(head_size)
-        if not tail_size:
-            return pickle.loads(head)
-        found = []
+        while len(self._unread) < _SIZES.size:
+            # Not a blocking read, which would also wake when the other side reads from us.
+            self._wait_until(self._readable)
+            self.read_ahead()
+        size, head_size, tail_size = _SIZES.unpack_from(data := self._unread)
+        if size == len(data) and not tail_size:
+            self._unread = b""
+            return pickle.loads(data[_SIZES.size :])
+        self._unread = data[_SIZES.size :]
+        head, found = self._read(head_size), []
         for size, offset in _POSITION.iter_unpack(self._read(tail_size)):
             if offset == _ON_THE_SOCKET or not self.buffers:
                 found.append(self._read_into_new(size))
@@ -114,8 +121,6 @@ class TensorPipe:
         return pickle.loads(head, buffers=found)
 
     def _read(self, size: int) -> bytes | memoryview:
-        if not self._unread:
-            self._unread = self._when_ready(select.POLLIN, self._socket.recv, _READ_AHEAD)
         if len(self._unread) < size:
             return self._read_into_new(size)
         data, self._unread = self._unread[:size], self._unread[size:]
@@ -127,17 +132,13 @@ class TensorPipe:
         view[: len(start)] = start
         unfilled = view[len(start) :]
         while unfilled:
-            if not (count := self._when_ready(select.POLLIN, self._socket.recv_into, unfilled)):
+            self._wait_until(self._readable)
+            if not (count := self._socket.recv_into(unfilled)):
                 raise EOFError
             unfilled = unfilled[count:]
         return view
 
-    def _when_ready(self, event: int, operation: Callable[[Any], Any], argument: object) -> Any:
-        while True:
-            try:
-                return operation(argument)
-            except BlockingIOError:
-                waiting = select.poll()
-                waiting.register(self._socket, event)
-                if not waiting.poll(_CHECK_EVERY_MS) and monotonic() >= self.deadline():
-                    raise TimeoutError from None
+    def _wait_until(self, ready: "select.poll") -> None:
+        while not ready.poll(None if self.deadline is None else _CHECK_EVERY_MS):
+            if self.deadline and monotonic() >= self.deadline():
+                raise TimeoutError

@@ -72,6 +72,10 @@ class Runtime(ABC):
     overlaps = False
     """Whether several calls of `run` may be under way on its event loop, and be cancelled."""
 
+    may_share_outputs = False
+    """Set from outside while a call's outputs are copied before the model runs again. The runtime
+    may then answer with the model's own arrays."""
+
     @abstractmethod
     def __init__(self, source: ModelSource) -> None: ...
 

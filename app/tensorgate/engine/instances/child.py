@@ -7,9 +7,11 @@ the pipe to itself on a thread, until it has been sent or received.
 import asyncio
 import contextlib
 import math
+import pickle
 import socket
 from collections.abc import Callable
 from functools import partial
+from operator import attrgetter
 from time import monotonic
 from typing import Any
 
@@ -20,12 +22,15 @@ from tensorgate.engine.instances.runner import InstanceSetup
 from tensorgate.engine.queue import Job
 from tensorgate.errors import LoadFailure
 from tensorgate.ipc.buffers import SharedBuffers
+from tensorgate.ipc.pickles import dumps
 from tensorgate.ipc.pipe import Deadline, TensorPipe
 from tensorgate.ipc.spawn import how_it_ended, kill, memory_file, spawn
 from tensorgate.runtimes.environments.interpreter import Interpreter
 from tensorgate.util.aio import in_background
 
 _SHORTEST_WAIT_S, _LONGEST_WAIT_S = 0.001, 0.05
+
+_request_of = attrgetter("request")
 
 
 class ModelChild:
@@ -59,9 +64,9 @@ class ModelChild:
     async def load(self, deadline: Deadline) -> Description | LoadFailure:
         def exchange() -> Any:
             self._pipe.deadline = deadline
-            self._pipe.send(self._config)
-            answer = self._pipe.receive()
-            self._pipe.deadline = lambda: math.inf
+            self._pipe.send(dumps(self._config))
+            answer = pickle.loads(self._pipe.receive())
+            self._pipe.deadline = None
             return answer
 
         self._transfer = asyncio.create_task(in_background(exchange))
@@ -128,15 +133,17 @@ class ModelChild:
             loop.remove_reader(self._socket.fileno())
         self._is_listening = is_on
 
-    def _read(self, polls: bool = True) -> None:
+    def _read(self, is_readable: bool = True) -> None:
         pipe = self._pipe
         try:
-            if polls:
-                pipe.poll()
+            if is_readable:
+                pipe.read_ahead()
             while self._is_listening and pipe.has_message():
                 self._on_answer(*self._receive())
             if self._is_listening and pipe.has_long_message():
                 self._on_a_thread(self._receive)
+        except BlockingIOError:  # It was not readable after all.
+            pass
         except Exception as error:
             self.fail(error)
 
@@ -158,8 +165,8 @@ class ModelChild:
             self._set_listening(True)
             if answer := transfer.result():
                 self._on_answer(*answer)
-            self._read(polls=False)
+            self._read(is_readable=False)
 
 
 def _pack(calls: list[list[Job]]) -> list[list[Any]]:
-    return [[pack_request(job.request) for job in jobs] for jobs in calls]
+    return [list(map(pack_request, map(_request_of, jobs))) for jobs in calls]

@@ -9,6 +9,7 @@ of its threads may ask at any time.
 import contextlib
 import faulthandler
 import gc
+import io
 import logging
 import os
 import pickle
@@ -27,10 +28,11 @@ from tensorgate.engine.instances.runner import Driver, InstanceSetup, ModelRunne
 from tensorgate.errors import Fault, LoadFailure
 from tensorgate.ipc.buffers import SharedBuffers
 from tensorgate.ipc.forks import isolate_forks
+from tensorgate.ipc.pickles import dumps, raw_buffer
 from tensorgate.ipc.pipe import TensorPipe
 from tensorgate.ipc.rpc import BlockingRpcClient, ConnectionClosed
 from tensorgate.ipc.spawn import adopt
-from tensorgate.runtimes.base import holds_one_model
+from tensorgate.runtimes.base import Outputs, holds_one_model
 from tensorgate.runtimes.server_client import ServerClient, Services
 from tensorgate.telemetry import logs
 from tensorgate.tensors.datatypes import BF16, Array, object_array
@@ -40,6 +42,7 @@ from tensorgate.util.text import shorten
 # After this, the rest of a list goes back to the queue, where what has been given up is dropped.
 _LONGEST_LIST_S = 0.02
 STRINGS_AT_ONCE = 1 << 14
+_LONGEST_IN_PICKLE = 16 << 10
 _MOST_FORWARDED = 16
 _LONGEST_FORWARDED = 2000
 _FORWARD_TIMEOUT_S = 1.0
@@ -68,7 +71,7 @@ def main(connection: socket.socket) -> None:
     gc.freeze()
     pipe = TensorPipe(connection)
     with contextlib.suppress(EOFError, ConnectionError):
-        config: ChildConfig = pipe.receive()
+        config: ChildConfig = pickle.loads(pipe.receive())
         pipe.buffers = SharedBuffers(config.memory_fd, is_parent=False)
         os.close(config.memory_fd)
         logs.configure(config.log_level, config.log_format)
@@ -77,7 +80,7 @@ def main(connection: socket.socket) -> None:
         try:
             _serve(connection, pipe, ModelRunner(config.setup, server), server)
         except LoadFailure as failure:
-            pipe.send(failure)
+            pipe.send(dumps(failure))
     logs.flush()
     with contextlib.suppress(OSError, ValueError, AttributeError):  # It is full, closed or None.
         sys.stdout.flush()
@@ -107,7 +110,7 @@ def _serve(
 ) -> None:
     driver = Driver(model)
     try:
-        pipe.send(driver.run(model.start()))
+        pipe.send(dumps(driver.run(model.start())))
         if model.overlaps:
             with contextlib.suppress(ConnectionClosed):
                 driver.run_overlapping(model, server)
@@ -124,15 +127,16 @@ def _answer(calls: list[list[Any]], pipe: TensorPipe, model: ModelRunner, driver
     goes_on = True
     while goes_on:
         # Nothing here holds the inputs, so the answer can free their shared memory.
-        outcomes = driver.run(model.run(list(map(unpack_request, calls.pop(0)))))
+        outcomes = driver.run(model.run_to_send(list(map(unpack_request, calls.pop(0)))))
         now = monotonic()
         goes_on = bool(calls) and now < due and not has_lost_device(outcomes)
         pipe.send((list(map(pack_outcome, outcomes)), now, goes_on))
 
 
-_BF16_CODE = "E"  # NumPy can neither make a buffer of this dtype nor find it by its code.
+_BF16_CODE = "E"  # NumPy cannot find this dtype by its code.
 
 Packed: TypeAlias = list[tuple[str, str, tuple[int, ...], Any]]
+PackedOutcome: TypeAlias = Packed | tuple[Packed, dict[str, Any]] | bytes
 
 _all_but_inputs = attrgetter(*(field.name for field in fields(Request)[1:]))
 
@@ -146,45 +150,58 @@ def unpack_request(packed: tuple[Packed, tuple[Any, ...]]) -> Request:
     return Request(_unpack(packed[0]), *packed[1])
 
 
-def pack_outcome(outcome: Outcome) -> Packed | Outcome:
-    """Faults, and outputs that have parameters, are rare enough to be pickled as they are."""
-    return _pack(outcome) if type(outcome) is dict else outcome
+def pack_outcome(outcome: Outcome) -> PackedOutcome:
+    if type(outcome) is dict:
+        return _pack(outcome)
+    return (_pack(outcome), outcome.parameters) if isinstance(outcome, Outputs) else dumps(outcome)
 
 
-def unpack_outcome(packed: Packed | Outcome) -> Outcome:
-    return _unpack(packed) if isinstance(packed, list) else packed
+def unpack_outcome(packed: PackedOutcome) -> Outcome:
+    if isinstance(packed, list):
+        return _unpack(packed)
+    if isinstance(packed, tuple):
+        return Outputs(_unpack(packed[0]), packed[1])
+    fault: Fault = pickle.loads(packed)
+    return fault
 
 
 def _pack(tensors: Tensors) -> Packed:
     packed: Packed = []
+    data: object
     for name, array in tensors.items():
-        code, flat = array.dtype.char, array.ravel()
-        if code == _BF16_CODE:
-            flat = flat.view(np.uint16)
-        data = _pack_strings(flat) if code == "O" else pickle.PickleBuffer(flat.data)
+        if (code := array.dtype.char) == "O":
+            data = _pack_strings(array.ravel())
+        elif array.nbytes <= _LONGEST_IN_PICKLE:
+            data = bytearray(array.tobytes())
+        else:
+            data = raw_buffer(array)
         packed.append((name, code, array.shape, data))
     return packed
 
 
-def _pack_strings(strings: Array) -> list[Any]:
-    """Many go in slices: pickle keeps a table of all that it sees, and lets no other thread run."""
-    if len(strings) <= STRINGS_AT_ONCE:
-        return [strings.tolist()]
-    starts = range(0, len(strings), STRINGS_AT_ONCE)
-    return [pickle.dumps(strings[start : start + STRINGS_AT_ONCE].tolist()) for start in starts]
+def _pack_strings(strings: Array) -> list[bytes]:
+    """In slices, as pickle lets no other thread run."""
+    slices = []
+    for start in range(0, len(strings), STRINGS_AT_ONCE):
+        pickler = pickle.Pickler(stream := io.BytesIO(), 5)
+        pickler.fast = True  # It keeps no table of what it has seen, which halves the time.
+        pickler.dump(strings[start : start + STRINGS_AT_ONCE].tolist())
+        slices.append(stream.getvalue())
+    return slices
 
 
-def _unpack_strings(slices: list[Any]) -> Array:
+def _unpack_strings(slices: list[bytes]) -> Array:
     strings: list[bytes | None] = []
     for data in slices:
-        strings += data if type(data) is list else pickle.loads(data)
+        strings += pickle.loads(data)
     return object_array(strings)
 
 
 def _unpack(packed: Packed) -> Tensors:
     tensors = {}
     for name, code, shape, data in packed:
-        dtype = BF16.dtype if code == _BF16_CODE else code
-        flat = _unpack_strings(data) if code == "O" else np.frombuffer(data, dtype)
-        tensors[name] = flat.reshape(shape)
+        if code == "O":
+            tensors[name] = _unpack_strings(data).reshape(shape)
+        else:
+            tensors[name] = np.ndarray(shape, BF16.dtype if code == _BF16_CODE else code, data)
     return tensors

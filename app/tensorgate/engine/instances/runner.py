@@ -135,6 +135,13 @@ class ModelRunner:
             return self._run_together(requests)
         return self._run_transformed(requests)
 
+    def run_to_send(self, requests: Sequence[Request]) -> Coroutine[Any, Any, list[Outcome]]:
+        """For a caller that copies the outcomes before anything else runs."""
+        self._runtime.may_share_outputs = not self.is_async and (
+            len(requests) == 1 or (self._batching.mode == "listed" and self._transforms.is_empty)
+        )
+        return self.run(requests)
+
     async def _run_transformed(self, requests: Sequence[Request]) -> list[Outcome]:
         # Each is decoded apart, so that a bad image fails one request, under its own index.
         transforms = self._transforms

@@ -130,7 +130,7 @@ class PythonRuntime(Runtime):
             return self._check_later(result, request)
         outputs = self._check(result, request)
         del result  # Or it would count as the model's reference to them.
-        return copy_shared(outputs)
+        return outputs if self.may_share_outputs else copy_shared(outputs)
 
     def _context(self, request: Request) -> Context:
         def call(model: str, inputs: Mapping[str, Any], version: object) -> tuple[Address, Request]:

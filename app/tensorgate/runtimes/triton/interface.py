@@ -125,9 +125,10 @@ class Interface:
         return inputs
 
     def client_outputs(self, outputs: Tensors) -> Tensors:
-        for name in outputs.keys() & self._reshaped_outputs:
-            tensor = self._reshaped_outputs[name]
-            outputs[name] = self._reshape(outputs[name], tensor["reshape"]["shape"], tensor["dims"])
+        """Changes `outputs` in place."""
+        for name, tensor in self._reshaped_outputs.items():
+            if (array := outputs.get(name)) is not None:
+                outputs[name] = self._reshape(array, tensor["reshape"]["shape"], tensor["dims"])
         return outputs
 
     def warn_of_datatypes(self, outputs: Tensors) -> None:

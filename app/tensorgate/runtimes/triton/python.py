@@ -10,14 +10,16 @@ import threading
 from collections.abc import Coroutine, Sequence
 from concurrent.futures import CancelledError, Future
 from dataclasses import replace
+from operator import attrgetter
 from time import monotonic
+from types import CoroutineType
 from typing import Any
 
 import numpy as np
 
-from tensorgate.contract import Outcome, Request, Tensors
+from tensorgate.contract import Address, Outcome, Request, Tensors
 from tensorgate.errors import DeadlineExceeded, Fault, LoadFailure
-from tensorgate.runtimes.base import ModelSource, Outputs, Runtime
+from tensorgate.runtimes.base import ModelSource, Runtime
 from tensorgate.runtimes.event_loops import run_until_done
 from tensorgate.runtimes.faults import as_call_fault, broken_contract, cause_of
 from tensorgate.runtimes.python.imports import ModelPackage
@@ -26,45 +28,48 @@ from tensorgate.runtimes.triton.config import placements_of
 from tensorgate.runtimes.triton.interface import Interface
 from tensorgate.runtimes.triton.pb_utils import host
 from tensorgate.runtimes.triton.pb_utils.config import ModelConfig
-from tensorgate.runtimes.triton.pb_utils.messages import InferenceResponse, Tensor, to_outcome
-from tensorgate.runtimes.triton.pb_utils.requests import InferenceRequest, ResponseSender
+from tensorgate.runtimes.triton.pb_utils.messages import InferenceResponse, to_outcome
+from tensorgate.runtimes.triton.pb_utils.requests import ResponseSender, received
 from tensorgate.tensors.datatypes import blank
 
 log = logging.getLogger("tensorgate")
 
 _LOOP_STOP_WAIT_S = 2.0
 
+_deadline_of = attrgetter("deadline")
+
 
 class _Sender(ResponseSender):
     """A decoupled model's responses go straight to the server; another's one is kept here."""
 
     def __init__(
-        self, request: Request, interface: Interface, server: ServerClient, streams: bool
+        self,
+        request: Request,
+        interface: Interface,
+        server: ServerClient,
+        streams: bool,
+        closing: threading.Condition,
     ) -> None:
-        super().__init__()
         self.outcomes: list[Outcome] = []
         self._call_id, self._wanted = request.call_id, request.outputs
-        self._interface, self._server = interface, server
+        self._interface, self._server, self._closing = interface, server, closing
         self._forwards = streams and bool(request.call_id)  # A warm-up has no call id.
-        self._while_open = threading.Lock()  # An Event takes ten times as long to make.
-        self._while_open.acquire()
 
     def _close(self) -> None:
-        if not self.is_closed:
-            super()._close()
-            self._while_open.release()
+        with self._closing:
+            self.is_closed = True
+            self._closing.notify_all()
 
-    def end_with(self, response: object) -> None:
-        self.outcomes.append(self._outcome(response))
-        self._close()
+    def end_with(self, response: object, may_share: bool) -> None:
+        self.outcomes.append(self._outcome(response, may_share))
+        self.is_closed = True
 
-    def _outcome(self, response: object) -> Outcome:
-        outcome = to_outcome(response, self._wanted)
-        if isinstance(outcome, Fault):
-            return outcome
-        self._interface.warn_of_datatypes(outcome)
-        outputs = self._interface.client_outputs(outcome)
-        return Outputs(outputs, outcome.parameters) if isinstance(outcome, Outputs) else outputs
+    def _outcome(self, response: object, may_share: bool = False) -> Outcome:
+        outcome = to_outcome(response, self._wanted, may_share)
+        if isinstance(outcome, dict):
+            self._interface.warn_of_datatypes(outcome)
+            self._interface.client_outputs(outcome)
+        return outcome
 
     def _deliver(self, response: InferenceResponse | None, is_last: bool) -> None:
         if self._forwards:
@@ -78,7 +83,8 @@ class _Sender(ResponseSender):
 
     def _closes_by(self, deadline: float) -> bool:
         left_s = max(0, min(deadline - monotonic(), threading.TIMEOUT_MAX))
-        return self._while_open.acquire(timeout=left_s)
+        with self._closing:
+            return self._closing.wait_for(lambda: self.is_closed, left_s)
 
     def result(self, deadline: float, streams: bool) -> Outcome:
         if self._forwards:
@@ -103,6 +109,8 @@ class TritonPythonRuntime(Runtime):
         self._model: Any = None
         self._loop: asyncio.AbstractEventLoop | None = None
         self._starting_loop = threading.Lock()
+        self._address = Address(source.name, source.version)
+        self._closing = threading.Condition()
 
     def _activate(self) -> None:
         self._package.activate()
@@ -177,7 +185,7 @@ class TritonPythonRuntime(Runtime):
 
     def run_listed(self, requests: Sequence[Request]) -> list[Outcome]:
         self._activate()
-        self._host.deadline = deadline = max(request.deadline for request in requests)
+        self._host.deadline = deadline = max(map(_deadline_of, requests))
         try:
             return self._execute(requests, deadline)
         finally:
@@ -187,9 +195,13 @@ class TritonPythonRuntime(Runtime):
         streams, count = self.description.streams, len(requests)
         if self._pads_slots and (step := requests[0].sequence):
             requests = [*[_placeholder(requests[0])] * step.slot, *requests]
-        senders = [_Sender(x, self._interface, self._source.server, streams) for x in requests]
-        returned = self._model.execute(list(map(self._incoming, requests, senders)))
-        if inspect.iscoroutine(returned):
+        interface, server, senders, incoming = self._interface, self._source.server, [], []
+        for request in requests:
+            senders.append(sender := _Sender(request, interface, server, streams, self._closing))
+            inputs = interface.model_inputs(request)
+            incoming.append(received(request, inputs, self._address, sender))
+        returned = self._model.execute(incoming)
+        if isinstance(returned, CoroutineType):
             running = self._on_own_loop(returned)
             if streams and requests[-1].call_id:  # As in Triton, such calls overlap.
                 call_ids = [request.call_id for request in requests]
@@ -199,21 +211,6 @@ class TritonPythonRuntime(Runtime):
         self._take(returned, senders)
         return [sender.result(deadline, streams) for sender in senders[-count:]]
 
-    def _incoming(self, request: Request, sender: _Sender) -> InferenceRequest:
-        step = request.sequence
-        return InferenceRequest(
-            request.id,
-            step.id if step else 0,
-            [Tensor(name, array) for name, array in self._interface.model_inputs(request).items()],
-            request.outputs,
-            self._source.name,
-            self._source.version,
-            flags=step.starts + 2 * step.ends if step else 0,
-            timeout=round((request.timeout_s or 0) * 1e6),
-            parameters=request.parameters,
-            sender=sender,
-        )
-
     def _take(self, returned: object, senders: list[_Sender]) -> None:
         if returned is None:
             if not self.description.streams and not any(x.was_taken for x in senders):
@@ -221,14 +218,14 @@ class TritonPythonRuntime(Runtime):
             return
         if self.description.streams:
             raise broken_contract("a decoupled model's execute must return None")
-        if not isinstance(returned, list | tuple) or len(returned) != len(senders):
+        if not isinstance(returned, (list, tuple)) or len(returned) != len(senders):
             came = len(returned) if isinstance(returned, list) else type(returned).__name__
             raise broken_contract(
                 f"execute must return a list of {len(senders)} responses, got {came}"
             )
         for sender, response in zip(senders, returned, strict=True):
             if response is not None or not sender.was_taken:
-                sender.end_with(response)
+                sender.end_with(response, self.may_share_outputs)
 
     def _on_own_loop(self, work: Coroutine[Any, Any, Any]) -> Future[Any]:
         """The loop keeps running between calls, for the tasks that the model leaves on it."""

@@ -42,7 +42,10 @@ def triton_to_numpy_type(data_type: int) -> Any:
 
 
 def _tensor_named(tensors: Iterable[Tensor], name: str) -> Tensor | None:
-    return next((tensor for tensor in tensors if tensor.name() == name), None)
+    for tensor in tensors:
+        if tensor.name() == name:
+            return tensor
+    return None
 
 
 def get_input_tensor_by_name(inference_request: InferenceRequest, name: str) -> Tensor | None:

@@ -1,8 +1,9 @@
 """The Python backend's tensors, errors and responses. None of them needs a server."""
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from enum import IntEnum
+from operator import countOf
 from typing import Any
 
 import numpy as np
@@ -78,7 +79,9 @@ class Tensor:
     """A named NumPy array."""
 
     def __init__(self, name: str, numpy_array: Array) -> None:
-        if name in ("", b""):
+        if type(name) is not str:
+            name = name.decode() if isinstance(name, bytes) else plain_text(name, "a Tensor's name")
+        if not name:
             raise TritonModelException("a Tensor needs a name")
         if not isinstance(numpy_array, np.ndarray):
             raise TypeError(
@@ -89,8 +92,6 @@ class Tensor:
             raise TritonModelException(
                 f"Tensor {name!r}: {numpy_array.dtype} is not supported{fix}"
             )
-        if type(name) is not str:
-            name = name.decode() if isinstance(name, bytes) else plain_text(name, "a Tensor's name")
         self._name, self._array = name, numpy_array
 
     @staticmethod
@@ -141,8 +142,10 @@ class InferenceResponse:
         parameters: Mapping[str, object] | None = None,
     ) -> None:
         self._tensors = tensor_list(output_tensors or (), "output_tensors")
-        self._error = error if isinstance(error, TritonError | None) else TritonError(error)
-        self._parameters = plain_parameters(parameters)
+        self._error = (
+            error if error is None or isinstance(error, TritonError) else TritonError(error)
+        )
+        self._parameters = {} if parameters is None else plain_parameters(parameters)
 
     def output_tensors(self) -> list[Tensor]:
         return self._tensors
@@ -155,6 +158,16 @@ class InferenceResponse:
 
     def parameters(self) -> str:
         return json.dumps(self._parameters)
+
+
+def checked_tensors(arrays: Tensors) -> list[Tensor]:
+    """For arrays that come from the server, and so need none of a Tensor's checks."""
+    tensors = []
+    for name, array in arrays.items():
+        tensor = Tensor.__new__(Tensor)
+        tensor._name, tensor._array = name, array
+        tensors.append(tensor)
+    return tensors
 
 
 def tensor_list(given: Iterable[Tensor], argument: str) -> list[Tensor]:
@@ -183,29 +196,32 @@ def to_arrays(tensors: Iterable[Tensor]) -> Tensors:
     return {tensor.name(): _to_array(tensor.as_numpy()) for tensor in tensors}
 
 
-def _to_array(array: Array) -> Array:
-    if array.dtype.kind not in "OS":
-        return np.array(array, order="C")
-    items = array.ravel().tolist()
-    if set(map(type, items)) - {bytes}:
-        items = [bytes(x) if isinstance(x, bytes) else str(x).encode() for x in items]
-    return object_array(items).reshape(array.shape)
+def _to_array(array: Array, may_share: bool = False) -> Array:
+    if array.dtype.kind in "OS":
+        items = array.ravel().tolist()
+        if array.dtype.kind == "S" or countOf(map(type, items), bytes) < len(items):
+            items = [bytes(x) if isinstance(x, bytes) else str(x).encode() for x in items]
+            return object_array(items).reshape(array.shape)
+    return np.asarray(array) if may_share else np.array(array, order="C")
 
 
-def to_outcome(response: object, wanted: Iterable[str]) -> Outcome:
+def to_outcome(response: object, wanted: Container[str], may_share: bool = False) -> Outcome:
+    """The arrays are copies, unless it `may_share` the model's own."""
     if not isinstance(response, InferenceResponse):
         return broken_contract(f"expected an InferenceResponse, got {type(response).__name__}")
-    if error := response.error():
+    if error := response._error:
         kind, code = _FAULTS.get(error.code(), _FAULTS[TritonError.UNKNOWN])
         return kind(error.message(), code=code)
-    outputs = to_arrays(tensor for tensor in response.output_tensors() if tensor.name() in wanted)
+    outputs = {}
+    for tensor in response._tensors:
+        if tensor._name in wanted:
+            outputs[tensor._name] = _to_array(tensor._array, may_share)
     return Outputs(outputs, response._parameters) if response._parameters else outputs
 
 
 def to_response(outcome: Outcome) -> InferenceResponse:
     if not isinstance(outcome, Fault):
-        tensors = [Tensor(name, array) for name, array in outcome.items()]
         parameters = outcome.parameters if isinstance(outcome, Outputs) else None
-        return InferenceResponse(tensors, parameters=parameters)
+        return InferenceResponse(checked_tensors(outcome), parameters=parameters)
     code = _TRITON_CODES.get(outcome.code, TritonError.INTERNAL)
     return InferenceResponse(error=TritonError(str(outcome), code))

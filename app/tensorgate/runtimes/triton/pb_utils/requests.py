@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from numbers import Integral, Real
 from typing import Any
 
-from tensorgate.contract import Address, Request, SequenceStep
+from tensorgate.contract import Address, Request, SequenceStep, Tensors
 from tensorgate.errors import Fault
 from tensorgate.runtimes.server_client import ServerClient, Services, plain_text
 from tensorgate.runtimes.triton.pb_utils.host import find_host, require_host
@@ -14,6 +14,7 @@ from tensorgate.runtimes.triton.pb_utils.messages import (
     InferenceResponse,
     Tensor,
     TritonModelException,
+    checked_tensors,
     plain_parameters,
     tensor_list,
     to_arrays,
@@ -43,10 +44,10 @@ class InferenceTrace:
 class ResponseSender:
     """Sends a streaming model's responses. With no server, it keeps them in `responses`."""
 
+    is_closed = was_taken = False
+
     def __init__(self) -> None:
         self.responses: list[InferenceResponse] = []
-        self.is_closed = False
-        self.was_taken = False
 
     def send(self, response: InferenceResponse | None = None, flags: int = 0) -> None:
         is_last = flags == TRITONSERVER_RESPONSE_COMPLETE_FINAL
@@ -85,23 +86,18 @@ class InferenceRequest:
         preferred_memory: PreferredMemory | None = None,
         trace: object = None,
         parameters: Mapping[str, object] | None = None,
-        *,
-        sender: ResponseSender | None = None,
     ) -> None:
         self._id, self._correlation_id = _text(request_id), correlation_id
         self._inputs = tensor_list(inputs, "inputs")
-        self._output_names = list(map(_text, requested_output_names))
+        self._output_names = tuple(map(_text, requested_output_names))
         self._address = Address(
             _text(model_name), None if model_version < 0 else int(model_version)
         )
         self._flags, self._timeout = flags, timeout
-        if sender:  # The server has checked this request.
-            self._parameters = dict(parameters or {})
-        else:
-            self._parameters = plain_parameters(parameters)
-            self._check(requested_output_names, model_version)
-        self._sender = sender or ResponseSender()
-        self._host = None if sender else find_host()
+        self._parameters = plain_parameters(parameters)
+        self._check(requested_output_names, model_version)
+        self._sender = ResponseSender()
+        self._host = find_host()
 
     def _check(self, output_names: object, model_version: object) -> None:
         """The exceptions' types are Triton's."""
@@ -177,7 +173,7 @@ class InferenceRequest:
         host = self._host or require_host("calling another model")
         request = Request(  # Of plain values only; see `Services`.
             to_arrays(self._inputs),
-            tuple(self._output_names),
+            self._output_names,
             id=self._id,
             parameters=json.loads(self.parameters()) if self._parameters else {},
             timeout_s=float(self._timeout) / 1e6 or None,
@@ -190,6 +186,20 @@ class InferenceRequest:
             sequence_id = _text(given) if isinstance(given, str | bytes) else int(given)
             request.sequence = SequenceStep(sequence_id, bool(starts), bool(ends))
         return host.server, request
+
+
+def received(
+    request: Request, inputs: Tensors, address: Address, sender: ResponseSender
+) -> InferenceRequest:
+    """A request that the server has checked, as its model gets it."""
+    made, step = InferenceRequest.__new__(InferenceRequest), request.sequence
+    made._id, made._correlation_id = request.id, step.id if step else 0
+    made._inputs, made._output_names = checked_tensors(inputs), request.outputs
+    made._address, made._parameters = address, request.parameters
+    made._flags = step.starts + 2 * step.ends if step else 0
+    made._timeout = round(request.timeout_s * 1e6) if request.timeout_s else 0
+    made._sender, made._host = sender, None
+    return made
 
 
 def _text(name: str | bytes) -> str:
