@@ -50,7 +50,7 @@ def test_many_short_strings_take_little_memory_to_pack():
     strings = np.array([b"%d" % number for number in range(200_000)], object).reshape(-1, 2)
     tracemalloc.start()
     try:
-        packed = pickle.dumps(pack_outcome({"y": strings}))
+        packed = pickle.dumps(pack_outcome({"y": strings}), 5)
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()

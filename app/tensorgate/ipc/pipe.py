@@ -1,6 +1,9 @@
 """Messages between a parent and its child: a pickle, and the large buffers that it refers to.
 
-The buffers go through shared memory where they fit, as a socket takes them a few pages at a time.
+Writable buffers go through shared memory where they fit, as a socket takes them a few pages at a
+time. Read-only ones hold further pickles. They take the socket, so that their message counts as
+long, and no event loop unpacks it.
+
 One thread at a time uses each end. An event loop gives it a socket that does not block, and uses
 `try_send` and `read_ahead`.
 """
@@ -18,9 +21,7 @@ import numpy as np
 
 from tensorgate.ipc.buffers import SharedBuffers
 
-_SIZES = struct.Struct(
-    "=QQQ"
-)  # of the whole message on the socket; of its pickle; of its positions
+_SIZES = struct.Struct("=QQQ")  # all that is on the socket; the pickle; the positions
 _POSITION = struct.Struct("=Qq")  # a buffer's size, or 0 to free it; its offset in shared memory
 _ON_THE_SOCKET = -1
 _READ_AHEAD = 64 << 10
@@ -68,7 +69,8 @@ class TensorPipe:
         buffers, streamed = self.buffers, []
         positions = [_POSITION.pack(0, x) for x in buffers.take_unused()] if buffers else []
         for data in map(pickle.PickleBuffer.raw, large):
-            if not (buffers and data) or (offset := buffers.put(data)) is None:
+            offset = buffers.put(data) if buffers and data and not data.readonly else None
+            if offset is None:
                 offset = _ON_THE_SOCKET
                 streamed.append(data)
             positions.append(_POSITION.pack(len(data), offset))

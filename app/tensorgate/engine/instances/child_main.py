@@ -42,7 +42,7 @@ from tensorgate.util.text import shorten
 # After this, the rest of a list goes back to the queue, where what has been given up is dropped.
 _LONGEST_LIST_S = 0.02
 STRINGS_AT_ONCE = 1 << 14
-_LONGEST_IN_PICKLE = 16 << 10
+_LONGEST_IN_PICKLE, _LONGEST_TEXT_IN_PICKLE = 16 << 10, 256 << 10
 _MOST_FORWARDED = 16
 _LONGEST_FORWARDED = 2000
 _FORWARD_TIMEOUT_S = 1.0
@@ -179,14 +179,15 @@ def _pack(tensors: Tensors) -> Packed:
     return packed
 
 
-def _pack_strings(strings: Array) -> list[bytes]:
+def _pack_strings(strings: Array) -> list[bytes | pickle.PickleBuffer]:
     """In slices, as pickle lets no other thread run."""
     slices = []
     for start in range(0, len(strings), STRINGS_AT_ONCE):
         pickler = pickle.Pickler(stream := io.BytesIO(), 5)
         pickler.fast = True  # It keeps no table of what it has seen, which halves the time.
         pickler.dump(strings[start : start + STRINGS_AT_ONCE].tolist())
-        slices.append(stream.getvalue())
+        data = stream.getvalue()
+        slices.append(pickle.PickleBuffer(data) if len(data) > _LONGEST_TEXT_IN_PICKLE else data)
     return slices
 
 
