@@ -1,7 +1,6 @@
 import contextlib
 import os
 import signal
-import time
 
 import pytest
 
@@ -114,11 +113,30 @@ def test_a_wedged_worker_is_replaced_and_does_not_hold_up_a_rollout(serve, gate)
     eventually(lambda: factors_by_worker(server) == [2, 2])
 
 
+# The supervisor's clock is a day ahead once a file exists, and notes each reading there.
+JUMPING_CLOCK = """
+import os, time
+from tensorgate.server import supervisor
+
+def monotonic():
+    if not os.path.exists({file!r}):
+        return time.monotonic()
+    with open({file!r}, "a") as readings:
+        readings.write(".")
+    return time.monotonic() + 86400
+
+supervisor.monotonic = monotonic
+"""
+
+
 def test_a_pause_of_the_whole_server_is_no_worker_s_fault(serve, gate):
-    server = serve(gate.repository, TWO, "--stuck-timeout-s=3")
+    jump = gate.folder / "jump"
+    server = serve(gate.repository, TWO, setup=JUMPING_CLOCK.format(file=str(jump)))
     before = workers(server)
-    with paused(*before), paused(server.process.pid):
-        time.sleep(3.5)  # The pause itself, which must outlast the allowance.
+    with paused(*before):
+        with paused(server.process.pid):
+            jump.touch()
+        eventually(lambda: len(jump.read_text()) > 20, "the supervisor to check its workers")
     assert metric(server, "workers") == 2
     assert workers(server) == before
 
