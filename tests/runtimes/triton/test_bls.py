@@ -82,6 +82,8 @@ def server(gate):
     write_model(models, "spare", NATIVE_DOUBLE)
     write_model(models, "count", NATIVE_COUNT)
     write_onnx_double(models, "onnx")
+    write_model(models, "split", NATIVE_DOUBLE, config="traffic = { 1 = 50, 2 = 50 }")
+    write_model(models, "split", NATIVE_DOUBLE.replace("* 2", "* 3"), version=2)
     with Server(models.parent, models, "--model-control-mode=explicit", "--load-model=*") as server:
         yield server
 
@@ -94,6 +96,17 @@ def test_any_runtime_can_be_called(server, callee, how):
 
 def test_async_calls_reach_every_runtime(server):
     assert y_from(server, "fan", 3, to=["native", "onnx", "triton"]) == [6, 6, 6]
+
+
+def test_a_call_inherits_the_routing_key(server):
+    def y(model, key, **parameters):
+        path, headers = f"/v2/models/{model}/generate", {"X-Routing-Key": str(key)}
+        return server.http.post(path, json={"x": 1, **parameters}, headers=headers).json()["y"]
+
+    direct = [y("split", key) for key in range(20)]
+    assert set(direct) == {2, 3}
+    assert [y("caller", key, to="split") for key in range(20)] == direct
+    assert [y("fan", key, to=["split"]) for key in range(20)] == direct
 
 
 def test_async_calls_run_side_by_side(server, gate):

@@ -10,7 +10,6 @@ import threading
 from collections.abc import Coroutine, Sequence
 from concurrent.futures import CancelledError, Future
 from dataclasses import replace
-from operator import attrgetter
 from time import monotonic
 from types import CoroutineType
 from typing import Any
@@ -35,8 +34,6 @@ from tensorgate.tensors.datatypes import blank
 log = logging.getLogger("tensorgate")
 
 _LOOP_STOP_WAIT_S = 2.0
-
-_deadline_of = attrgetter("deadline")
 
 
 class _Sender(ResponseSender):
@@ -185,11 +182,18 @@ class TritonPythonRuntime(Runtime):
 
     def run_listed(self, requests: Sequence[Request]) -> list[Outcome]:
         self._activate()
-        self._host.deadline = deadline = max(map(_deadline_of, requests))
+        deadline, key = requests[0].deadline, requests[0].routing_key
+        for request in requests[1:]:
+            deadline = max(deadline, request.deadline)
+            key = key if key == request.routing_key else b""
+        host.routing_key.set(key)
+        # A decoupled model's threads may be working for any earlier request.
+        self._host.routing_key = b"" if self.description.streams else key
+        self._host.deadline = deadline
         try:
             return self._execute(requests, deadline)
         finally:
-            self._host.deadline = math.inf
+            self._host.deadline, self._host.routing_key = math.inf, b""
 
     def _execute(self, requests: Sequence[Request], deadline: float) -> list[Outcome]:
         streams, count = self.description.streams, len(requests)

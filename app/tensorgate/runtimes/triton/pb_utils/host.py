@@ -20,6 +20,12 @@ class Host:
     deadline: float = math.inf
     """The deadline of the running call. Calls to other models share it."""
 
+    routing_key: bytes = b""
+    """That of the running call, for the model's own threads, which do not have `routing_key`."""
+
+
+routing_key: ContextVar[bytes] = ContextVar("routing_key")
+"""That of the call whose code is running, even if it has outlasted `execute`."""
 
 _running: ContextVar["weakref.ref[Host]"] = ContextVar("running_triton_model")
 _hosts: "weakref.WeakSet[Host]" = weakref.WeakSet()

@@ -9,7 +9,7 @@ from typing import Any
 from tensorgate.contract import Address, Request, SequenceStep, Tensors
 from tensorgate.errors import Fault
 from tensorgate.runtimes.server_client import ServerClient, Services, plain_text
-from tensorgate.runtimes.triton.pb_utils.host import find_host, require_host
+from tensorgate.runtimes.triton.pb_utils.host import find_host, require_host, routing_key
 from tensorgate.runtimes.triton.pb_utils.messages import (
     InferenceResponse,
     Tensor,
@@ -178,6 +178,7 @@ class InferenceRequest:
             parameters=json.loads(self.parameters()) if self._parameters else {},
             timeout_s=float(self._timeout) / 1e6 or None,
             deadline=host.deadline,
+            routing_key=routing_key.get(host.routing_key),
         )
         if self._correlation_id:
             starts = self._flags & TRITONSERVER_REQUEST_FLAG_SEQUENCE_START
