@@ -30,6 +30,7 @@ class TritonPythonModel:
 def site(tmp_path_factory):
     folder = tmp_path_factory.mktemp("truncation")
     write_python(folder / "models", "m", CUTTER, CONFIG)
+    write_python(folder / "models", "cached", CUTTER, CONFIG + "response_cache { enable: true }")
     with Server(folder, folder / "models", "--grpc-port=0") as server:
         yield (server,)
 
@@ -44,7 +45,11 @@ def tfserving(server, texts):
 
 
 def openai(server, texts):
-    return server.http.post("/v1/embeddings", json={"input": texts}).raise_for_status().headers
+    return (
+        server.http.post("/v1/embeddings", json={"model": "m", "input": texts})
+        .raise_for_status()
+        .headers
+    )
 
 
 def grpc(server, texts):
@@ -63,3 +68,11 @@ def test_cut_texts_are_counted(server, send):
     headers = send(server, ["long", "a", "longer"])
     assert (headers[HEADER], "x-request-id" in headers) == ("2", True)
     assert metric(server, "truncated_inputs_total", model="m") == before + 2
+
+
+def test_an_answer_from_the_cache_has_the_header_too(server):
+    body = {"model": "cached", "input": ["long"]}
+    replies = [server.http.post("/v1/embeddings", json=body) for _ in range(2)]
+    replies.append(server.predict("cached", instances=["long"]))
+    assert [reply.headers[HEADER] for reply in replies] == ["1"] * 3
+    assert metric(server, "cache_hits_total", model="cached") == 2

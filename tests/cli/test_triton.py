@@ -6,8 +6,9 @@ import shutil
 import pytest
 from click.testing import CliRunner
 
+from tensorgate.cli.launch import Launch
 from tensorgate.cli.main import main
-from tensorgate.cli.triton import command
+from tensorgate.cli.triton import _translate, command
 from tests.runtimes.triton.folders import COMMAND, write_python
 from tests.support import PATIENCE_S, eventually
 
@@ -110,7 +111,7 @@ def triton(serve, repository):
 
 def test_several_repositories_and_notices(triton, repository, tmp_path):
     write_python(repository, "a")
-    write_python(tmp_path / "more", "b", config="response_cache { enable: true }")
+    write_python(tmp_path / "more", "b", config="optimization { eager_batching: true }")
     flags = (
         "--grpc-root-cert=r",
         "--strict-model-config=false",
@@ -121,9 +122,23 @@ def test_several_repositories_and_notices(triton, repository, tmp_path):
     index = server.http.post("/v2/repository/index").json()
     assert [(row["name"], row["state"]) for row in index] == [("a", "READY"), ("b", "READY")]
     assert server.log.count("--grpc-root-cert has no effect without") == 1
-    assert server.log.count("config.pbtxt:2:18: enable has no effect") == 1
+    assert server.log.count("config.pbtxt:2:16: eager_batching has no effect") == 1
     assert "--strict-model-config has no meaning here" in server.log
     assert "metrics are also" not in server.log
+
+
+@pytest.mark.parametrize(
+    ("flags", "size", "warning"),
+    [
+        ({"cache-config": ("local,size=4096",)}, 4096, "in Triton they share it"),
+        ({"response-cache-byte-size": "0"}, 0, ""),
+        ({"cache-config": ("redis,password=secret",)}, 64 << 20, "redis,password has no meaning"),
+    ],
+)
+def test_the_cache_flags(flags, size, warning):
+    _translate(flags, launch := Launch({}))
+    assert launch.settings().response_cache_size == size
+    assert [warning in x and "secret" not in x for x in launch.warnings] == [True] * bool(warning)
 
 
 def test_one_failed_model_ends_the_server(triton, repository, tmp_path):

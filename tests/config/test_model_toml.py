@@ -32,6 +32,11 @@ def test_a_full_file(tmp_path, text):
     assert config.parameters == {"greeting": "héllo"}
 
 
+def test_a_cache_size_is_a_plain_number(tmp_path):
+    size = read(tmp_path, b"[cache]\nsize = '1.5 MiB'").cache.size
+    assert (size, type(size)) == (3 << 19, int)
+
+
 def test_an_empty_file_gives_the_defaults(tmp_path):
     assert read(tmp_path, b"") == ModelConfig()
 
@@ -44,6 +49,11 @@ def test_an_empty_file_gives_the_defaults(tmp_path):
         (b"[[warmup]]\ninstances = 2", "move it above the first table"),
         (b"[[warmup]]\nzero = {}", "did you mean 'zeros'"),
         (b'instances = "2"', "instances: Input should be a valid integer, got '2'"),
+        (b"cache = true", "write [cache] to turn it on"),
+        (b"[cache]\nsize = 'big'", "cache.size: could not parse"),
+        (b"[cache]\nsize = 100", "cache.size: Input should be greater than or equal to 1024"),
+        (b"[cache]\nttl = 1", "did you mean 'ttl_s'"),
+        (b"[cache]\nttl_s = 0", "cache.ttl_s: Input should be greater than 0"),
         (b"timeout_s = nan", "timeout_s: "),
         (b'execution = "fork"', "'thread', 'inline' or 'process'"),
         (b"versions = 2", "versions: expected { latest = N }"),

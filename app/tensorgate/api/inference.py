@@ -19,6 +19,7 @@ from types import TracebackType
 from typing import Generic, Self
 
 from tensorgate.api.auth import Keys
+from tensorgate.api.cache import ResponseCache
 from tensorgate.api.caller import GRPC, ROUTING_KEY_HEADER, TIMING_HEADER, Caller, Endpoint, In, Out
 from tensorgate.api.capture.capture import Capture
 from tensorgate.api.capture.predictions import Prediction
@@ -74,6 +75,7 @@ class InferenceApi:
         self.in_flight = InFlightCalls(settings)
         engine.export(HELD_BYTES, lambda: self.in_flight.held)
         self.codec = CodecScheduler()
+        self.cache = ResponseCache(engine, self.codec)
         self.faults = FaultReporter(settings.hide_model_errors)
         self.observer = RequestObserver(engine)
         self.shared_memory = SharedMemoryApi(settings)
@@ -208,7 +210,8 @@ class Call(Interruptible, Generic[In, Out]):
 
     def _find(self) -> Version:
         self._use(self._api.split.choose(self._address, self.routing_key))
-        self._version.check_room()
+        if not self._version.answers:  # A hit in the cache needs no room.
+            self._version.check_room()
         return self._version
 
     async def _wait_for_model(self) -> None:
@@ -264,7 +267,10 @@ class Call(Interruptible, Generic[In, Out]):
         if self.prediction:
             self.prediction.add_request(decoded.request, self._address, version.description)
         self._set_decoded(decoded)
-        self.job = version.submit(decoded.request)
+        if version.answers:
+            self.job = self._api.cache.submit(version, decoded.request)
+        else:
+            self.job = version.submit(decoded.request)
         self.job.future.add_done_callback(on_done)
         return True
 
@@ -333,7 +339,11 @@ class Call(Interruptible, Generic[In, Out]):
                     if generates(description.signature(decoded.request.signature)):
                         return await self._whole_answer()
                     return await self._only_response()
-                self.job = await self._queue(decoded)
+                if (version := self._version).answers:
+                    request = decoded.request
+                    self.job = await self._api.cache.submit_later(version, request, self.held)
+                else:
+                    self.job = await self._queue(decoded)
             outcome = await self.job.future
             if isinstance(outcome, dict):
                 return outcome

@@ -79,10 +79,13 @@ class NestedCalls:
             names = " -> ".join(map(quote, [caller, *circle]))
             raise ModelFailure(f"calling {quote(name)} would make models wait in a circle: {names}")
         self._waits[caller, name] += 1
+        answered = None
         try:
             with self._api.begin_local(_NESTED, name, deadline) as call:
                 yield call
+            answered = Address(call.model, call.queued_version)
         finally:
+            self._api.cache.note_call(caller, address, answered)
             self._waits -= Counter([(caller, name)])
 
     def _path(self, start: str, goal: str) -> list[str]:

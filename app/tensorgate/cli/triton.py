@@ -68,6 +68,8 @@ _FLAGS = [
     foreign_flag("exit-on-error", bool, "End if a model fails to load at start.  [default: true]"),
     foreign_flag("strict-readiness", bool, "Ready only if every model is.  [default: true]"),
     foreign_flag("exit-timeout-secs", click.FloatRange(min=0), "[default: 30]"),
+    foreign_flag("cache-config", str, "local,size=BYTES: each response cache.", multiple=True),
+    foreign_flag("response-cache-byte-size", str, "The same as --response-cache-size."),
     foreign_flag("log-verbose", str, "Anything but 0 logs at the debug level."),
     foreign_flag("log-format", str, "plain or json; Triton's own formats give plain."),
     *(foreign_flag(name, str, f"Not supported; {fix}.") for name, fix in _REFUSED.items()),
@@ -90,6 +92,7 @@ _NO_MEANING = {
     **dict.fromkeys(("http-thread-count", "grpc-infer-thread-count", "reuse-grpc-port"), _ONE_LOOP),
     "strict-model-config": "a config is always completed from its model",
     "disable-auto-complete-config": "a config is always completed from its model",
+    "cache-directory": "the response cache is built in",
     "trace-": "for traces, see --tracing",
 }
 
@@ -123,12 +126,31 @@ def _translate(flags: dict[str, Any], launch: Launch) -> None:
         _translate_grpc(flags, launch)
     if not flags.get("allow-metrics", True):
         chosen["metrics_port"] = None
+    _translate_cache(flags, launch)
     if "exit-timeout-secs" in flags:
         chosen["shutdown_timeout_s"] = max(flags["exit-timeout-secs"], 0.001)
     if flags.get("log-verbose", "0").lower() not in ("0", "false"):
         chosen["log_level"] = "debug"
     if "log-format" in flags:
         chosen["log_format"] = "json" if flags["log-format"].lower() == "json" else "plain"
+
+
+def _translate_cache(flags: dict[str, Any], launch: Launch) -> None:
+    size = flags.get("response-cache-byte-size")
+    for entry in flags.get("cache-config", ()):
+        setting, _, value = entry.partition("=")  # The value may be a password.
+        if setting == "local,size":
+            size = value
+        else:
+            launch.warnings.append(
+                f"--cache-config {setting} has no meaning here: answers are cached in memory"
+            )
+    if size is not None:
+        launch.translated["response_cache_size"] = size
+    if size not in (None, "0"):
+        launch.warnings.append(
+            f"each version that has a response cache may keep {size} bytes; in Triton they share it"
+        )
 
 
 def _translate_grpc(flags: dict[str, Any], launch: Launch) -> None:

@@ -4,7 +4,16 @@ import tomllib
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ByteSize,
+    ConfigDict,
+    Field,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 from pydantic_core import ErrorDetails
 
 from tensorgate.errors import ConfigError
@@ -19,6 +28,8 @@ _Size = _Side | Annotated[list[_Side], Field(min_length=2, max_length=2)]
 _Finite = Annotated[float, Field(allow_inf_nan=False)]
 _Positive = Annotated[_Finite, Field(gt=0)]
 _Level = Annotated[int, Field(ge=0, le=255)]
+# A plain int, because a model's own environment gets the config and may not have pydantic.
+_Bytes = Annotated[ByteSize, Field(ge=1024), AfterValidator(int)]
 
 # Pydantic reports a union's mistake once for each of its members.
 _UNIONS = {
@@ -216,6 +227,16 @@ class TextOptions(_Table):
     """Whether a longer text is cut, or gets a 400."""
 
 
+class CacheOptions(_Table):
+    """Turns the response cache on, for a model that always gives a request the same answer."""
+
+    size: _Bytes | None = None
+    """Bytes for each version in each worker, as in "1GiB". The default is the server's."""
+
+    ttl_s: _Positive | None = None
+    """How long an answer may be given again. The default is no limit."""
+
+
 class ModelConfig(_Table):
     """The optional model.toml beside a model's version folders."""
 
@@ -268,6 +289,9 @@ class ModelConfig(_Table):
     parameters: dict[str, Any] = {}
     """Free values for a Python model's `self.parameters`."""
 
+    cache: CacheOptions | None = None
+    """With this table, even an empty one, a repeated request is answered from memory."""
+
     saved_model: SavedModelOptions = SavedModelOptions()
     """For TensorFlow SavedModels."""
 
@@ -296,6 +320,7 @@ _TABLES: dict[tuple[object, int], type[_Table]] = {
     ("torchscript", 1): TorchScriptOptions,
     ("torchscript", 3): DeclaredTensor,
     ("text", 1): TextOptions,
+    ("cache", 1): CacheOptions,
     ("images", 2): ImageOptions,
     ("classes", 2): ClassOptions,
 }
@@ -337,6 +362,8 @@ def _explain(error: ErrorDetails) -> str:
     if location[0] in _BY_TENSOR and len(location) == 2 and error["type"] == "model_type":
         table = f"[{location[0]}.{_BY_TENSOR[str(location[0])]}]"
         return f"{quote(name)} is directly under [{location[0]}]; name the tensor, as in {table}"
+    if location == ("cache",):
+        return "cache is a table; write [cache] to turn it on, and leave it out otherwise"
     if error["type"] == "value_error":
         return f"{key}: {error['ctx']['error']}"
     if error["type"] == "missing":

@@ -159,6 +159,9 @@ class Settings(BaseSettings):
     max_held_size: _Size = ByteSize(2 << 30)
     """The request bytes that a worker holds at once."""
 
+    response_cache_size: ByteSize = ByteSize(64 << 20)
+    """The size of a model's response cache, unless it gives its own. 0 turns every one off."""
+
     max_queue_size: int = Field(1024, ge=1)
     """Requests that may wait for a version in each worker."""
 

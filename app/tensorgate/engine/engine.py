@@ -115,9 +115,9 @@ class Engine:
     @property
     def is_stuck(self) -> bool:
         """A shadow does not count, as restarting the server for it would fail callers."""
-        return any(x.is_stuck and not self._is_shadow(x) for x in self._versions.values())
+        return any(x.is_stuck and not self.is_shadow(x) for x in self._versions.values())
 
-    def _is_shadow(self, version: Version) -> bool:
+    def is_shadow(self, version: Version) -> bool:
         view = self.table.views.get(version.spec.name)
         return view is not None and view.shadow == version.spec.version
 
@@ -126,7 +126,7 @@ class Engine:
             await asyncio.sleep(_HEALTH_CHECK_EVERY_S)
             for version in self._versions.values():
                 version.check_health()
-                version.statistics.fold(self._is_shadow(version))
+                version.statistics.fold(self.is_shadow(version))
             for counts in self._metrics.values():
                 counts.fold()
 
@@ -160,7 +160,7 @@ class Engine:
     async def unload(self, load_id: int) -> None:
         if version := self._versions.get(load_id):
             await version.stop()
-            version.statistics.fold(self._is_shadow(version))
+            version.statistics.fold(self.is_shadow(version))
             self._versions.pop(load_id, None)
             self._found.clear()
 
@@ -224,12 +224,17 @@ class Engine:
     def samples(self) -> metrics.MetricValues:
         """This worker's part of the totals."""
         for version in self._versions.values():
-            version.statistics.fold(self._is_shadow(version))
+            version.statistics.fold(self.is_shadow(version))
         parts = [counts.samples(name) for name, counts in self._metrics.items()]
         parts += [
             {(metrics.QUEUE_DEPTH, (version.spec.name,)): [len(version.queue)]}
             for version in self._versions.values()
-            if not self._is_shadow(version)
+            if not self.is_shadow(version)
+        ]
+        parts += [
+            {(metrics.CACHE_BYTES, (version.spec.name,)): [version.answers.size]}
+            for version in self._versions.values()
+            if version.answers
         ]
         parts += [
             version.statistics.samples(load_id) for load_id, version in self._versions.items()

@@ -15,6 +15,7 @@ from tensorgate.telemetry.metrics import MetricValues, ModelMetrics, Series, Ver
 
 _COUNTS = Series("counts", "private", ("load_id",), "")
 _BATCHES = Series("batches", "private", ("load_id", "size"), "")
+_LOOKUPS = Series("lookups", "private", ("load_id",), "")
 _LAST = Series("last", "private", ("load_id", "worker"), "")
 
 
@@ -31,6 +32,9 @@ class Statistics:
         self.batches: defaultdict[int, list[float]] = defaultdict(lambda: [0, 0.0])
         """Calls and their seconds, by batch size."""
 
+        self._lookups: list[float] = []
+        """Where there is a response cache: hits, their seconds, misses, and their seconds."""
+
         self.notes: list[float] = []
         """For each job: its index in its call, its rows, whether it succeeded, and when it was
         queued, started and ended."""
@@ -38,6 +42,15 @@ class Statistics:
     def describe(self, description: Description) -> None:
         self._counts_rows = description.is_batched
         self._largest_batch = description.batching.max_rows or 1
+
+    def start_counting_lookups(self) -> None:
+        self._lookups = [0, 0, 0, 0]
+        self._metrics.cache_lookups.update({True: 0, False: 0})
+
+    def count_lookup(self, is_hit: bool, seconds: float) -> None:
+        self._lookups[0 if is_hit else 2] += 1
+        self._lookups[1 if is_hit else 3] += seconds
+        self.last_at = time.monotonic()
 
     def fold(self, is_shadow: bool) -> None:
         """A shadow's times stay out of the model's histograms, which tell what callers saw."""
@@ -59,7 +72,7 @@ class Statistics:
         self.queue_s += float((succeeded * queue_s).sum())
         self.model_s += float((succeeded * model_s).sum())
         self.failure_s += float(((1 - succeeded) * (queue_s + model_s)).sum())
-        self.last_at = float(ended_at[-1])
+        self.last_at = max(self.last_at, float(ended_at[-1]))
         # Capped, so that callers cannot make a row for each size that they care to send.
         sizes = np.minimum(np.add.reduceat(answered, calls), self._largest_batch)
         for size in set(sizes.tolist()) - {0}:
@@ -73,6 +86,7 @@ class Statistics:
         last_ms = self.last_at and (self.last_at + time.time() - time.monotonic()) * 1000
         return {
             (_COUNTS, (key,)): [*counts, self.failure_s],
+            (_LOOKUPS, (key,)): self._lookups.copy(),
             (_LAST, (key, str(os.getpid()))): [last_ms],
             **{(_BATCHES, (key, str(size))): x.copy() for size, x in self.batches.items()},
         }
@@ -90,6 +104,10 @@ def by_version(totals: MetricValues, table: RoutingTable) -> list[VersionStatist
             if series == _COUNTS:
                 row.rows, row.successes, row.failures = map(int, values[:3])
                 row.queue_s, row.model_s, row.failure_s = values[3:]
+            elif series == _LOOKUPS:
+                row.has_cache = bool(values)
+                hits, row.hit_s, misses, row.miss_s = values or [0, 0, 0, 0]
+                row.hits, row.misses = int(hits), int(misses)
             elif series == _BATCHES:
                 row.batches[int(labels[1])] = int(values[0]), values[1]
             else:

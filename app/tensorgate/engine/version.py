@@ -16,6 +16,7 @@ from time import monotonic
 from typing import Any, TypeVar
 
 from tensorgate.contract import Batching, Description, Outcome, Request
+from tensorgate.engine.answers import StoredAnswers
 from tensorgate.engine.batching import check_rows, merge_key, row_count
 from tensorgate.engine.instances.base import Instance
 from tensorgate.engine.instances.inline import InlineInstance
@@ -31,6 +32,7 @@ from tensorgate.engine.statistics import Statistics
 from tensorgate.engine.stream import Stream
 from tensorgate.errors import InvalidInput, LoadFailure, Unavailable
 from tensorgate.repository.wanted import VersionSpec
+from tensorgate.telemetry.logs import fields
 from tensorgate.util.aio import Tasks
 from tensorgate.util.text import quote
 
@@ -54,6 +56,7 @@ class Version:
         self.queue = JobQueue()
         self.streams: dict[int, Stream] = {}
         self.sequences: Sequences | None = None
+        self.answers: StoredAnswers | None = None
         self.threads = max(1, settings.threads_per_worker // config.instances)
         self.timeout_s = config.timeout_s or settings.timeout_s
         self.load_timeout_s = settings.load_timeout_s
@@ -89,6 +92,7 @@ class Version:
         devices = dict.fromkeys(x.device for x in found if x.device)
         self.description = replace(found[0], device=",".join(devices))
         self._schedule_for(self.description)
+        self._open_cache()
         self.is_started = True
         return self.description
 
@@ -110,12 +114,28 @@ class Version:
                 )
             self.sequences = Sequences(description.sequences, len(self._instances))
 
+    def _open_cache(self) -> None:
+        spec, usual_size = self.spec, self._engine.settings.response_cache_size
+        if not (options := spec.config.cache):
+            return
+        if self.description.streams or self.sequences:
+            log.warning(
+                "the response cache has no effect on a model that %s; turn it off",
+                "runs sequences" if self.sequences else "streams",
+                extra=fields(model=spec.name, version=spec.version),
+            )
+        elif usual_size:
+            self.answers = StoredAnswers(options.size or usual_size, options.ttl_s)
+            self.statistics.start_counting_lookups()
+
     async def stop(self, timeout_s: float | None = None) -> None:
         """Drain and unload. A thread that outlasts the wait unloads by itself if it ever ends.
 
         Cancelling this leaves the instances draining, and it may be called again.
         """
         self.is_closed = True
+        if self.answers:
+            self.answers.clear()
         for readiness in self.readiness:
             readiness.close()
         if self.sequences:  # Their next requests go to the successor; free the backlog now.

@@ -66,10 +66,10 @@ def triton_samples(rows: Iterable[VersionStatistics], totals: MetricValues) -> M
     for row in rows:
         labels = latest[row.name] = (row.name, str(row.version))
         for name, value, text in (
-            ("request_success", row.successes, "Requests that the model answered."),
-            ("count", row.rows, "Rows in those requests."),
+            ("request_success", row.successes + row.hits, "Requests that were answered."),
+            ("count", row.rows, "Rows that the model answered."),
             ("exec_count", row.calls, "Calls to the model."),
-            ("request_duration_us", (row.queue_s + row.model_s) * 1e6, "Queue and model time."),
+            ("request_duration_us", row.success_s * 1e6, "Queue, model and cache time."),
             ("queue_duration_us", row.queue_s * 1e6, "Time in the queue."),
             ("compute_input_duration_us", 0, "Part of the model's time here."),
             ("compute_infer_duration_us", row.model_s * 1e6, "Time in the model."),
@@ -77,6 +77,15 @@ def triton_samples(rows: Iterable[VersionStatistics], totals: MetricValues) -> M
         ):
             series = Series(f"nv_inference_{name}", "counter", ("model", "version"), text)
             samples[series, labels] = [round(value)]
+        if row.has_cache:
+            for name, value, text in (
+                ("num_hits", row.hits, "Answers from the response cache."),
+                ("num_misses", row.misses, "Answers that the cache did not have."),
+                ("hit_duration", row.hit_s * 1e6, "Microseconds to look up the hits."),
+                ("miss_duration", row.miss_s * 1e6, "Microseconds to look up the misses."),
+            ):
+                series = Series(f"nv_cache_{name}_per_model", "counter", ("model", "version"), text)
+                samples[series, labels] = [round(value)]
         samples[_NV_FAILURES, (*labels, "BACKEND")] = [row.failures]
     for name, labels in latest.items():
         samples[_NV_PENDING, labels] = totals.get((QUEUE_DEPTH, (name,)), [0])

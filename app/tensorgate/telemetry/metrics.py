@@ -69,6 +69,13 @@ RESTARTS = Series(
 TRUNCATED_INPUTS = Series(
     "tensorgate_truncated_inputs_total", "counter", ("model",), "Texts that a model cut to fit."
 )
+CACHE_HITS = Series(
+    "tensorgate_cache_hits_total", "counter", ("model",), "Answers from the response cache."
+)
+CACHE_MISSES = Series(
+    "tensorgate_cache_misses_total", "counter", ("model",), "Answers that the cache did not have."
+)
+CACHE_BYTES = Series("tensorgate_cache_bytes", "gauge", ("model",), "Bytes in the response cache.")
 QUEUE_DEPTH = Series("tensorgate_queue_depth", "gauge", ("model",), "Requests that are waiting.")
 HELD_BYTES = Series("tensorgate_held_bytes", "gauge", (), "Bytes of the requests in flight.")
 FAST_REQUESTS = Series(
@@ -175,6 +182,8 @@ class ModelMetrics:
     batch_rows: Histogram = field(default_factory=lambda: Histogram(ROWS))
     restarts: int = 0
     truncated: int = 0
+    cache_lookups: Counter[bool] = field(default_factory=Counter)
+    """By whether they were hits. Empty for a model that has had no response cache."""
     versions: defaultdict[int, VersionMetrics] = field(
         default_factory=lambda: defaultdict(VersionMetrics)
     )
@@ -190,6 +199,8 @@ class ModelMetrics:
             (REQUESTS, (model, protocol, str(status))): [count]
             for (protocol, status), count in self.requests.items()
         }
+        for is_hit, count in self.cache_lookups.items():
+            samples[CACHE_HITS if is_hit else CACHE_MISSES, (model,)] = [count]
         if model:
             samples[RESTARTS, ("model_process", model)] = [self.restarts]
             samples[TRUNCATED_INPUTS, (model,)] = [self.truncated]
@@ -260,11 +271,22 @@ class VersionStatistics:
     queue_s: float = 0
     model_s: float = 0
     failure_s: float = 0
+    has_cache: bool = False
+    hits: int = 0
+    """Answers from the response cache. They are not among the rows or the successes."""
+
+    misses: int = 0
+    hit_s: float = 0
+    miss_s: float = 0
     last_ms: int = 0
     """When it last answered, since the epoch."""
 
     batches: dict[int, tuple[int, float]] = field(default_factory=dict)
     """Calls and their seconds, by batch size."""
+
+    @property
+    def success_s(self) -> float:
+        return self.queue_s + self.model_s + self.hit_s + self.miss_s
 
     @property
     def calls(self) -> int:

@@ -74,7 +74,6 @@ def test_an_error_gives_its_place(read, repository, text, place, words):
 @pytest.mark.parametrize(
     ("text", "words"),
     [
-        ("response_cache { enable: true }", "enable has no effect"),
         ("optimization { cuda { graphs: true } }", "cuda has no effect"),
         ("dynamic_batching { preferred_batch_size: [2, 4] }", "preferred_batch_size has no"),
         ("instance_group [{}, { passive: true }]", "passive has no effect"),

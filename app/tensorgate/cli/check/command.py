@@ -23,6 +23,7 @@ _FIXED_SETTINGS: dict[str, Any] = {
     "load_model": ["*"],
     "max_loaded_models": None,
     "load_retries": 0,
+    "response_cache_size": 0,  # Repeated requests must reach the model.
     "exit_on_error": False,
     "hide_model_errors": False,
     "log_level": "warning",

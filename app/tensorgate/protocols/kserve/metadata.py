@@ -115,12 +115,12 @@ def _row(row: VersionStatistics) -> dict[str, Any]:
         "inference_count": row.rows,
         "execution_count": row.calls,
         "inference_stats": {
-            "success": _pair(row.successes, row.queue_s + row.model_s),
+            "success": _pair(row.successes + row.hits, row.success_s),
             "fail": _pair(row.failures, row.failure_s),
-            "queue": _pair(row.successes, row.queue_s),
+            "queue": _pair(row.successes + row.hits, row.queue_s),
             **_compute(row.successes, row.model_s),
-            "cache_hit": _pair(0, 0),
-            "cache_miss": _pair(0, 0),
+            "cache_hit": _pair(row.hits, row.hit_s),
+            "cache_miss": _pair(row.misses, row.miss_s),
         },
         "batch_stats": [
             {"batch_size": size, **_compute(*row.batches[size])} for size in sorted(row.batches)

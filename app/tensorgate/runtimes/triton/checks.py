@@ -15,7 +15,7 @@ _REFUSED = (
     *("sequence_batching.state", "sequence_batching.iterative_sequence"),
 )
 _IGNORED = (
-    *("cc_model_filenames", "metric_tags", "model_metrics", "response_cache.enable"),
+    *("cc_model_filenames", "metric_tags", "model_metrics"),
     *(f"optimization.{name}" for name in ("priority", "cuda", "execution_accelerators")),
     *(f"optimization.{name}" for name in ("input_pinned_memory", "output_pinned_memory")),
     *(f"optimization.{name}" for name in ("gather_kernel_buffer_threshold", "eager_batching")),

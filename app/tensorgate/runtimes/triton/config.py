@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
+from tensorgate.config.model_toml import CacheOptions
 from tensorgate.runtimes.format import Manifest, VersionFiles
 from tensorgate.runtimes.gpus import gpu_count
 from tensorgate.runtimes.pbtxt.reader import Message, Schema, read_file, read_text
@@ -58,6 +59,8 @@ def _overrides(config: Config, backend: Backend) -> dict[str, Any]:
         "instances": max(1, len(placements_of(config))),
         "versions": versions_of(config["version_policy"]),
     }
+    if config.get("response_cache", {}).get("enable"):
+        fields["cache"] = CacheOptions()
     dynamic = config.get("dynamic_batching", {})
     queue = dynamic.get("default_queue_policy", {})
     if queue.get("max_queue_size", 0) > 0 and not dynamic["priority_levels"]:
