@@ -82,6 +82,19 @@ def test_the_plain_objects_find_each_other():
     assert PLAIN_CONTAINER["args"][1] in [x["mountPath"] for x in PLAIN_CONTAINER["volumeMounts"]]
 
 
+def test_keda_can_take_the_autoscalers_place():
+    scaler, usual = read("keda")["ScaledObject"]["spec"], PLAIN["HorizontalPodAutoscaler"]["spec"]
+    name = PLAIN["Deployment"]["metadata"]["name"]
+    assert scaler["scaleTargetRef"]["name"] == name
+    assert scaler["minReplicaCount"] == usual["minReplicas"]
+    assert scaler["maxReplicaCount"] == usual["maxReplicas"]
+    queue, cpu = (trigger["metadata"] for trigger in scaler["triggers"])
+    assert {type(value) for value in (*queue.values(), *cpu.values())} == {str}
+    assert set(re.findall(r'pod=~"(.*?)"', queue["query"])) == {f"{name}-.*"}
+    assert int(cpu["value"]) == usual["metrics"][0]["resource"]["target"]["averageUtilization"]
+    assert int(queue["threshold"]) < Settings.model_fields["max_queue_size"].default
+
+
 def test_the_runtime_is_what_kserve_expects():
     assert KSERVE_CONTAINER["name"] == "kserve-container"
     assert KSERVE_CONTAINER["args"][1] == "/mnt/models"

@@ -6,6 +6,7 @@ import pytest
 from fastapi.testclient import TestClient
 
 from tensorgate import create_app
+from tensorgate.telemetry import metrics
 from tensorgate.telemetry.metrics import SECONDS, VERSION_REQUESTS, ModelMetrics
 from tests.http.fixtures import ECHO, INFER, PREDICT, RAISES, ROWS, TENSORS, samples, total
 from tests.support import ROOT, write_model
@@ -63,21 +64,21 @@ def test_the_load_routes_create_no_label_values_either(repository):
         assert "invented" not in client.get("/metrics").text
 
 
-def test_the_dashboard_and_the_docs_match_the_real_series(client):
-    client.post(PREDICT, json=ROWS)
+def test_the_dashboard_and_the_docs_match_the_series():
+    """tests/deploy/test_prometheus.py runs the queries."""
+    ours = {x.name: x for x in vars(metrics).values() if isinstance(x, metrics.Series)}
     dashboard = json.loads((ROOT / "deploy/grafana-dashboard.json").read_text("utf-8"))
     targets = [target for panel in dashboard["panels"] for target in panel["targets"]]
     for target in targets:
         query = target["expr"]
         grouped = re.findall(r"\w+", " ".join(re.findall(r"by \((.*?)\)", query)))
         assert set(re.findall(r"{{(\w+)}}", target["legendFormat"])) <= set(grouped)
-        for name in re.findall(r"tensorgate_\w+", query):
-            sample, *_ = samples(client, name)
-            assert {*grouped, *re.findall(r"(\w+)(?:=~|!=)", query)} <= sample.labels.keys()
+        for name in re.findall(r"(tensorgate_\w+?)(?:_bucket|_sum|_count)?\b", query):
+            assert {*grouped, *re.findall(r"(\w+)(?:=|!=)", query)} <= {*ours[name].labels, "le"}
     page = (ROOT / "docs/observability.md").read_text("utf-8")
-    for family in re.findall(r"# TYPE (\w+)", client.get("/metrics").text):
-        assert any(family in target["expr"] for target in targets)
-        assert f"`{family}`" in page
+    for name in ours.keys() - {metrics.FAST_REQUESTS.name}:
+        assert any(name in target["expr"] for target in targets), name
+    assert [name for name in ours if f"`{name}`" not in page] == []
 
 
 def test_a_forgotten_model_leaves_no_series(repository):
