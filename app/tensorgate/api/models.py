@@ -17,7 +17,7 @@ from tensorgate.lifecycle.status import State, VersionStatus
 from tensorgate.lifecycle.view import ModelView
 from tensorgate.storage.url import parse_url
 from tensorgate.telemetry.compat_metrics import triton_samples
-from tensorgate.telemetry.metrics import MetricValues, Series, VersionStatistics
+from tensorgate.telemetry.metrics import QUEUE_DEPTH, MetricValues, Series, VersionStatistics
 from tensorgate.util.aio import in_background
 from tensorgate.util.text import quote
 
@@ -171,7 +171,10 @@ class ModelsApi:
         """Totals over all workers."""
         totals = await self._engine.totals()
         if self.settings.triton_metrics:
-            totals |= triton_samples(by_version(totals, self._engine.table), totals)
+            rows = by_version(totals, self._engine.table)
+            # The idle models that our own series leave out are left out of these too.
+            shown = [row for row in rows if (QUEUE_DEPTH, (row.name,)) in totals]
+            totals |= triton_samples(shown, totals)
         return totals
 
     def export(self, series: Series, read: Callable[[], float]) -> None:

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import replace
+from time import monotonic
 from typing import TypeAlias
 
 from tensorgate.config.settings import Settings
@@ -23,6 +24,8 @@ from tensorgate.telemetry import metrics
 from tensorgate.util.aio import Tasks
 
 _HEALTH_CHECK_EVERY_S = 0.25
+_IDLE_VERSIONS_PER_CHECK = 8
+_IDLE_MODELS_WITH_ZEROS = 32
 _LONGEST_FINAL_UNLOAD_S = 10.0
 
 Totals: TypeAlias = Callable[[], Awaitable[metrics.MetricValues]]
@@ -44,6 +47,10 @@ class Engine:
         self.custom_metrics: metrics.MetricValues = {}
         """Series that are not ours: a model's own, and TF-Serving's."""
 
+        self.has_news = False
+        """Whether the metrics may have changed since `samples`."""
+
+        self._counted: set[metrics.ModelMetrics] = set()  # Since the last health check.
         self._metrics = {"": metrics.ModelMetrics()}
         self._exported: dict[metrics.Series, Callable[[], float]] = {metrics.WORKERS: lambda: 1}
         self._found: dict[Address, Version] = {}  # What `find` has answered since the last change.
@@ -122,13 +129,20 @@ class Engine:
         return view is not None and view.shadow == version.spec.version
 
     async def _check_health(self) -> None:
+        """Idle versions take turns, so that their number does not add to the cost."""
+        end = 0
         while True:
             await asyncio.sleep(_HEALTH_CHECK_EVERY_S)
-            for version in self._versions.values():
+            versions, now = list(self._versions.values()), monotonic()
+            start = end if end < len(versions) else 0
+            end = start + _IDLE_VERSIONS_PER_CHECK
+            for version in {*versions[start:end], *(x for x in versions if x.watched_until > now)}:
+                self.has_news |= bool(version.statistics.notes)
                 version.check_health()
                 version.statistics.fold(self.is_shadow(version))
-            for counts in self._metrics.values():
-                counts.fold()
+            self.has_news |= bool(self._counted)
+            while self._counted:
+                self._counted.pop().fold()
 
     async def load(self, load_id: int, spec: VersionSpec) -> Description:
         self._metrics.setdefault(spec.name, metrics.ModelMetrics())
@@ -151,7 +165,8 @@ class Engine:
             self._metrics.setdefault(name, metrics.ModelMetrics()).forget_old(view.serving)
         elif self._metrics.pop(name, None):
             self.custom_metrics = metrics.without_model(self.custom_metrics, name)
-        self.table = self.table.with_view(name, view)
+        self.table.set_view(name, view)
+        self.has_news = True
         if self.leases:
             self.leases.note(name, view)
         self._found.clear()
@@ -165,8 +180,7 @@ class Engine:
             self._found.clear()
 
     async def settle(self, ready: bool) -> None:
-        if ready:
-            self.table = replace(self.table, is_complete=True)
+        self.table.is_complete |= ready
 
     def offer(self, names: Mapping[str, str]) -> None:
         assert self.leases
@@ -205,7 +219,9 @@ class Engine:
 
     def metrics_for(self, name: str) -> metrics.ModelMetrics:
         """Names that the repository never had share one nameless series."""
-        return self._metrics.get(name) or self._metrics[""]
+        counts = self._metrics.get(name) or self._metrics[""]
+        self._counted.add(counts)
+        return counts
 
     def export(self, series: metrics.Series, read: Callable[[], float]) -> None:
         """Add a number that is kept elsewhere to the metrics."""
@@ -222,23 +238,28 @@ class Engine:
         return totals
 
     def samples(self) -> metrics.MetricValues:
-        """This worker's part of the totals."""
-        for version in self._versions.values():
+        """This worker's part of the totals. Of the models with no traffic, only a few are in it.
+
+        Those give zeros, as an autoscaler or an alert may take a missing series for a fault.
+        """
+        self.has_news = False
+        idle = [name for name, counts in self._metrics.items() if name and counts.is_unused]
+        shown = self._metrics.keys() - idle[_IDLE_MODELS_WITH_ZEROS:]
+        versions = {key: x for key, x in self._versions.items() if x.spec.name in shown}
+        for version in versions.values():
             version.statistics.fold(self.is_shadow(version))
-        parts = [counts.samples(name) for name, counts in self._metrics.items()]
+        parts = [self._metrics[name].samples(name) for name in shown]
         parts += [
             {(metrics.QUEUE_DEPTH, (version.spec.name,)): [len(version.queue)]}
-            for version in self._versions.values()
+            for version in versions.values()
             if not self.is_shadow(version)
         ]
         parts += [
             {(metrics.CACHE_BYTES, (version.spec.name,)): [version.answers.size]}
-            for version in self._versions.values()
+            for version in versions.values()
             if version.answers
         ]
-        parts += [
-            version.statistics.samples(load_id) for load_id, version in self._versions.items()
-        ]
+        parts += [version.statistics.samples(load_id) for load_id, version in versions.items()]
         parts.append({key: values.copy() for key, values in self.custom_metrics.items()})
         parts.append({(series, ()): [read()] for series, read in self._exported.items()})
         return metrics.add_up(parts)

@@ -1,7 +1,6 @@
 """Which load answers a request, and what to say when none does."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from tensorgate.contract import Address
 from tensorgate.errors import InvalidInput, NotFound, Unavailable
@@ -17,19 +16,18 @@ class StillLoading(Unavailable):
         super().__init__(message)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class RoutingTable:
-    """Which load serves each version and label. A change makes a new table, never half of one."""
+    """Which load serves each version and label. The event loop owns it."""
 
-    views: Mapping[str, ModelView] = field(default_factory=dict)
+    views: dict[str, ModelView] = field(default_factory=dict)
     is_complete: bool = False
     """False during start-up, when a model may be missing only because the scan is not in."""
 
-    def with_view(self, name: str, view: ModelView) -> "RoutingTable":
-        views = {**self.views, name: view}
+    def set_view(self, name: str, view: ModelView) -> None:
+        self.views[name] = view
         if not view.statuses:  # Nothing is left to say about it.
-            del views[name]
-        return replace(self, views=views)
+            del self.views[name]
 
     def served_names(self) -> list[str]:
         return sorted(name for name, view in self.views.items() if view.serving)

@@ -66,6 +66,9 @@ class Version:
         self.is_closed = False
         self.is_stuck = False
         self.refusal = ""
+        self.watched_until = 0.0
+        """Until then every health check looks at it, as a call may be running or stuck."""
+
         self._max_queue_size = config.max_queue_size or settings.max_queue_size
         self._stuck_after_s = self.timeout_s + settings.stuck_timeout_s
         self._metrics = engine.metrics_for(spec.name)
@@ -269,6 +272,7 @@ class Version:
     def _announce(self) -> None:
         self._announcement_is_due = False
         self.queue.announce()
+        self.watched_until, self._metrics.has_had_jobs = monotonic() + self._stuck_after_s, True
 
     async def submit_in_sequence(self, request: Request, sequences: Sequences) -> Job:
         """Waits while every slot is taken."""
@@ -314,6 +318,9 @@ class Version:
             "a call to it is stuck" if is_stuck else instance.problem
             for instance, is_stuck in zip(self._instances, stuck, strict=True)
         ]
+        is_busy = any(instance.silent_since() is not None for instance in self._instances)
+        if is_busy or any(problems) or self.streams or len(self.queue):
+            self.watched_until = monotonic() + self._stuck_after_s
         self.refusal = ""
         if all(problems) and not self.queue.closed:
             self.refusal = f"model {quote(self.spec.name)} is unavailable: {problems[0]}"

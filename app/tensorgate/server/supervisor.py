@@ -76,7 +76,8 @@ class WorkerMethods(Protocol):
 class SupervisorMethods(Protocol):
     """What a worker asks of the supervisor, beside `Control` and `RegionControl`."""
 
-    def heartbeat(self, samples: metrics.MetricValues) -> None: ...
+    def heartbeat(self, samples: metrics.MetricValues | None) -> None:
+        """With no samples, the last ones stand."""
 
     async def totals(self) -> metrics.MetricValues: ...
 
@@ -94,8 +95,8 @@ class _Worker:
     held: set[int] = field(default_factory=set)
     samples: metrics.MetricValues = field(default_factory=dict)
 
-    def heartbeat(self, samples: metrics.MetricValues) -> None:
-        self.heard_at, self.samples = monotonic(), samples
+    def heartbeat(self, samples: metrics.MetricValues | None) -> None:
+        self.heard_at, self.samples = monotonic(), samples or self.samples
 
     async def load(self, load_id: int, spec: VersionSpec) -> Description:
         description = await self.fleet.call(Fleet.load, load_id, spec)

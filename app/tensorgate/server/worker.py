@@ -73,7 +73,8 @@ class _Worker:
     async def _beat(self) -> None:
         # From the event loop, because a side thread would answer for a loop that is blocked.
         while True:
-            await self.report()
+            samples = self._engine.samples() if self._engine.has_news else None
+            self._supervisor.notify(SupervisorMethods.heartbeat, samples)
             if self._engine.is_stuck:
                 self._stop.set()
             await asyncio.sleep(_HEARTBEAT_EVERY_S)

@@ -168,7 +168,7 @@ class VersionMetrics:
         return samples
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class ModelMetrics:
     """The metrics that every request to one model adds to."""
 
@@ -182,11 +182,16 @@ class ModelMetrics:
     batch_rows: Histogram = field(default_factory=lambda: Histogram(ROWS))
     restarts: int = 0
     truncated: int = 0
+    has_had_jobs: bool = False
     cache_lookups: Counter[bool] = field(default_factory=Counter)
     """By whether they were hits. Empty for a model that has had no response cache."""
     versions: defaultdict[int, VersionMetrics] = field(
         default_factory=lambda: defaultdict(VersionMetrics)
     )
+
+    @property
+    def is_unused(self) -> bool:
+        return not (self.has_had_jobs or self.requests or self.restarts)
 
     def forget_old(self, serving: Collection[int]) -> None:
         """A few versions keep their series after they retire, so that their end is scraped."""
@@ -204,6 +209,7 @@ class ModelMetrics:
         if model:
             samples[RESTARTS, ("model_process", model)] = [self.restarts]
             samples[TRUNCATED_INPUTS, (model,)] = [self.truncated]
+        if model and (self.has_had_jobs or self.requests):
             samples |= {(series, (model,)): values for series, values in self.fold().items()}
             for number, version in self.versions.items():
                 samples |= version.samples(model, str(number))
