@@ -56,6 +56,9 @@ class Control(Protocol):
     async def loadable_models(self) -> list[str]:
         """The repository's models in explicit mode, and none in the other modes."""
 
+    async def warnings(self) -> dict[str, list[str]]:
+        """What the last scan found fault with, by model. The name "" is the repository's own."""
+
     async def demand(self, name: str) -> bool:
         """In on-demand mode: load a model that calls are waiting for, or raise why it fails.
 
@@ -86,6 +89,7 @@ class Controller:
         self._only_as_steps: set[str] = set()
         self._scanning = asyncio.Lock()  # Keeps an older scan from overriding a newer one.
         self._scan_timeout_s: float | None = None  # The first scan shows how long one takes.
+        self._poll_error = ""
         self._tasks = Tasks()
 
     async def start(self) -> None:
@@ -185,18 +189,17 @@ class Controller:
         return found
 
     async def _poll(self, previous: dict[str, Wanted]) -> None:
-        last_error = ""
         while True:
             await asyncio.sleep(self._settings.poll_interval_s)
             names = self._on_demand.followed() if self._settings.is_on_demand else None
             try:
                 found = await self._in_turn(partial(self._catalog.poll, names))
             except Unavailable as error:
-                if str(error) != last_error:
+                if str(error) != self._poll_error:
                     log.error("%s; what is serving stays", error)
-                last_error = str(error)
+                self._poll_error = str(error)
                 continue
-            last_error = ""
+            self._poll_error = ""
             if names is None:  # Most are the very objects that are wanted already.
                 names = {name for name, x in found.items() if x is not self._chosen.get(name)}
                 names |= self._chosen.keys() - found.keys()
@@ -298,6 +301,13 @@ class Controller:
             return []
         await self._scan(())
         return list(self._catalog.models)
+
+    async def warnings(self) -> dict[str, list[str]]:
+        found = {"": [*filter(None, [self._poll_error]), *self._source.warnings()]}
+        for name in (*self._chosen, *self._on_demand.followed()):
+            wanted = self.reconciler.wanted(name)
+            found[name] = [*wanted.notes, *(x for y in wanted.specs for x in y.manifest.warnings)]
+        return {name: list(dict.fromkeys(texts)) for name, texts in found.items() if texts}
 
     async def demand(self, name: str) -> bool:
         return await self._on_demand.demand(name)

@@ -115,10 +115,10 @@ class Reconciler:
         self._advance(name)
 
     def wanted(self, name: str) -> Wanted:
-        return self._models.get(name, _Model()).wanted
+        return (self._models.get(name) or _Model()).wanted
 
     def view(self, name: str) -> ModelView:
-        return self._models.get(name, _Model()).view
+        return (self._models.get(name) or _Model()).view
 
     def has_failed_for_now(self, name: str) -> bool:
         """Whether the store or the machine, and not the files, made one of its loads fail."""

@@ -112,6 +112,9 @@ class _WithoutLoadApi:
     async def loadable_models(self) -> list[str]:
         return []
 
+    async def warnings(self) -> dict[str, list[str]]:
+        return await self._control.warnings()
+
     async def demand(self, name: str) -> bool:
         return await self._control.demand(name)
 

@@ -42,6 +42,9 @@ class Source(Protocol):
         A poll may return the last result again, if a quick look shows no change.
         """
 
+    def warnings(self) -> list[str]:
+        """What the last listing passed over. It runs on the event loop, so it must not block."""
+
 
 @dataclass(frozen=True, slots=True)
 class _Reading:

@@ -55,8 +55,9 @@ class ModelFolders:
 
     def __init__(self, location: Location) -> None:
         self._display = location.shown
-        self._ignored: set[str] = set()
-        self._was_bare = False
+        self.warnings: dict[str, str] = {}
+        """By the name of the folder that is passed over. The name "" is the repository's own."""
+
         self._listed: tuple[Path, list[str]] | None = None
         self._polls_left = 0
 
@@ -71,7 +72,7 @@ class ModelFolders:
             self._polls_left >= 0
             and path.is_dir()
             and self._listed == (path, os.listdir(path))  # noqa: PTH208 (it is far slower)
-            and not any(x.isprintable() and _is_model(path / x) for x in self._ignored)
+            and not any(x.isprintable() and _is_model(path / x) for x in self.warnings if x)
         )
 
     def list(self, path: Path) -> list[Path]:
@@ -85,22 +86,26 @@ class ModelFolders:
         folders = list(filter(is_folder, others))
         # A name that is not text could not be written in a URL, a reply or a metric.
         models = [x for x in folders if x.name.isprintable() and holds_a_model(x)]
-        ignored = {folder.name for folder in set(others) - set(models)}
-        for folder in (path / name for name in sorted(ignored - self._ignored)):
-            if not is_folder(folder):
-                self._warn("ignoring %s, as %s", folder, why_not_a_file(folder))
-            elif folder.name.isprintable():
-                self._warn("ignoring %s, which holds no model: %s", folder, why_no_model(folder))
-            else:
-                self._warn("ignoring %s, as its name is not printable text", folder)
-        if not folders and not self._was_bare:
-            self._warn("%s holds no model: %s", path, why_no_model(path))
-        self._ignored, self._was_bare = ignored, not folders
+        ignored = sorted(folder.name for folder in set(others) - set(models))
+        self.warnings = {
+            name: self.warnings.get(name) or self._warn(path, name)
+            for name in ignored + ([] if folders else [""])
+        }
         self._listed, self._polls_left = (path, names), len(models) // _FOLDERS_PER_POLL
         return models
 
-    def _warn(self, message: str, folder: Path, *more: str) -> None:
-        log.warning(message, self._display(folder), *more, extra={"folder": folder})
+    def _warn(self, path: Path, name: str) -> str:
+        shown = self._display(folder := path / name)
+        if not name:
+            text = f"{shown} holds no model: {why_no_model(folder)}"
+        elif not is_folder(folder):
+            text = f"ignoring {shown}, as {why_not_a_file(folder)}"
+        elif name.isprintable():
+            text = f"ignoring {shown}, which holds no model: {why_no_model(folder)}"
+        else:
+            text = f"ignoring {shown}, as its name is not printable text"
+        log.warning("%s", text, extra={"folder": folder})
+        return text
 
 
 def _is_model(path: Path) -> bool:
@@ -143,6 +148,9 @@ class Repository:
             self._models = models
         return self._models
 
+    def warnings(self) -> list[str]:
+        return list(self._folders.warnings.values())
+
     def _aliases(self, name: str, names: set[str]) -> frozenset[str]:
         return frozenset(() if self._name else names - {name})
 
@@ -169,6 +177,7 @@ class Repository:
 
     def _models_at(self, path: Path) -> dict[str, Path]:
         if path.is_file() or is_one_model(path):
+            self._folders = ModelFolders(self._location)  # What it knew of a repository is past.
             given = self._name or manifests.declared_name(path)
             return {given or self._location.model_name(_default_name(path)): path}
         models = self._folders.list(path)

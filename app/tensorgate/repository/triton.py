@@ -42,6 +42,9 @@ class TritonRepositories:
         }
         return self._models
 
+    def warnings(self) -> list[str]:
+        return [text for _, folders in self._repositories for text in folders.warnings.values()]
+
 
 def _read(name: str, copies: list[tuple[Location, Path]]) -> Wanted:
     if len(copies) > 1:

@@ -61,6 +61,9 @@ class Host:
     def list_models(self, is_poll: bool) -> dict[str, ListedModel]:
         return {name: ListedModel(partial(self._found.__getitem__, name)) for name in self._found}
 
+    def warnings(self) -> list[str]:
+        return []
+
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         logging.getLogger("tensorgate").addFilter(self.loader.filter_log)

@@ -53,6 +53,9 @@ class BasePaths:
     def list_models(self, is_poll: bool) -> Mapping[str, ListedModel]:
         return self._listed
 
+    def warnings(self) -> list[str]:
+        return []
+
     def _list(self, name: str, entry: ModelEntry) -> ListedModel:
         location = self._locations[entry.base_path]
         folder = location.refresh() if isinstance(entry.base_path, Path) else None
