@@ -117,3 +117,17 @@ def test_only_a_few_retired_versions_keep_their_series():
     counts.forget_old(serving=[0, 9])
     kept = {labels[1] for series, labels in counts.samples("m") if series == VERSION_REQUESTS}
     assert kept == {"0", "5", "6", "7", "8", "9"}
+
+
+def test_a_model_with_no_traffic_adds_only_its_state(repository):
+    for number in range(40):
+        write_model(repository, f"m{number:02}", ECHO)
+    with TestClient(create_app(repository, triton_metrics=True)) as client:
+        text = client.get("/metrics").text
+        assert "_bucket" not in text
+        assert len(samples(client, "tensorgate_queue_depth")) == 32
+        assert re.findall(r'(\w+){model="m39"', text) == ["tensorgate_version_state"]
+        client.post("/v1/models/m39:predict", json=ROWS).raise_for_status()
+        for name in ("tensorgate_model_seconds_count", "nv_inference_request_success_total"):
+            assert total(client, name, model="m39") == 1
+        assert len(samples(client, "tensorgate_queue_depth")) == 33
