@@ -132,6 +132,13 @@ def test_the_readers_agree_on_ragged_malformed_and_deep_lists(data):
         assert_readers_agree(predict, text.encode(), model(("x", "FP32", None)), 3)
 
 
+@pytest.mark.parametrize("start", ["", "\ufeff", "\ufeff\ufeff"])
+@pytest.mark.parametrize("rest", ['}%s,{"x":[3,4]}]}', "},%s[3,4]]}", "%s}]}", "}]%s}", "}]}%s"])
+def test_the_readers_agree_on_what_surrounds_a_list(start, rest):
+    text = start + '{"instances":[{"x":[1,2]' + rest % (" " * 2000)
+    assert_readers_agree(predict, text.encode(), model(("x", "FP32", None)), 3)
+
+
 @pytest.mark.parametrize("name", NUMERIC)
 @pytest.mark.parametrize("indent", [None, 2])
 @pytest.mark.parametrize("has_simdjson", WITH_AND_WITHOUT_SIMDJSON)

@@ -10,6 +10,7 @@ import math
 import re
 import struct
 import threading
+from codecs import BOM_UTF8
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from itertools import chain
@@ -37,6 +38,7 @@ LONGEST_BODY = 4 << 20  # A longer one comes here in slices.
 PLACEHOLDER = b"NaN"  # the one kind of token for which the general parser calls back
 
 _MOST_SHORT_LISTS = 64  # for each long one, past which the search costs more than it saves
+_LONGEST_GAP = 1024  # bytes from a list to the next key; a longer gap may need the general reader
 _MEMBER = re.compile(rb':\s*+(\[)(?:(")|[\s\[]*+[-0-9])')
 _ALL_BUT_STRUCTURE = bytes(set(range(256)) - set(b"[],"))
 _DTYPES = {"d": np.float64, "q": np.int64, "Q": np.uint64}
@@ -154,7 +156,7 @@ def read(body: bytes, interpret: Callable[[dict[str, Any]], T]) -> T:
         return unplaced.pop() if token == "NaN" and unplaced else json.loads(token)
 
     try:
-        check_nesting(text := envelope.decode("utf-8-sig"))
+        check_nesting(text := envelope.removeprefix(BOM_UTF8).decode())
         document = json.JSONDecoder(parse_constant=constant).decode(text)
         if unplaced or type(document) is not dict:
             raise NeedsSlowPath
@@ -187,7 +189,7 @@ def _lift(body: bytes) -> tuple[bytes, list[ListBlock]]:
             # Only the next key or the end of its object can follow a member's value.
             if next_key < start:
                 next_key = _find(body, b'"', start, len(body))
-            position = _find(body, b"}", start, next_key)
+            position = _find(body, b"}", max(start, next_key - _LONGEST_GAP), next_key)
             end = body.rfind(b"]", start, position) + 1
         if end - start >= SHORTEST_BLOCK:
             pieces.append(body[copied:start])
