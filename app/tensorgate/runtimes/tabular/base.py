@@ -32,9 +32,13 @@ Method: TypeAlias = Callable[[Any], Array]
 Build: TypeAlias = Callable[[Inputs, Tensors], Any]
 """Makes what a model's methods take."""
 
+SetThreads: TypeAlias = Callable[[int], object]
+
 log = logging.getLogger("tensorgate")
 
 _USUAL_BATCH_ROWS = 256
+_ROWS_FOR_THREADS = 128
+"""With fewer, waking more threads costs more than it saves, and they spin after the call."""
 
 
 class NotATensor(Exception):
@@ -49,6 +53,7 @@ class Predictor:
     methods: Mapping[str, Method]
     classes: Sequence[Any] = ()
     build: Build = Inputs.matrix
+    set_threads: SetThreads | None = None
 
 
 class TabularRuntime(Runtime):
@@ -69,6 +74,10 @@ class TabularRuntime(Runtime):
     def __init__(self, source: ModelSource) -> None:
         self._source = source
         self._build: Build = Inputs.matrix
+        self._thread_setters: list[SetThreads] = []
+        self.threads = source.threads
+        """How many the libraries use now."""
+
         try:
             for name in source.config.parameters.keys() - set(self.parameter_names):
                 raise ConfigError(unknown("parameter", name, self.parameter_names, self.platform))
@@ -77,8 +86,10 @@ class TabularRuntime(Runtime):
             raise LoadFailure(f"{source.model_folder / 'model.toml'}: {error}") from None
         if self._device == CPU:
             warn_if_gpu_is_asked_for(source, "tabular models run on the CPU")
+        self._choose_threads(rows=1)
         self.description = self._describe()
         self._outputs = self.description.signature().outputs
+        self._add_shortcuts()
         if source.config.max_batch_size is None:
             self.description = replace(self.description, batching=self._choose_batching())
 
@@ -86,9 +97,20 @@ class TabularRuntime(Runtime):
     def _load(self, source: ModelSource) -> None:
         """Set `_inputs`, `_methods` and, for a classifier, `_classes`."""
 
+    def _add_shortcuts(self) -> None:
+        """Called once the model is described, and before batching is tested."""
+
     def _use(self, predictor: Predictor) -> None:
         self._inputs, self._build = predictor.inputs, predictor.build
         self._methods, self._classes = predictor.methods, predictor.classes
+        self._thread_setters += filter(None, [predictor.set_threads])
+
+    def _choose_threads(self, rows: int) -> None:
+        threads = 1 if rows < _ROWS_FOR_THREADS else self._source.threads
+        if threads != self.threads:
+            self.threads = threads
+            for set_threads in self._thread_setters:
+                set_threads(threads)
 
     def _features(self, tensors: Tensors) -> Any:
         return self._build(self._inputs, tensors)
@@ -155,6 +177,7 @@ class TabularRuntime(Runtime):
             )
 
     def run(self, request: Request) -> Tensors:
+        self._choose_threads(len(next(iter(request.inputs.values()))))
         return self._answer(request.inputs, request.outputs)
 
     def _answer(self, tensors: Tensors, names: Sequence[str]) -> Tensors:
@@ -175,8 +198,18 @@ class TabularRuntime(Runtime):
                 cause = shorten(cause_of(error).partition("\n")[0].rstrip("."), 300)
                 message = f"the model refused the input: {cause}{hint}"
                 raise framework_fault(InvalidInput, message, error) from None
-            outputs[name] = _conform(name, result, self._outputs[name])
+            outputs[name] = self._conform(name, result)
         return outputs
+
+    def _conform(self, name: str, result: Array) -> Array:
+        datatype = DATATYPES[self._outputs[name].datatype]
+        if datatype.kind == "float" and result.dtype.kind in "biu":
+            result = result.astype(np.float64)
+        try:
+            return conform(result, datatype)
+        except ValueError as error:
+            message = f"output {quote(name)}: {error}"
+            raise ModelFailure(message, reason=Reason.BROKE_CONTRACT) from None
 
 
 def _datatype(values: Any) -> str:
@@ -184,16 +217,6 @@ def _datatype(values: Any) -> str:
         return BY_DTYPE[to_tensor(values).dtype].name
     except ValueError:
         raise NotATensor("values that are neither all numbers nor all strings") from None
-
-
-def _conform(name: str, result: Array, spec: TensorSpec) -> Array:
-    datatype = DATATYPES[spec.datatype]
-    if datatype.kind == "float" and result.dtype.kind in "biu":
-        result = result.astype(np.float64)
-    try:
-        return conform(result, datatype)
-    except ValueError as error:
-        raise ModelFailure(f"output {quote(name)}: {error}", reason=Reason.BROKE_CONTRACT) from None
 
 
 def both_classes(probabilities: Array) -> Array:

@@ -8,7 +8,7 @@ import catboost
 
 from tensorgate.errors import LoadFailure
 from tensorgate.runtimes.base import ModelSource
-from tensorgate.runtimes.tabular.base import Method, Predictor, TabularRuntime
+from tensorgate.runtimes.tabular.base import Method, Predictor, SetThreads, TabularRuntime
 from tensorgate.runtimes.tabular.columns import (
     LABEL,
     TEXT,
@@ -44,7 +44,7 @@ def _loaded(model: Any, source: ModelSource) -> Any:
 def predictor_of(model: Any, source: ModelSource) -> Predictor:
     if not model.is_fitted():
         raise LoadFailure(f"{source.file} holds a {type(model).__name__} that is not fitted")
-    adapt(model, source)
+    set_threads = adapt(model, source)
     found = columns_of(model)
     is_matrix = not has_names(model) and all(column.kind == "number" for column in found)
     columns = {} if is_matrix else dict(zip(model.feature_names_, found, strict=True))
@@ -54,24 +54,28 @@ def predictor_of(model: Any, source: ModelSource) -> Predictor:
         methods["predict_proba"] = partial(model.predict, prediction_type="Probability")
         methods["decision_function"] = partial(model.predict, prediction_type="RawFormulaVal")
     inputs = Inputs(columns, len(found), column_prefix="", in_matrix=found)
-    return Predictor(inputs, methods, classes, Inputs.matrix if is_matrix else Inputs.frame)
+    return Predictor(
+        inputs, methods, classes, Inputs.matrix if is_matrix else Inputs.frame, set_threads
+    )
 
 
-def adapt(model: Any, source: ModelSource) -> None:
+def adapt(model: Any, source: ModelSource) -> SetThreads:
     """Make a model keep to its share of the CPUs, and refuse values as scikit-learn does."""
     if model.get_embedding_feature_indices():
         raise LoadFailure(
             f"{source.file} has embedding features, which no column can hold; "
             "load it from a model.py"
         )
+    fixed = {"thread_count": source.threads}
     for name in ("predict", "predict_proba"):
         if method := getattr(model, name, None):
-            setattr(model, name, partial(_call, method, thread_count=source.threads))
+            setattr(model, name, partial(_call, method, fixed))
+    return partial(fixed.__setitem__, "thread_count")
 
 
-def _call(method: Callable[..., Any], features: Any, **options: Any) -> Any:
+def _call(method: Callable[..., Any], fixed: dict[str, int], features: Any, **options: Any) -> Any:
     try:
-        return method(features, **options)
+        return method(features, **(fixed | options))
     except catboost.CatBoostError as error:
         raise ValueError(str(error)) from error
 

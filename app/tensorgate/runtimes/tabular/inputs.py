@@ -33,6 +33,27 @@ def _pandas() -> Any:
     return import_module("pandas")
 
 
+class LazyFrame:
+    """A DataFrame's columns. Building the frame itself can cost more than a prediction."""
+
+    def __init__(self, series: dict[str, Any]) -> None:
+        self.series = series
+
+    def frame(self) -> Any:
+        series = self.series
+        if all(type(x) is np.ndarray and x.dtype == np.float64 for x in series.values()):
+            # One block is many times faster to build, and for the model to read.
+            return _pandas().DataFrame(np.column_stack(list(series.values())), columns=list(series))
+        return _pandas().DataFrame(series)
+
+    def take(self, indices: int | list[int]) -> Any:
+        """Some of the columns by position; or one, as a pandas Series."""
+        names = list(self.series)
+        if isinstance(indices, list):
+            return LazyFrame({names[x]: self.series[names[x]] for x in indices})
+        return _pandas().Series(self.series[names[indices]], name=names[indices], copy=True)
+
+
 class Inputs:
     """A model's named columns; or, with none, a matrix of `width` numbers in each row."""
 
@@ -112,15 +133,15 @@ class Inputs:
         return matrix
 
     def frame(self, tensors: Tensors) -> Any:
+        return self.lazy_frame(tensors).frame()
+
+    def lazy_frame(self, tensors: Tensors) -> LazyFrame:
         rows = len(next(iter(tensors.values())))
         series = {
             name: _series(name, tensors[name], column) if name in tensors else np.full(rows, np.nan)
             for name, column in self.columns.items()
         }
-        if all(type(x) is np.ndarray and x.dtype == np.float64 for x in series.values()):
-            # One block is many times faster to build, and for the model to read.
-            return _pandas().DataFrame(np.column_stack(list(series.values())), columns=list(series))
-        return _pandas().DataFrame(series)
+        return LazyFrame(series)
 
     def likely_causes(self, tensors: Tensors) -> str:
         """A library's error counts columns within some inner step, so name the likely ones."""

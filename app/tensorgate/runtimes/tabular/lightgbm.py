@@ -22,6 +22,7 @@ from tensorgate.runtimes.tabular.columns import (
 )
 from tensorgate.runtimes.tabular.inputs import Inputs
 from tensorgate.runtimes.tabular.releases import check_release
+from tensorgate.tensors.datatypes import Array
 from tensorgate.util.text import counted, listing
 
 _CLASSIFYING = ("binary", "cross_entropy", "multiclass", "multiclassova")
@@ -44,14 +45,20 @@ def predictor_of(booster: Any, source: ModelSource) -> Predictor:
     columns = with_declared(found if has_names(booster) else {}, declared)
     inputs = Inputs(columns, len(found), True, "Column_", list(found.values()))
 
-    value = partial(booster.predict, num_threads=source.threads)
+    options = {"num_threads": source.threads}
+
+    def value(matrix: Array, raw_score: bool = False) -> Any:
+        return booster.predict(matrix, raw_score=raw_score, **options)
+
+    set_threads = partial(options.__setitem__, "num_threads")
     methods: dict[str, Method] = {"predict": value}
     objective = _header(booster.model_to_string(num_iteration=1), "objective")
     if objective.partition(" ")[0] not in _CLASSIFYING:
-        return Predictor(inputs, methods)
+        return Predictor(inputs, methods, set_threads=set_threads)
     methods["predict_proba"] = lambda matrix: both_classes(value(matrix))
     methods["decision_function"] = partial(value, raw_score=True)
-    return Predictor(inputs, methods, list(range(max(2, booster.num_model_per_iteration()))))
+    classes = list(range(max(2, booster.num_model_per_iteration())))
+    return Predictor(inputs, methods, classes, set_threads=set_threads)
 
 
 def read_model_text(file: Path) -> str:

@@ -100,24 +100,39 @@ def vary(answers: Sequence[Tensors]) -> bool:
 def are_equal(one: Tensors | None, other: Tensors | None) -> bool:
     """In names, shapes, datatypes and values. Floats may differ by rounding."""
     if one is None or other is None:
-        return one is other
+        return False
     return one.keys() == other.keys() and all(_are_close(one[x], other[x]) for x in one)
 
 
 def _are_close(one: Array, other: Array) -> bool:
+    """Not `array_differences`, which needs orjson: a model's own environment may lack it."""
     if (one.shape, one.dtype) != (other.shape, other.dtype):
         return False
     if one.dtype.kind != "f":
         return np.array_equal(one, other)
     tolerance = 1e-9 if one.dtype == np.float64 else 1e-5
-    scale = np.abs(one[np.isfinite(one)]).max(initial=0)
-    return np.allclose(one, other, rtol=0, atol=tolerance * scale, equal_nan=True)
+    # By row, as a sum's rounding follows its largest terms, and the rows differ widely in size.
+    sizes = np.where(np.isfinite(one), np.abs(one), 0)
+    scale = sizes.max(axis=tuple(range(1, one.ndim)), initial=0, keepdims=True)
+    is_near = np.abs(one - other) <= tolerance * (scale + 0.01)
+    return bool((is_near | (one == other) | (np.isnan(one) & np.isnan(other))).all())
+
+
+def agree(rows: Iterable[Tensors], call: Call, reference: Call) -> bool:
+    """Whether `reference` gives the same answers for the rows that `call` takes, and they vary."""
+    found = answered(rows, call)
+    if not vary([answer for _, answer in found]):
+        return False
+    (first, answer), together = found[0], merged([row for row, _ in found])
+    return are_equal(answer, attempt(reference, first)) and are_equal(
+        attempt(call, together), attempt(reference, together)
+    )
 
 
 def why_not_to_merge(rows: Iterable[Tensors], call: Call) -> str:
     """Empty if the rows get the same answers together, in either order, as each gets alone."""
     found = answered(rows, call)
-    if len(found) < 2 or not vary([answer for _, answer in found]):
+    if not vary([answer for _, answer in found]):
         return "no two made-up rows got different answers, so merging could not be tested"
     layouts = {tuple(x.shape for x in answer.values()) for _, answer in found}
     has_rows = len(layouts) == 1 and all(shape[:1] == (1,) for shape in layouts.pop())

@@ -1,6 +1,8 @@
 """Serves a fitted scikit-learn estimator or pipeline, or anything that acts as one."""
 
+import logging
 from abc import abstractmethod
+from collections.abc import Sequence
 from functools import partial
 from importlib import import_module
 from typing import Any
@@ -17,13 +19,14 @@ from tensorgate.errors import ConfigError, InvalidInput, LoadFailure
 from tensorgate.runtimes.base import ModelSource
 from tensorgate.runtimes.faults import cause_of
 from tensorgate.runtimes.python.imports import ModelPackage
-from tensorgate.runtimes.tabular import sklearn_files
-from tensorgate.runtimes.tabular.base import NotATensor, TabularRuntime
+from tensorgate.runtimes.tabular import probes, sklearn_files
+from tensorgate.runtimes.tabular.base import NotATensor, SetThreads, TabularRuntime
 from tensorgate.runtimes.tabular.columns import ANY, Column, read_declared, with_declared
-from tensorgate.runtimes.tabular.inputs import Inputs
+from tensorgate.runtimes.tabular.inputs import MATRIX, Inputs
 from tensorgate.runtimes.tabular.object_inputs import ObjectInputs, dicts
 from tensorgate.runtimes.tabular.releases import OLDEST, check_release
 from tensorgate.runtimes.tabular.row_wise import merging_risk
+from tensorgate.runtimes.tabular.shortcuts.estimator import QuickEstimator
 from tensorgate.runtimes.tabular.sklearn_columns import (
     booster_library,
     class_names,
@@ -38,16 +41,22 @@ from tensorgate.runtimes.tabular.sklearn_columns import (
 from tensorgate.tensors.datatypes import Array
 from tensorgate.util.text import listing
 
+log = logging.getLogger("tensorgate")
+
 _METHODS = ("predict", "predict_proba", "decision_function", "transform")
 _COLUMN_PREFIXES = {"xgboost": "f", "lightgbm": "Column_", "catboost": ""}
 _TEXT_INPUT = "text"
 _MAX_DENSE_ELEMENTS = 1 << 25
+_MOST_SHORTCUT_ROWS = 256
 
 
 class _SklearnRuntime(TabularRuntime):
     platform = "sklearn"
 
-    _needs_float32 = False
+    shortcuts: QuickEstimator | None = None
+    """None if the model has none, or if they did not answer as the library does."""
+
+    _needs_float32 = _is_bare_booster = False
 
     def __init__(self, source: ModelSource) -> None:
         # The file may name classes and functions of modules that lie beside it.
@@ -78,6 +87,7 @@ class _SklearnRuntime(TabularRuntime):
         if library == "catboost" or "Booster" in class_names(estimator, library):
             module = import_module(f"{__package__}.{library}")
             self._use(module.predictor_of(estimator, source))
+            self._is_bare_booster = True
             return
         steps = list(steps_of(estimator))
         _check_servable(estimator, steps, source)
@@ -93,9 +103,17 @@ class _SklearnRuntime(TabularRuntime):
         self._needs_float32 = _needs_float32(steps[-1], parts)
         if any(str(getattr(part, "device", "")).startswith(("cuda", "gpu")) for part in parts):
             self._device = ""  # The estimator's own parameter decides.
-        threadpoolctl.threadpool_limits(source.threads, "openmp")  # It holds for this thread.
-        for step in steps:
-            _limit_threads(step, source)
+        self._limit_threads(steps, source)
+
+    def _limit_threads(self, steps: list[Any], source: ModelSource) -> None:
+        openmp = threadpoolctl.ThreadpoolController().select(user_api="openmp")
+        openmp.limit(limits=source.threads)  # It holds for this thread.
+        # The user's own code may need its threads for one row, and inline models share a thread.
+        if not self._merging_risk and source.config.execution != "inline":
+            self._thread_setters.append(lambda count: openmp.limit(limits=count))
+        for step in filter(booster_library, steps):
+            self._thread_setters.append(set_threads := _thread_setter(step, source))
+            set_threads(source.threads)
 
     def _learn_inputs(self, first: Any, declared: dict[str, Column]) -> None:
         estimator = self._estimator
@@ -132,11 +150,15 @@ class _SklearnRuntime(TabularRuntime):
         prefix = _COLUMN_PREFIXES.get(library)
         self._inputs = Inputs(columns, width, library == "lightgbm", prefix, in_matrix)
 
-    def _features(self, tensors: Tensors) -> Any:
+    def _features(self, tensors: Tensors, is_lazy: bool = False) -> Any:
         if self._needs_float32:
             with np.errstate(over="ignore"):
                 tensors = {k: v.astype("f") if v.dtype == "d" else v for k, v in tensors.items()}
-        return self._build(self._inputs, tensors)
+        if is_lazy and self._build is Inputs.frame:
+            return self._inputs.lazy_frame(tensors)
+        features: Any = self._build(self._inputs, tensors)
+        # A step may write to its input, which the next method still needs.
+        return np.array(features) if features is tensors.get(MATRIX) else features
 
     def _is_refusal(self, error: Exception) -> bool:
         if isinstance(error, NotFittedError):
@@ -148,10 +170,47 @@ class _SklearnRuntime(TabularRuntime):
     def _call(self, method: str, features: Any) -> Array:
         # An n_jobs that suited training would start threads or processes for every request.
         with joblib.parallel_config("sequential"):
-            result = _dense(getattr(self._estimator, method)(features), method)
+            return self._as_array(getattr(self._estimator, method)(features), method)
+
+    def _as_array(self, returned: Any, method: str) -> Array:
+        result = _dense(returned, method)
         # Whether other results are whole numbers may depend on the request.
         keeps_type = method == "predict" and not self._is_regressor
         return result if keeps_type or result.dtype.kind not in "biu" else result.astype(float)
+
+    def _add_shortcuts(self) -> None:
+        if self._is_bare_booster or not (estimator := QuickEstimator(self._estimator)).saves_time:
+            return
+        self.shortcuts, names = estimator, tuple(self._outputs)
+        quick = partial(self._answer_quickly, estimator, names=names)
+        library = partial(super()._answer, names=names)
+        with probes.without_warnings():
+            if not probes.agree(self._inputs.probe_rows(), quick, library):
+                self._drop_shortcuts("they could not be confirmed on made-up rows")
+
+    def _drop_shortcuts(self, reason: str) -> None:
+        if not self._source.instance:
+            log.info("model %r takes no short cuts, as %s", self._source.name, reason)
+        self.shortcuts = None
+
+    def _answer(self, tensors: Tensors, names: Sequence[str]) -> Tensors:
+        if not self.shortcuts or len(next(iter(tensors.values()))) > _MOST_SHORTCUT_ROWS:
+            return super()._answer(tensors, names)
+        try:
+            return self._answer_quickly(self.shortcuts, tensors, names)
+        except Exception as error:
+            cause = type(error).__name__
+        outputs = super()._answer(tensors, names)  # Only the library's own run refuses a request.
+        self._drop_shortcuts(f"they raised {cause} for a request that the library answers")
+        return outputs
+
+    def _answer_quickly(
+        self, estimator: QuickEstimator, tensors: Tensors, names: Sequence[str]
+    ) -> Tensors:
+        with joblib.parallel_config("sequential"):
+            results = estimator.results(self._features(tensors, is_lazy=True), names)
+            arrays = map(self._as_array, results, names)
+            return dict(zip(names, map(self._conform, names, arrays), strict=True))
 
     def run(self, request: Request) -> Tensors:
         self._package.activate()
@@ -198,18 +257,20 @@ def _check_takes_objects(reader: Any, declared: dict[str, Column], source: Model
         )
 
 
-def _limit_threads(step: Any, source: ModelSource) -> None:
-    library = booster_library(step)
-    if library == "xgboost":
-        # Not set_params: it reads every parameter, and an older release's pickle lacks some.
-        step.n_jobs = source.threads
-        step.get_booster().set_param({"nthread": source.threads})
-    elif library == "lightgbm":
-        step.set_params(n_jobs=source.threads)
-    elif library == "catboost":
+def _thread_setter(booster: Any, source: ModelSource) -> SetThreads:
+    library = booster_library(booster)
+    if library == "catboost":
         from tensorgate.runtimes.tabular import catboost
 
-        catboost.adapt(step, source)
+        return catboost.adapt(booster, source)
+
+    def set_threads(count: int) -> None:
+        # Not set_params: it reads every parameter, and an older release's pickle lacks some.
+        booster.n_jobs = count
+        if library == "xgboost":
+            booster.get_booster().set_param({"nthread": count})
+
+    return set_threads
 
 
 def _check_needs_no_frame(estimator: Any, first: Any, source: ModelSource) -> None:

@@ -60,13 +60,14 @@ def predictor_of(booster: Any, source: ModelSource, wrapper: str | None = None) 
 
     def predict(as_margin: bool, matrix: Array) -> Any:
         if is_linear:  # It cannot predict in place.
-            data = xgboost.DMatrix(matrix, nthread=source.threads)
+            data = xgboost.DMatrix(matrix, nthread=1)
             return booster.predict(data, output_margin=as_margin, validate_features=False)
         kind = "margin" if as_margin else "value"
         return booster.inplace_predict(matrix, iteration_range=iterations, predict_type=kind)
 
     value, margin = partial(predict, False), partial(predict, True)
-    return Predictor(inputs, *_offered(learner, wrapper == "classifier", value, margin))
+    methods, classes = _offered(learner, wrapper == "classifier", value, margin)
+    return Predictor(inputs, methods, classes, set_threads=partial(booster.set_param, "nthread"))
 
 
 def _offered(
