@@ -209,8 +209,8 @@ class ModelMetrics:
         if model:
             samples[RESTARTS, ("model_process", model)] = [self.restarts]
             samples[TRUNCATED_INPUTS, (model,)] = [self.truncated]
-        if model and (self.has_had_jobs or self.requests):
-            samples |= {(series, (model,)): values for series, values in self.fold().items()}
+            histograms = self.fold() if self.has_had_jobs or self.requests else {}
+            samples |= {(series, (model,)): values for series, values in histograms.items()}
             for number, version in self.versions.items():
                 samples |= version.samples(model, str(number))
         return samples
