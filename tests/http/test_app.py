@@ -48,9 +48,9 @@ def test_mounted_under_a_prefix(repository):
         assert seen == [f"/ml{PREDICT}"] * 2
         assert client.get("/ml/v2/health/ready").status_code == 200
         page = client.get("/ml/docs").text
-        for path in ("/ml/openapi.json", "/ml/docs/swagger-ui-bundle.js"):
-            assert path in page
-            assert client.get(path).status_code == 200
+        for path in ("openapi.json", "docs/swagger-ui-bundle.js", "ui"):
+            assert f'="{path}"' in page
+            assert client.get(f"/ml/{path}").status_code == 200
         assert client.get("/ml/openapi.json").json()["servers"] == [{"url": "/ml"}]
 
         client.headers["Authorization"] = "Bearer k"

@@ -41,6 +41,15 @@ def test_tables_are_listed(path):
         assert {"text/csv", "application/vnd.apache.parquet"} <= part["content"].keys()
 
 
+def test_401_is_listed_for_the_routes_that_need_a_key():
+    assert "401" in DOCUMENT["paths"]["/v2/models/{name}/infer"]["post"]["responses"]
+    assert "401" not in DOCUMENT["paths"]["/v2/health/live"]["get"]["responses"]
+
+
+def test_the_root_points_to_the_console_and_the_docs(demo):
+    assert {"/ui,", "/docs"} <= set(demo.http.get("/").json()["error"].split())
+
+
 def test_both_dialects_have_examples():
     paths = {example.values[1] for example in examples()}
     assert {"/v2/models/iris/infer", "/v1/models/iris:predict"} <= paths

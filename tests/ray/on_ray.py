@@ -242,7 +242,8 @@ def test_it_serves_under_its_route_prefix(from_the_config_file):
     http = from_the_config_file.http
     assert http.get("/v1/models").json() == {"models": ["m", "stream", "threads"]}
     assert outputs(http.post("/v1/models/m:predict", json={"inputs": {"x": [7]}}))["y"] == [7]
-    assert "/models/openapi.json" in http.get("/docs").text
+    assert http.get("/docs").is_success
+    assert http.get("/openapi.json").json()["paths"]
     assert http.get("/ui").is_success
     assert "threads" in http.get("/ui/api/state").text
 

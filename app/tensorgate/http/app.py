@@ -38,7 +38,7 @@ _DESCRIPTION = (
 _BEARER = {"type": "http", "scheme": "bearer", "description": "If the server has API keys."}
 _USUAL_ROUTES = (
     "models answer POST /v2/models/NAME/infer and POST /v1/models/NAME:predict, probes are at "
-    "/v2/health/live and /v2/health/ready, and /docs lists the rest"
+    "/v2/health/live and /v2/health/ready, the console is at /ui, and /docs lists the rest"
 )
 
 
@@ -50,6 +50,7 @@ class HttpApp(FastAPI):
             title="Tensorgate",
             version=version("tensorgate"),
             description=_DESCRIPTION,
+            openapi_tags=[{"name": "KServe v2"}, {"name": "TensorFlow Serving"}],  # Listed first.
             docs_url=None,
             redoc_url=None,
             redirect_slashes=False,
@@ -122,8 +123,12 @@ class HttpApp(FastAPI):
         components["schemas"] = theirs | {names[x]: _renamed(SCHEMAS[x], names) for x in SCHEMAS}
         for path, method in self._own_operations:
             if operation := document["paths"].get(path, {}).get(method):
-                is_open: Schema = {"security": []} if OPEN_PATHS.fullmatch(path) else {}
-                document["paths"][path][method] = _renamed(operation, names) | is_open
+                responses = operation["responses"]
+                if OPEN_PATHS.fullmatch(path):
+                    operation["security"] = []
+                elif "4XX" in responses:
+                    responses["401"] = responses["4XX"] | {"description": "No valid API key came"}
+                document["paths"][path][method] = _renamed(operation, names)
         components.setdefault("securitySchemes", {})["key"] = _BEARER
         document["security"] = [{}, {"key": []}]
         return document
