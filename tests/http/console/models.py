@@ -58,6 +58,31 @@ class Stream(Model):
             yield {"letter": [letter]}
 """
 
+TICKER = """
+import asyncio
+import itertools
+
+class Ticker(Model):
+    inputs = [
+        TensorSpec("count", "INT64", [1]),
+        TensorSpec("width", "INT64", [1]),
+        TensorSpec("folder", "BYTES", [1]),
+    ]
+    outputs = [TensorSpec("error", "BYTES", [1])]  # An output of this name is no failure.
+
+    async def predict(self, inputs):
+        numbers, order = itertools.count(1), "more"
+        while order == "more":
+            for number in itertools.islice(numbers, int(inputs["count"][0])):
+                yield {"error": ["." * int(inputs["width"][0]) + f"<tick {number}>"]}
+            while not (file := Path(inputs["folder"][0].decode(), "order")).exists():
+                await asyncio.sleep(0.01)
+            order = file.read_text()
+            file.unlink()
+        if order == "raise":
+            raise RuntimeError('the "ticker" broke')
+"""
+
 _MARKUP = f"""
 class Markup(Model):
     inputs = [TensorSpec({MARKUP!r}, "BYTES", [-1])]
@@ -102,6 +127,7 @@ def write_models(repository):
     write_model(repository, "digest", _DIGEST)
     write_model(repository, "count", _COUNT)
     write_model(repository, "stream", _STREAM)
+    write_model(repository, "ticker", TICKER)
     write_model(repository, MARKUP, _MARKUP)
     write_model(repository, "colour", _COLOUR, config="[images.pixels]")
     write_model(repository, "wide", _WIDE)

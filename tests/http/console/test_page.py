@@ -3,18 +3,25 @@
 import hashlib
 import json
 import random
+from urllib.parse import urlencode
 
 import pytest
 
+from tests.gates import HOLD, Gate
 from tests.http.console.browser import (
+    ALSO_IN_FIREFOX,
     IN_A_BROWSER,
+    badge,
     button,
+    choose,
     copied_curl,
     editor,
     expect,
     open_model,
+    reply_pane,
     run_in_shell,
     send,
+    start_ticker,
 )
 from tests.http.console.models import MARKUP, write_models
 from tests.support import Server
@@ -23,18 +30,34 @@ pytestmark = IN_A_BROWSER
 
 
 @pytest.fixture(scope="module")
-def server(tmp_path_factory):
+def site(tmp_path_factory):
     folder = tmp_path_factory.mktemp("console")
+    (gate := Gate(folder / "models", "slow")).write()
     with Server(folder, write_models(folder / "models")) as server:
-        yield server
+        yield server, gate
 
 
-def choose(page, label, *files):
-    with page.expect_file_chooser() as chooser:
-        button(page, label).click()
-    chooser.value.set_files(files)
+@pytest.fixture
+def photos(tmp_path):
+    """A red one and a blue one."""
+    from PIL import Image
+
+    for name, colour in {"red.png": (200, 10, 30), "blue.png": (10, 30, 200)}.items():
+        Image.new("RGB", (640, 480), colour).save(tmp_path / name)
+    return tmp_path / "red.png", tmp_path / "blue.png"
 
 
+def fits_the_screen(page):
+    return page.evaluate("document.documentElement.scrollWidth <= innerWidth")
+
+
+def is_at_its_end(pane):
+    return pane.evaluate(
+        "x => x.scrollTop > 0 && x.scrollHeight - x.scrollTop - x.clientHeight < 2"
+    )
+
+
+@ALSO_IN_FIREFOX
 def test_versions_signatures_and_both_dialects(server, page):
     requested = []
     page.on("request", lambda request: requested.append(request.url))
@@ -48,7 +71,7 @@ def test_versions_signatures_and_both_dialects(server, page):
     page.get_by_role("combobox", name="Version").select_option("1")
     expect(page.locator("#path")).to_have_text("/v1/models/double/versions/1:predict")
     assert send(page) == '{"predictions": [2]}'
-    page.go_back()
+    page.evaluate("history.back()")
     expect(page.get_by_role("heading", level=1)).to_have_text("All models")
     assert [url for url in requested if not url.startswith(f"{server.url}/")] == []
 
@@ -64,6 +87,7 @@ def test_the_device_is_shown_if_it_is_known(server, page, device):
     expect(second).to_have_text("on cuda:0, cuda:1" if device else "1 instance (thread)")
 
 
+@ALSO_IN_FIREFOX
 def test_numbers_come_and_go_exactly(server, page):
     open_model(page, server.url, "exact", "TF-Serving")
     columns = '{"id":[18446744073709551615,9007199254740993],"x":[NaN,-Infinity,1.0,-0.0]}'
@@ -71,6 +95,7 @@ def test_numbers_come_and_go_exactly(server, page):
     assert "".join(send(page).split()) == f'{{"outputs":{columns}}}'
 
 
+@ALSO_IN_FIREFOX
 def test_names_and_errors_stay_text(server, page, tmp_path):
     page.goto(f"{server.url}/ui/")
     expect(page.get_by_role("row", name="broken")).to_contain_text(f"RuntimeError: {MARKUP}")
@@ -81,7 +106,7 @@ def test_names_and_errors_stay_text(server, page, tmp_path):
     assert reply["model_name"] == reply["outputs"][0]["name"] == MARKUP
     assert json.loads(run_in_shell(copied_curl(page), tmp_path)) == reply
     editor(page).fill(editor(page).input_value().replace("hello", "fail"))
-    assert json.loads(send(page, "400 Bad Request")) == {"error": MARKUP}
+    assert send(page, "400 Bad Request") == MARKUP
     assert page.locator("main img, nav img").count() == 0
 
 
@@ -116,10 +141,53 @@ def test_a_stream_is_shown_as_it_comes_and_can_be_cancelled(server, page):
     assert send(page).count("data: ") == len("hello")
     editor(page).fill('{"word": "z!"}')
     editor(page).press("Control+Enter")
-    expect(page.get_by_role("region", name="Reply")).to_contain_text('"letter":"z"')
+    expect(reply_pane(page)).to_contain_text('"letter":"z"')
     button(page, "Cancel").click()
-    expect(page.locator("#reply-note")).to_contain_text("broken off")
-    expect(page.get_by_role("region", name="Reply")).to_contain_text('"letter":"z"')
+    expect(badge(page)).to_have_text("Cancelled")
+    expect(page.locator("#reply-error")).to_be_empty()
+    expect(button(page, "Send")).to_be_focused()
+    expect(reply_pane(page)).to_contain_text('"letter":"z"')
+
+
+@ALSO_IN_FIREFOX
+def test_a_stream_that_fails_says_so(server, page, tmp_path):
+    open_model(page, server.url, "ticker")
+    order = start_ticker(page, tmp_path, 12)
+    expect(badge(page)).to_have_text("Streaming")
+    order("raise")
+    expect(badge(page)).to_have_text("Failed")
+    expect(page.locator("#reply-status")).to_contain_text("12 events")
+    expect(page.locator("#reply-error")).to_contain_text('the "ticker" broke')
+    assert is_at_its_end(reply_pane(page))
+
+
+@ALSO_IN_FIREFOX
+def test_the_newest_event_stays_in_view_unless_the_reader_scrolls_up(server, page, tmp_path):
+    open_model(page, server.url, "ticker")
+    pane, order = reply_pane(page), start_ticker(page, tmp_path, 30)
+    assert is_at_its_end(pane)
+    pane.evaluate("x => { x.scrollTop = 100; }")
+    order("more")
+    expect(pane).to_contain_text("<tick 60>")
+    assert pane.evaluate("x => x.scrollTop") == 100
+    pane.evaluate("x => { x.scrollTop = x.scrollHeight; }")
+    order("more")
+    order("end")
+    expect(badge(page)).to_have_text("200 OK")
+    expect(pane).to_contain_text("<tick 90>")
+    assert is_at_its_end(pane)
+
+
+def test_a_long_stream_keeps_its_newest_events(server, page, tmp_path):
+    open_model(page, server.url, "ticker")
+    order = start_ticker(page, tmp_path, 200, width=1000)
+    expect(page.locator("#reply-note")).to_contain_text("Only the newest events")
+    assert len(reply_pane(page).text_content()) <= 64 << 10
+    assert is_at_its_end(reply_pane(page))
+    order("end")
+    with page.expect_download() as download:
+        page.get_by_role("link", name="Download").click()
+    assert download.value.path().read_text().count("<tick ") == 200
 
 
 @pytest.mark.parametrize("dialect", ["KServe v2", "TF-Serving"])
@@ -130,7 +198,9 @@ def test_files_are_sent_by_the_page_and_by_its_curl(server, page, tmp_path, dial
     open_model(page, server.url, "digest", dialect)
     typed = editor(page).input_value().replace('"tag": 1', '"tag": 9007199254740993')
     editor(page).fill(typed.replace('"data": [1]', '"data": [9007199254740993]'))
-    choose(page, "Choose file…", *files)
+    with page.expect_file_chooser() as chooser:
+        button(page, "Choose file…").click()
+    chooser.value.set_files(files)
     expect(page.locator("#attachments li")).to_have_count(2)
     reply = json.loads(send(page))
     digests = reply["predictions"] if "predictions" in reply else reply["outputs"][0]["data"]
@@ -138,26 +208,151 @@ def test_files_are_sent_by_the_page_and_by_its_curl(server, page, tmp_path, dial
     assert json.loads(run_in_shell(copied_curl(page), tmp_path)) == reply
 
 
-def test_an_image_input_takes_photos(server, page, tmp_path):
-    from PIL import Image
-
-    Image.new("RGB", (640, 480), (200, 10, 30)).save(photo := tmp_path / "red.png")
+def test_an_image_input_takes_photos(server, page, photos):
+    photo, _ = photos
     open_model(page, server.url, "colour", "TF-Serving")
     expect(page.get_by_role("table", name="Inputs")).to_contain_text("or BYTES [-1]")
     editor(page).fill('{"instances": [')
-    choose(page, "Choose image…", photo)
+    choose(page, photo)
     expect(page.locator("#request-note")).to_contain_text("not a JSON object")
     expect(editor(page)).to_have_value('{"instances": [')
     button(page, "Reset").click()
-    choose(page, "Choose image…", photo)
+    choose(page, photo)
     expect(page.locator("#attachments img")).to_have_js_property("naturalWidth", 640)
     assert json.loads(send(page)) == {"predictions": [[200, 10, 30]]}
 
-    page.reload()  # The text is kept; a browser does not hand the file over again.
-    button(page, "Send").click()
-    expect(page.locator("#request-note")).to_contain_text("red.png, which this page does not hold")
-    choose(page, "Choose image…", photo)
+    for action in ("Send", "Copy as curl"):
+        page.reload()  # The text is kept; a browser does not hand the file over again.
+        button(page, action).click()
+        expect(page.locator("#request-note")).to_contain_text("red.png, which this page does not")
+    choose(page, photo)
     assert json.loads(send(page)) == {"predictions": [[200, 10, 30]]}
+
+
+@ALSO_IN_FIREFOX
+def test_a_photo_stays_when_the_dialect_changes(server, page, photos):
+    red, blue = photos
+    open_model(page, server.url, "colour")
+    expect(page.locator("#attachments")).to_contain_text("a grey square")
+    choose(page, red)
+    page.get_by_role("radio", name="TF-Serving").check()
+    assert json.loads(send(page)) == {"predictions": [[200, 10, 30]]}
+    choose(page, blue)
+    page.get_by_role("radio", name="KServe v2").check()
+    assert json.loads(send(page))["outputs"][0]["data"] == [10, 30, 200]
+    expect(page.locator("#attachments")).not_to_contain_text("grey")
+
+
+def test_a_reply_is_marked_as_old_while_the_request_differs(server, page, photos):
+    red, blue = photos
+    mark = page.get_by_text("Old reply")
+    open_model(page, server.url, "colour", "TF-Serving")
+    choose(page, red)
+    send(page)
+    expect(mark).to_be_hidden()
+    typed = editor(page).input_value()
+    editor(page).fill(typed + " ")
+    expect(mark).to_be_visible()
+    editor(page).fill(typed)
+    expect(mark).to_be_hidden()
+    choose(page, blue.replace(red))  # Another photo, though the text is the same.
+    expect(mark).to_be_visible()
+    assert json.loads(send(page)) == {"predictions": [[10, 30, 200]]}
+    expect(mark).to_be_hidden()
+
+
+def test_the_curl_for_two_files_of_one_name_runs(server, page, tmp_path):
+    files = [tmp_path / "a/same", tmp_path / "b/same", tmp_path / "other"]
+    for index, file in enumerate(files):
+        file.parent.mkdir(exist_ok=True)
+        file.write_text(f"file {index}")
+    open_model(page, server.url, "digest", "TF-Serving")
+    choose(page, *files)
+    reply = json.loads(send(page))
+    assert reply["predictions"] == [f"1 {hashlib.md5(x.read_bytes()).hexdigest()}" for x in files]
+    assert json.loads(run_in_shell(copied_curl(page), tmp_path)) == reply
+
+
+@ALSO_IN_FIREFOX
+def test_a_double_click_is_one_click(site, page):
+    server, gate = site
+    gate.forget()
+    open_model(page, server.url, "slow", "TF-Serving")
+    editor(page).fill(body := json.dumps({"inputs": {"x": [HOLD]}}))
+    with gate.marker("hold"):
+        button(page, "Send").dblclick()
+        expect(badge(page)).to_have_text("Waiting")
+        editor(page).press("Control+Enter")
+    expect(badge(page)).to_have_text("200 OK")
+    assert gate.calls() == [[HOLD]]
+    button(page, "Reset").dblclick()
+    expect(editor(page)).not_to_have_value(body)
+
+
+@ALSO_IN_FIREFOX
+def test_an_error_is_plain_text_and_its_line_has_a_number(server, page):
+    open_model(page, server.url, "double", "TF-Serving")
+    editor(page).fill('{"instances": [\n' + "1,\n" * 40 + '"a" "b"]}')
+    reply = send(page, "400 Bad Request")
+    assert reply.startswith("the body is not valid JSON")
+    assert "line 42" in reply
+    assert '\\"' not in reply
+    editor(page).evaluate("box => { box.scrollTop = box.scrollHeight; }")
+    numbers = page.locator("#line-numbers")
+    assert numbers.text_content().split() == [str(number) for number in range(1, 43)]
+    expect(numbers).not_to_have_css("translate", "0px")
+    box, column = editor(page).bounding_box(), numbers.bounding_box()
+    assert 0 <= box["y"] + box["height"] - column["y"] - column["height"] < 30
+
+
+@pytest.mark.parametrize(
+    ("choice", "notice"),
+    [
+        ({"model": "double", "version": "7"}, "Version 7 does not serve. The model has no such"),
+        ({"model": "broken", "version": "1"}, 'Version 1 does not serve. Its state is "failed"'),
+        ({"model": "double", "signature": "gone"}, 'has no signature "gone"'),
+    ],
+)
+def test_a_link_to_what_does_not_serve_says_so(server, page, choice, notice):
+    page.goto(f"{server.url}/ui#{urlencode(choice)}")
+    expect(page.get_by_text(notice)).to_be_visible()
+    assert editor(page).is_visible() == ("signature" in choice)
+
+
+def test_the_rows_add_up_to_the_total(server, page):
+    for _ in range(3):
+        assert server.predict("nobody", instances=[1]).status_code == 404
+    server.predict("double", instances=[1])
+    page.goto(f"{server.url}/ui")
+    expect(page.get_by_role("row", name="Unknown models").locator(".number")).to_have_text(
+        ["3"] * 2
+    )
+    for search in ("", "wide"):
+        page.get_by_label("Search models").fill(search)
+        expect(page.get_by_role("row", name="Other models")).to_have_count(1 if search else 0)
+        rows = page.locator("#model-table td:nth-child(3)").all_text_contents()
+        expect(page.locator("#counts")).to_contain_text(f"{sum(map(int, rows))} requests")
+
+
+def test_latency_has_no_value_while_there_are_no_requests(server, page):
+    open_model(page, server.url, "double")
+    rate, latency = (page.get_by_role("group", name=x) for x in ("Request rate", "Latency"))
+    expect(rate.locator("dd")).to_have_text(["0/s", "0/s"])
+    send(page)
+    expect(latency.get_by_role("img", name="the peak is")).to_be_visible()
+    expect(rate.locator("dd")).to_have_text(["0/s", "0/s"])
+    expect(latency.locator("dd")).to_have_text(["\N{EN DASH}"] * 2)
+    latency.get_by_role("img").hover()
+    expect(latency.locator("dd").first).to_contain_text("s")
+
+
+@ALSO_IN_FIREFOX
+def test_a_phone_s_strip_scrolls_to_the_current_model(server, page):
+    page.set_viewport_size({"width": 360, "height": 640})
+    for name in ("wide", "broken"):
+        page.goto(f"{server.url}/ui#model={name}")
+        link = page.get_by_role("navigation").get_by_role("link", name=name)
+        expect(link).to_be_in_viewport(ratio=0.99)
 
 
 def test_a_file_may_be_dropped_on_the_editor(server, page):
@@ -208,13 +403,14 @@ def test_without_a_clipboard_the_command_is_shown(server, page, tmp_path):
     assert run_in_shell(command.input_value(), tmp_path) == b'{"predictions":[20]}'
 
 
+@ALSO_IN_FIREFOX
 def test_it_fits_a_phone_and_works_by_keyboard(server, page):
     page.set_viewport_size({"width": 320, "height": 640})
     page.goto(f"{server.url}/ui")
     link = page.get_by_role("navigation").get_by_role("link", name=MARKUP)
     link.focus()
-    assert page.evaluate("document.documentElement.scrollWidth") == 320
-    with page.expect_response("**/ui/api/state"):
+    assert fits_the_screen(page)
+    with page.expect_response("**/ui/api/state?*"):
         pass  # A refresh must leave the focus on the link.
     page.keyboard.press("Enter")
     expect(page.get_by_role("heading", level=1, name=MARKUP)).to_be_focused()
@@ -225,14 +421,14 @@ def test_it_fits_a_phone_and_works_by_keyboard(server, page):
             break
     page.keyboard.press("Enter")
     expect(page.locator("#reply-status")).to_contain_text("200 OK")
-    assert page.evaluate("document.documentElement.scrollWidth") == 320
+    assert fits_the_screen(page)
 
 
-def test_the_filter_and_a_model_that_is_not_there(server, page):
+def test_the_search_and_a_model_that_is_not_there(server, page):
     page.goto(f"{server.url}/ui#model=nobody")
     expect(page.get_by_text("no model of this name")).to_be_visible()
     page.get_by_role("link", name="All models").click()
-    page.get_by_label("Filter models").fill(" CO")
-    expect(page.get_by_role("rowheader")).to_have_text(["colour", "count"])
-    page.get_by_label("Filter models").fill("zzz")
+    page.get_by_label("Search models").fill(" CO")
+    expect(page.get_by_role("table").get_by_role("link")).to_have_text(["colour", "count"])
+    page.get_by_label("Search models").fill("zzz")
     expect(page.get_by_text("No model matches")).to_be_visible()

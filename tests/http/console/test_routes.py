@@ -93,7 +93,8 @@ def test_totals_are_by_model_and_for_the_server(repository):
         whole = client.get("/ui/api/state").json()["traffic"]
         busy, idle = (model["traffic"] for model in models_in_state(client).values())
     assert [busy[x] for x in ("requests", "failures", "calls", "rows")] == [3, 1, 2, 4]
-    assert (sum(busy["latency"]), sum(idle["latency"]), idle["requests"]) == (3, 0, 0)
+    assert sum(count for name, count in busy.items() if name.isdigit()) == 3
+    assert idle == {}
     assert (whole["requests"], whole["failures"]) == (4, 2)
 
 

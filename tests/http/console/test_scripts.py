@@ -3,11 +3,14 @@
 import json
 import random
 import re
+from bisect import bisect_left
+from collections import Counter
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tensorgate.telemetry.metrics import SECONDS
 from tests.http.console.browser import IN_A_BROWSER, run_in_shell
 
 pytestmark = IN_A_BROWSER
@@ -113,10 +116,9 @@ def test_two_inputs_may_have_different_files_of_one_name(run):
 def reading(source, clock_s, fast, slow):
     """Totals after so many requests of 0.5 s and of 1.5 s, with two rows each."""
     count = fast + slow
-    traffic = {"requests": count, "failures": slow, "latency": [fast, slow, 0], "calls": count}
+    traffic = {"requests": count, "failures": slow, "0": fast, "1": slow, "calls": count}
     traffic |= {"seconds": fast * 0.5 + slow * 1.5, "rows": 2 * count}
-    state = {"source": source, "clock_s": clock_s, "bounds_s": [1, 2]}
-    return state | {"traffic": traffic, "models": []}
+    return {"source": source, "clock_s": clock_s, "traffic": traffic, "models": []}
 
 
 def test_points_come_only_from_two_readings_of_one_server(run):
@@ -126,18 +128,58 @@ def test_points_come_only_from_two_readings_of_one_server(run):
         reading("b", 500, 9000, 0),  # Another replica.
         reading("a", 14, 118, 2),
         reading("a", 15, 3, 0),  # A restart.
+        reading("a", 15.01, 4, 0),  # Too soon to give a rate.
     ]
-    script = """({ History }, readings) => {
+    script = """async ({ History }, readings) => {
+        const { figuresOf } = await import("/ui/static/traffic/totals.js");
         const history = new History();
         readings.forEach((state, at) => history.add(state, at));
-        return [history.pointsOf(""), history.hasManySources];
+        const plotted = ({ rise, seconds }) => (rise ? figuresOf(rise, seconds, [1, 2]) : null);
+        return [history.pointsOf("").map(plotted), history.hasManySources];
     }"""
     points, has_many_sources = run("traffic/history.js", script, readings)
     assert has_many_sources
     assert points == [
-        {"at": 0},
-        {"at": 1, "rate": 10, "failures": 1, "mean": 0.6, "p95": 1.5, "rows": 2},
-        {"at": 2},
-        {"at": 3, "rate": 0, "failures": 0, "mean": None, "p95": None, "rows": None},
-        {"at": 4},
+        None,
+        {"rate": 10, "failures": 1, "mean": 0.6, "p95": 1.25, "rows": 2},
+        None,
+        {"rate": 0, "failures": 0, "mean": None, "p95": None, "rows": None},
+        None,
     ]
+
+
+def percentiles(run, samples):
+    """What the page makes of each list of times, once the server has put them in buckets."""
+
+    def totals(times):
+        buckets = Counter(str(bisect_left(SECONDS, time)) for time in times)
+        return {**buckets, "seconds": sum(times)}
+
+    script = "(m, [all, bounds]) => all.map((totals) => m.latencyOf(totals, bounds).p95)"
+    return run("traffic/totals.js", script, [list(map(totals, samples)), list(SECONDS)])
+
+
+def test_the_percentile_of_one_request_is_exact(run):
+    times = [0.00003, 0.0042, 0.105, 0.25, 7.7, 200]
+    assert percentiles(run, [[time] for time in times]) == pytest.approx(times)
+
+
+def test_the_percentile_of_a_steady_model_is_close(run):
+    pick = random.Random(0)
+    times = [0.105 + pick.expovariate(1 / 0.0023) for _ in range(650)]
+    assert percentiles(run, [times]) == pytest.approx([sorted(times)[617]], rel=0.03)
+
+
+@pytest.mark.parametrize(("spread", "error"), [(0.02, 0.2), (0.3, 0.1), (1.5, 0.1)])
+def test_the_percentile_is_close_at_any_scale(run, spread, error):
+    """It is worst for a steady model whose times lie on both sides of a bucket's bound."""
+    pick = random.Random(0)
+    medians = [0.0003 * 1.37**step for step in range(28)]
+    samples = [sorted(x * pick.lognormvariate(0, spread) for _ in range(1000)) for x in medians]
+    assert percentiles(run, samples) == pytest.approx([x[949] for x in samples], rel=error)
+
+
+def test_a_share_is_not_rounded_to_all_or_to_none(run):
+    script = "(m, parts) => parts.map((part) => m.percent(part, 100000))"
+    shown = run("units.js", script, [0, 1, 10_049, 99_999, 100_000])
+    assert shown == ["0%", "<0.1%", "10%", ">99.9%", "100%"]

@@ -47,8 +47,8 @@ def add_routes(router: APIRouter, models: ModelsApi) -> None:
         return Response(_assets()[name], headers=_FILE_HEADERS, media_type=media_type)
 
     @router.get("/ui/api/state", include_in_schema=False)
-    async def state() -> Response:
-        return _private(describe_state(models, await models.metrics()))
+    async def state(model: str = "", search: str = "") -> Response:
+        return _private(await describe_state(models, model, search))
 
     @router.get("/ui/api/model", include_in_schema=False)
     async def model(request: Request) -> Response:

@@ -17,9 +17,11 @@ from tensorgate.tensors.spec import TensorSpec
 # A 299 x 299 colour image fits. A browser's text box cannot hold much more and stay usable.
 _MAX_ELEMENTS = 300_000
 _MAX_CLASSES = 20
-_GREY_PNG = pybase64.b64decode(
-    "iVBORw0KGgoAAAANSUhEUgAAAAgAAAAICAAAAADhZOFXAAAAEElEQVR42mNsYIAAJgaKGAAmCACQtTEKkQAAAABJRU5ErkJggg=="
+_GREY_PNG_BASE64 = (
+    "iVBORw0KGgoAAAANSUhEUgAAAAgAAAAICAAAAADhZOFXAAAAEElEQVR42mNsYIAAJgaKGAAmCACQtTEKkQ"
+    "AAAABJRU5ErkJggg=="
 )
+_GREY_PNG = pybase64.b64decode(_GREY_PNG_BASE64)
 
 
 def describe_model(
@@ -46,16 +48,18 @@ def describe_model(
         return document
     signature = description.signatures[name]
     found, has_bodies = _examples(description, signature, config)
+    # As text, which the page never passes through its own numbers.
+    bodies = {
+        dialect: json.dumps(example.body, ensure_ascii=False) if has_bodies else None
+        for dialect, example in found.items()
+    }
     return document | {
         "inputs": [_input(spec, signature) for spec in signature.inputs.values()],
         "outputs": [_output(spec, signature, description) for spec in signature.outputs.values()],
         "file_inputs": _file_inputs(signature),
+        "has_grey_image": any(_GREY_PNG_BASE64 in body for body in bodies.values() if body),
         "examples": {
-            dialect: {
-                "path": example.path(address.name, address.version),
-                # As text, which the page never passes through its own numbers.
-                "body": json.dumps(example.body, ensure_ascii=False) if has_bodies else None,
-            }
+            dialect: {"path": example.path(address.name, address.version), "body": bodies[dialect]}
             for dialect, example in found.items()
         },
     }

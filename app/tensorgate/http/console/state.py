@@ -1,73 +1,70 @@
-"""What the console reads every second: each model's versions and running totals."""
+"""What the console reads every second. Its size does not grow with the number of models."""
 
 import hashlib
+import heapq
 import os
 import socket
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
 from functools import cache
 from importlib.metadata import version
-from operator import add
 from time import monotonic
 from typing import Any
 
 from tensorgate.api.models import ModelsApi
+from tensorgate.contract import Address
+from tensorgate.errors import Fault
+from tensorgate.http.console.totals import Traffic
+from tensorgate.lifecycle.status import State, VersionStatus
 from tensorgate.lifecycle.view import ModelView
 from tensorgate.telemetry import metrics
 
-_SHOWN = {metrics.REQUESTS, metrics.REQUEST_TIME, metrics.BATCH_ROWS, metrics.QUEUE_DEPTH}
+_MOST_MODELS = 100
+_MOST_WARNINGS = 20
 _installed_version = cache(version)
 
 
-@dataclass
-class _Traffic:
-    requests: float = 0
-    failures: float = 0
-    waiting: float = 0
-    latency: list[float] = field(default_factory=lambda: [0] * (len(metrics.SECONDS) + 1))
-    """Requests in each bucket."""
+async def describe_state(models: ModelsApi, chosen: str, search: str) -> dict[str, Any]:
+    """`chosen` names the model whose page is open, and `search` is part of the names to list."""
+    values = await models.metrics()
+    warnings: dict[str, list[str]] = {}
+    traffic = Traffic(values, chosen)
+    views = dict(models.views)
+    search = search.strip().casefold()
+    matches = [name for name in views if search in name.casefold()]
 
-    seconds: float = 0
-    calls: float = 0
-    rows: float = 0
+    def rank(name: str) -> tuple[object, ...]:
+        """What a reader most likely looks for comes first."""
+        is_asked_for = name == chosen or name.casefold() == search
+        has_failure = any(status.reason for status in views[name].statuses)
+        requests = traffic.models.get(name, {}).get("requests", 0)
+        return not is_asked_for, not has_failure, -requests, not views[name].serving, name
 
-    def count(self, series: metrics.Series, labels: tuple[str, ...], values: list[float]) -> None:
-        *buckets, total = values
-        if series == metrics.REQUESTS:
-            self.requests += total
-            self.failures += 0 if labels[-1] == "200" else total
-        elif series == metrics.REQUEST_TIME:
-            self.latency = list(map(add, self.latency, buckets))
-            self.seconds += total
-        elif series == metrics.BATCH_ROWS:
-            self.calls += sum(buckets)
-            self.rows += total
-        else:
-            self.waiting += total
+    def summary(name: str) -> dict[str, Any]:
+        return {
+            "name": name,
+            "versions": _versions(models, name, views[name], name == chosen),
+            "traffic": traffic.models[name],
+            "warning_count": len(warnings.get(name, ())),
+        }
 
-
-def describe_state(models: ModelsApi, totals: metrics.MetricValues) -> dict[str, Any]:
-    views = models.views
-    whole = _Traffic()
-    by_model = {name: _Traffic() for name in views}
-    for (series, labels), values in totals.items():
-        if series in _SHOWN:
-            whole.count(series, labels, values)
-            if labels[0] in by_model:
-                by_model[labels[0]].count(series, labels, values)
     return {
         "version": _installed_version("tensorgate"),
-        "workers": totals[metrics.WORKERS, ()][0],
+        "workers": values[metrics.WORKERS, ()][0],
         "control_mode": models.settings.model_control_mode,
         "is_started": models.is_started,
         "is_ready": not models.why_not_ready(),
         "source": _source(models),
         "clock_s": monotonic(),
         "bounds_s": metrics.SECONDS,
-        "traffic": vars(whole),
-        "models": [
-            {"name": name, "versions": _versions(views[name]), "traffic": vars(by_model[name])}
-            for name in sorted(views)
-        ],
+        "traffic": traffic.whole,
+        "unknown_traffic": traffic.models[""],
+        "model_count": len(views),
+        "serving_count": sum(bool(view.serving) for view in models.views.values()),
+        "match_count": len(matches),
+        "models": [summary(x) for x in sorted(heapq.nsmallest(_MOST_MODELS, matches, key=rank))],
+        "chosen": chosen,
+        "model": summary(chosen) | _rollout(views[chosen], traffic) if chosen in views else None,
+        "warnings": _warnings({chosen: warnings.get(chosen, ())} if chosen else warnings),
     }
 
 
@@ -77,15 +74,55 @@ def _source(models: ModelsApi) -> str:
     return hashlib.sha256(f"{socket.gethostname()} {owner}".encode()).hexdigest()[:16]
 
 
-def _versions(view: ModelView) -> list[dict[str, Any]]:
+def _versions(
+    models: ModelsApi, name: str, view: ModelView, with_retired: bool
+) -> list[dict[str, Any]]:
     """Highest first. A version is text, as its number may be too long for JavaScript's."""
-    return [
-        {
-            "version": str(status.version),
+
+    def row(status: VersionStatus) -> dict[str, Any]:
+        number = status.version
+        return {
+            "version": str(number),
             "state": status.state.value,
             "reason": status.reason,
-            "labels": sorted(x for x, number in view.labels.items() if number == status.version),
-            "load_id": view.serving.get(status.version),
+            "labels": sorted(label for label, named in view.labels.items() if named == number),
+            "load_id": view.serving.get(number),
+            "device": _device(models, Address(name, number)) if number in view.serving else "",
+            "share": view.traffic.get(number),
+            "is_shadow": number == view.shadow,
         }
-        for status in sorted(view.statuses, key=lambda status: -status.version)
+
+    statuses = sorted(view.statuses, key=lambda status: -status.version)
+    shown = [x for x in statuses if with_retired or x.state is not State.RETIRED]
+    return [row(status) for status in shown or statuses[:1]]
+
+
+def _device(models: ModelsApi, address: Address) -> str:
+    try:
+        return models.describe(address).description.device
+    except Fault:  # This worker is still catching up with the others.
+        return ""
+
+
+def _rollout(view: ModelView, traffic: Traffic) -> dict[str, Any]:
+    shadow = str(view.shadow)
+    comparison = {
+        "results": traffic.shadow_results[shadow],
+        "served_times": traffic.shadow_times[shadow, "served"],
+        "shadow_times": traffic.shadow_times[shadow, "shadow"],
+    }
+    return {
+        "version_traffic": {str(x): traffic.versions[str(x)] for x in view.serving},
+        "shadow": None if view.shadow is None else {"version": shadow, **comparison},
+    }
+
+
+def _warnings(by_model: Mapping[str, Sequence[str]]) -> dict[str, Any]:
+    """The repository's own have the empty name, so they come first."""
+    found = [(name, text) for name in sorted(by_model) for text in by_model[name]]
+    # File names may hold lone surrogates, which JSON writers refuse.
+    first = [
+        {"model": name, "text": text.encode(errors="replace").decode()}
+        for name, text in found[:_MOST_WARNINGS]
     ]
+    return {"first": first, "count": len(found)}

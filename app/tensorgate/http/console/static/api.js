@@ -2,7 +2,7 @@
 
 /** From this file's own address, so that it holds under any prefix and behind any proxy. */
 const ROOT = new URL("../..", import.meta.url);
-const PATIENCE_MS = 8000;
+const READ_TIMEOUT_MS = 8000;
 
 export const urlOf = (path) => new URL(`.${path}`, ROOT).href;
 
@@ -28,6 +28,15 @@ export function remember(name, value) {
   }
 }
 
+export function forgetAll() {
+  try {
+    const ours = Object.keys(sessionStorage).filter((name) => name.startsWith(storageName("")));
+    for (const name of ours) sessionStorage.removeItem(name);
+  } catch {
+    // Storage is turned off, so it holds nothing.
+  }
+}
+
 let key = recall("key");
 
 export const hasKey = () => key !== null;
@@ -50,18 +59,24 @@ export class Refusal extends Error {
   }
 }
 
-/** One of the console's own documents. Throws Refusal if the answer is an error. */
-export async function read(name, query = {}) {
-  const url = new URL(urlOf(`/ui/api/${name}`));
-  url.search = new URLSearchParams(query);
-  const signal = AbortSignal.timeout(PATIENCE_MS);
+/** Throws Refusal if the answer is an error. */
+async function get(url, signal) {
   const response = await fetch(url, { headers: keyHeader(), signal });
   if (response.ok) return response.json();
   const { error } = await response.json().catch(() => ({})); // A proxy's errors are not JSON.
   throw new Refusal(response.status, error ?? `the answer was status ${response.status}`);
 }
 
+/** One of the console's own documents. */
+export function read(name, query) {
+  const url = urlOf(`/ui/api/${name}?${new URLSearchParams(query)}`);
+  return get(url, AbortSignal.timeout(READ_TIMEOUT_MS));
+}
+
+/** In on-demand mode, asking for a model's metadata loads it. That may take any time. */
+export const loadOnDemand = (name) => get(urlOf(`/v2/models/${encodeURIComponent(name)}`));
+
 export function post(path, body, signal) {
-  const headers = { "Content-Type": "application/json", ...keyHeader() };
+  const headers = { "Content-Type": "application/json", "Server-Timing": "1", ...keyHeader() };
   return fetch(urlOf(path), { method: "POST", headers, body, signal });
 }

@@ -20,6 +20,17 @@ export function setText(node, text) {
   if (node.textContent !== text) node.textContent = text;
 }
 
+/** Show `text` in `node`, which is hidden if there is none. */
+export function setNotice(node, text) {
+  setText(node, text);
+  node.hidden = !text;
+}
+
+/** A double click counts as one click. */
+export function onClick(node, act) {
+  node.addEventListener("click", ({ detail }) => detail !== 2 && act());
+}
+
 const drawnFrom = new WeakMap();
 
 /** Replace the children with `draw()`, unless they were drawn from the same data. */

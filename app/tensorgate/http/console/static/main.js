@@ -1,51 +1,52 @@
 // Reads the server's state every second, and shows the page that the address names.
 
-import { Refusal, hasKey, read, setKey, urlOf } from "./api.js";
-import { byId, setText } from "./dom.js";
-import { History } from "./traffic/history.js";
-import { showLinks, showTable, showVersions } from "./models.js";
-import { secondsNow, showPlots } from "./traffic/plots.js";
+import { choiceIn, choose } from "./address.js";
+import { Refusal, forgetAll, hasKey, read, setKey, urlOf } from "./api.js";
+import { byId, onClick, setNotice, setText } from "./dom.js";
+import { showLinks } from "./links.js";
+import { showNotLoaded } from "./on-demand.js";
+import { showOverview } from "./overview.js";
+import { abandonDrafts } from "./request/drafts.js";
 import { forgetSignature, showSignature } from "./signature.js";
-import { count, counted } from "./units.js";
+import { history, redrawTraffic, secondsNow, showTraffic } from "./traffic/traffic.js";
+import { counted } from "./units.js";
+import { showVersions } from "./versions.js";
+import { showWarnings } from "./warnings.js";
 
 const READ_EVERY_MS = 1000;
+const ABSENT = "The server has no model of this name. It appears here if it comes.";
 
-const history = new History();
 let state = null;
+let endPause = () => {};
 
-/** The model, version and signature are in the address, for links and the Back button. */
-const choice = (url = location) => new URLSearchParams(url.hash.slice(1));
+const question = () => ({ model: choiceIn().model, search: byId("search").value });
 
 function draw() {
   if (!state) return;
-  const name = choice().get("model") ?? "";
-  const model = state.models.find((candidate) => candidate.name === name);
-  const traffic = name ? model?.traffic : state.traffic;
+  const choice = choiceIn();
+  const name = choice.model;
+  // Just after a click the state is still about another page, and has only this model's summary.
+  const isCurrent = state.chosen === name;
+  const model = isCurrent ? state.model : state.models.find((x) => x.name === name);
   document.title = name ? `${name} · Tensorgate` : "Tensorgate";
   setText(byId("about"), `${state.version} · ${counted(state.workers, "worker")}`);
   setText(byId("title"), name || "All models");
-  setText(byId("absent"), "The server has no model of this name. It appears here if it comes.");
-  byId("absent").hidden = Boolean(traffic);
-  byId("traffic").hidden = !traffic;
-  byId("replicas").hidden = !history.hasManySources;
-  byId("overview").hidden = Boolean(name);
-  showLinks(state.models, name);
+  setNotice(byId("absent"), name && isCurrent && !model ? ABSENT : "");
+  showLinks(state, name);
   showVersions(byId("versions"), model?.versions ?? []);
-  showSignature(model, choice());
-  if (!name) showTable(state);
-  if (!traffic) return;
-  const { requests, failures, waiting } = traffic;
-  const counts = [counted(requests, "request"), `${count(failures)} failed`];
-  setText(byId("counts"), [...counts, `${count(waiting)} waiting`].join(" · "));
-  showPlots(history.pointsOf(name));
+  showWarnings(isCurrent ? state.warnings : null, name);
+  showNotLoaded(model);
+  showTraffic(state, name, model);
+  showSignature(model, choice, state.control_mode === "on-demand");
+  byId("overview").hidden = Boolean(name);
+  if (!name) showOverview(state);
 }
 
 function showConnection(tone, word, outage = "") {
   byId("connection").className = `state ${tone}`;
   setText(byId("connection"), word);
   byId("forget-key").hidden = !hasKey();
-  byId("outage").hidden = !outage;
-  setText(byId("outage"), outage);
+  setNotice(byId("outage"), outage);
 }
 
 function showAnswer() {
@@ -62,7 +63,7 @@ function showOutage(error) {
   const cause = error instanceof Refusal ? `: ${error.message}` : "";
   const stale = state ? " What is shown is from its last answer." : "";
   showConnection("bad", "Offline", `The server does not answer${cause}. Trying again.${stale}`);
-  if (state) showPlots(history.pointsOf(choice().get("model") ?? ""));
+  redrawTraffic();
 }
 
 /** Resolves once the user has given a key. */
@@ -78,28 +79,30 @@ function askForKey() {
   });
 }
 
+function pause() {
+  return new Promise((resolve) => {
+    endPause = resolve;
+    setTimeout(resolve, READ_EVERY_MS);
+  });
+}
+
 async function follow() {
   for (;;) {
+    const asked = question();
     try {
-      state = await read("state");
+      state = await read("state", asked);
     } catch (error) {
       history.interrupt();
       forgetSignature();
-      if (error.status === 401) {
-        await askForKey();
-        continue;
-      }
-      showOutage(error);
-      await pause();
+      if (error.status !== 401) showOutage(error);
+      await (error.status === 401 ? askForKey() : pause());
       continue;
     }
     history.add(state, secondsNow());
     showAnswer();
-    await pause();
+    if (JSON.stringify(asked) === JSON.stringify(question())) await pause();
   }
 }
-
-const pause = () => new Promise((resolve) => setTimeout(resolve, READ_EVERY_MS));
 
 byId("key-form").addEventListener("submit", (event) => {
   event.preventDefault();
@@ -108,26 +111,24 @@ byId("key-form").addEventListener("submit", (event) => {
   setText(byId("key-problem"), "");
 });
 
-byId("forget-key").addEventListener("click", () => {
-  setKey(null);
+onClick(byId("forget-key"), () => {
+  forgetAll();
+  abandonDrafts();
   location.reload();
 });
 
 for (const part of ["version", "signature"]) {
-  byId(part).addEventListener("change", ({ target }) => {
-    const changed = choice();
-    if (target.value) changed.set(part, target.value);
-    else changed.delete(part);
-    location.replace(`#${changed}`);
-  });
+  byId(part).addEventListener("change", ({ target }) => choose(part, target.value));
 }
 
 addEventListener("hashchange", ({ oldURL }) => {
   draw();
-  if (choice(new URL(oldURL)).get("model") !== choice().get("model")) byId("title").focus();
+  if (choiceIn(new URL(oldURL)).model === choiceIn().model) return;
+  byId("title").focus();
+  endPause();
 });
 
-byId("skip").addEventListener("click", () => byId(byId("locked").hidden ? "title" : "key").focus());
-byId("filter").addEventListener("input", draw);
+onClick(byId("skip"), () => byId(byId("locked").hidden ? "title" : "key").focus());
+byId("search").addEventListener("input", () => endPause());
 byId("api-docs").href = urlOf("/docs");
 follow();

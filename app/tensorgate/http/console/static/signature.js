@@ -1,9 +1,10 @@
 // The chosen version and signature of a model: its tensors, and the editor for them.
 
+import { linkTo } from "./address.js";
 import { read } from "./api.js";
-import { byId, html, redraw, setOptions, setText } from "./dom.js";
+import { byId, html, redraw, setNotice, setOptions } from "./dom.js";
 import { showEditor } from "./request/editor.js";
-import { count, counted } from "./units.js";
+import { count, counted, devices } from "./units.js";
 
 const shapeText = (shape) => (shape ? `[${shape.join(", ")}]` : "any shape");
 
@@ -42,14 +43,15 @@ function tensorTable(caption, tensors, classes) {
 function factsAbout({ platform, device, execution, instances, max_batch_size, streams }) {
   return [
     platform,
-    ...(device ? [`on ${device.replaceAll(",", ", ")}`] : []),
+    ...(device ? [`on ${devices(device)}`] : []),
     `${counted(instances, "instance")} (${execution})`,
     max_batch_size ? `batches of up to ${count(max_batch_size)}` : "no batching",
     ...(streams ? ["streams its responses"] : []),
   ];
 }
 
-function draw(model) {
+/** `wanted` is the signature that the address names. */
+function draw(model, wanted) {
   const facts = model ? factsAbout(model) : [];
   redraw(byId("facts"), facts, () => facts.map((fact) => html("li", {}, fact)));
   byId("served").hidden = !model;
@@ -57,6 +59,9 @@ function draw(model) {
   if (!model) return;
   const names = model.signatures.map((name) => [name, name]);
   setOptions(byId("signature"), names, model.signature ?? "");
+  const isOther = wanted && model.signature !== null && wanted !== model.signature;
+  const notice = `This version has no signature "${wanted}", so "${model.signature}" is shown.`;
+  setNotice(byId("no-signature"), isOther ? notice : "");
   redraw(byId("unusable"), model.unusable, () =>
     model.unusable.map((reason) => html("p", { class: "notice busy" }, reason)),
   );
@@ -69,26 +74,49 @@ function draw(model) {
   showEditor(model);
 }
 
+function drawUnserved(model, version) {
+  byId("unserved").hidden = !version;
+  if (!version) return;
+  const state = model.versions.find((x) => x.version === version)?.state;
+  const cause = state ? `Its state is "${state}".` : "The model has no such version.";
+  redraw(byId("unserved"), [model.name, version, cause], () => [
+    `Version ${version} does not serve. ${cause} `,
+    html("a", { href: linkTo(model.name) }, "Show the model without a version"),
+  ]);
+}
+
+function drawVersionChoice(served, pinned) {
+  const hasRouting = served.some(({ share, is_shadow }) => share !== null || is_shadow);
+  const plain = ["", hasRouting ? "As the server routes" : "Latest version"];
+  const numbered = served.map(({ version }) => [version, `Version ${version}`]);
+  setOptions(byId("version"), [plain, ...numbered], pinned ?? "");
+  byId("version").hidden = served.length < 2 && !pinned;
+}
+
 let asked = null;
 let shownName = null;
+let shownChoice = null;
 
-/** Fetches the description only when the choice has changed, or its version was reloaded. */
-export async function showSignature(model, choice) {
+/** Fetches the description only when the choice has changed, or the versions have. */
+export async function showSignature(model, { version, signature }, loadsOnDemand) {
   const served = model?.versions.filter(({ load_id }) => load_id !== null) ?? [];
-  const pinned = served.find(({ version }) => version === choice.get("version"));
-  if (shownName !== model?.name || !served.length) draw(null);
+  const choice = JSON.stringify([model?.name, version]);
+  // A model that was unloaded on demand comes back at the next request, so its editor stays.
+  const comesBack = loadsOnDemand && !served.length && model?.versions.every((x) => !x.reason);
+  if (comesBack && choice === shownChoice && !byId("served").hidden) return;
+  const isUnserved = version && model?.versions.length && !served.some((x) => x.version === version);
+  drawUnserved(model, isUnserved ? version : null);
+  if (!served.length || isUnserved || shownName !== model.name) draw(null);
   shownName = model?.name;
-  if (!served.length) {
+  shownChoice = choice;
+  if (!served.length || isUnserved) {
     asked = null;
     return;
   }
-  const numbered = served.map(({ version }) => [version, `Version ${version}`]);
-  setOptions(byId("version"), [["", "Latest version"], ...numbered], pinned?.version ?? "");
-  byId("version").hidden = served.length < 2 && !pinned;
+  drawVersionChoice(served, version);
 
-  const query = { name: model.name, signature: choice.get("signature") ?? "" };
-  if (pinned) query.version = pinned.version;
-  const question = JSON.stringify([query, (pinned ?? served[0]).load_id]);
+  const query = { name: model.name, signature: signature ?? "", ...(version && { version }) };
+  const question = JSON.stringify([query, served]);
   if (asked === question) return;
   asked = question;
   let described;
@@ -97,11 +125,10 @@ export async function showSignature(model, choice) {
   } catch (error) {
     if (asked !== question) return;
     asked = null; // The next reading of the server's state asks again.
-    setText(byId("undescribed"), `The model's signature could not be read: ${error.message}`);
-    byId("undescribed").hidden = false;
+    setNotice(byId("undescribed"), `The model's signature could not be read: ${error.message}`);
     return;
   }
-  if (asked === question) draw(described);
+  if (asked === question) draw(described, signature);
 }
 
 /** A server that comes back may hold other models under the same names and numbers. */

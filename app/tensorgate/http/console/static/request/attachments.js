@@ -19,6 +19,7 @@ export function partsOf(text) {
 export const namesIn = (text) => partsOf(text).flatMap((part) => part.name ?? []);
 
 function base64Of(file) {
+  if (!file.size) return "";
   return new Promise((resolve, reject) => {
     const reader = new FileReader();
     reader.onload = () => resolve(reader.result.slice(reader.result.lastIndexOf(",") + 1));
@@ -27,14 +28,28 @@ function base64Of(file) {
   });
 }
 
+function fileCalled(name, files) {
+  if (files.has(name)) return files.get(name);
+  throw new Error(`The request mentions ${name}, which this page does not hold. Choose it.`);
+}
+
 /** What is sent. `files` maps names to files. */
 export async function bodyOf(text, files) {
-  const content = (part) => {
-    if (typeof part === "string") return part;
-    if (files.has(part.name)) return files.get(part.name).size ? base64Of(files.get(part.name)) : "";
-    throw new Error(`The request mentions ${part.name}, which this page does not hold. Choose it.`);
-  };
+  const content = (x) => (typeof x === "string" ? x : base64Of(fileCalled(x.name, files)));
   return new Blob(await Promise.all(partsOf(text).map(content)));
+}
+
+/** Like `partsOf`, with each file's own name. Files that share a name cannot be read from one
+ * folder, so their base64 is given as text. */
+export function partsOnDisk(text, files) {
+  const used = [...new Set(namesIn(text))].map((name) => fileCalled(name, files));
+  const onDisk = (part) => {
+    if (typeof part === "string") return part;
+    const file = files.get(part.name);
+    const hasTwin = used.some((other) => other !== file && other.name === file.name);
+    return hasTwin ? base64Of(file) : { name: file.name };
+  };
+  return Promise.all(partsOf(text).map(onDisk));
 }
 
 const isObject = (node) => typeof node === "object" && !Array.isArray(node);

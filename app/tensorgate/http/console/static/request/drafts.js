@@ -7,6 +7,8 @@ const unsaved = new Set();
 
 class Draft {
   files = new Map();
+  /** The files that were last chosen for each input, by its name. */
+  choices = new Map();
   /** What the last reset threw away, until the next edit. */
   discarded = null;
   #name;
@@ -41,6 +43,9 @@ export function draftFor(...identity) {
   if (!drafts.has(name)) drafts.set(name, new Draft(name));
   return drafts.get(name);
 }
+
+/** Lets the page reload without asking, and lose what was not saved. */
+export const abandonDrafts = () => unsaved.clear();
 
 // A draft that is too large for the tab's storage would be lost, so have the browser ask first.
 addEventListener("beforeunload", (event) => {

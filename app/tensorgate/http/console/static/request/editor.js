@@ -1,13 +1,15 @@
 // The request editor.
 
 import { hasKey, recall, remember, urlOf } from "../api.js";
-import { attach, bodyOf, namesIn, partsOf } from "./attachments.js";
-import { curlCommand } from "./curl.js";
-import { byId, html, redraw, setOptions, setText } from "../dom.js";
-import { draftFor } from "./drafts.js";
+import { byId, html, onClick, redraw, setOptions, setText } from "../dom.js";
 import { format } from "../json.js";
-import { cancel, clearReply, isSending, send } from "./reply.js";
 import { size } from "../units.js";
+import { attach, bodyOf, namesIn, partsOnDisk } from "./attachments.js";
+import { curlCommand } from "./curl.js";
+import { draftFor } from "./drafts.js";
+import { forgetExchange, isSending, send } from "./exchange.js";
+import { showLineNumbers } from "./line-numbers.js";
+import { markAsOld } from "./reply.js";
 
 // A text box takes seconds to lay out megabytes, so a longer example is shown only on request.
 const LONGEST_SHOWN = 50_000;
@@ -18,11 +20,15 @@ const thumbnails = new WeakMap();
 
 let preferredDialect = recall("dialect");
 let model, example, draft;
+/** The `request()` that the reply answers, if there is one. */
+let sent = null;
 
 const route = () => example.path.match(/\w+$/)[0];
 const isFolded = () => draft.typed === null && example.body?.length > LONGEST_SHOWN;
 const bodyText = () => (isFolded() ? example.body : editor.value);
 const fileInput = () => model.file_inputs.find((x) => x.name === byId("upload-input").value);
+const mentionedFiles = () => namesIn(editor.value).map((name) => draft.files.get(name));
+const request = () => [bodyText(), ...mentionedFiles()];
 
 function say(text, tone = "") {
   setText(byId("request-note"), text);
@@ -44,12 +50,22 @@ function placeholder() {
   return `The example is ${size(example.body.length)}. Send it as it is, edit it, or paste a body.`;
 }
 
-function drawControls() {
+function drawAttachments() {
   const names = [...new Set(namesIn(editor.value))];
-  const files = names.map((name) => draft.files.get(name));
-  const shown = [names, files.map((file) => file && [file.size, file.lastModified])];
-  redraw(byId("attachments"), shown, () => names.map(attachmentItem));
-  setText(byId("send"), isSending() ? "Cancel" : "Send");
+  const files = mentionedFiles().map((file) => file && [file.size, file.lastModified]);
+  const hasGreyImage = draft.typed === null && model.has_grey_image;
+  redraw(byId("attachments"), [names, files, hasGreyImage], () =>
+    hasGreyImage
+      ? [html("li", { class: "quiet" }, "The example's image is a grey square.")]
+      : names.map(attachmentItem),
+  );
+}
+
+function drawControls() {
+  drawAttachments();
+  showLineNumbers();
+  markAsOld(sent !== null && request().some((part, index) => part !== sent[index]));
+  byId("send").ariaDisabled = isSending(); // A disabled button would lose the focus.
   setText(byId("reset"), draft.discarded === null ? "Reset" : "Undo reset");
   editor.placeholder = placeholder();
   byId("unfold").hidden = !isFolded();
@@ -69,8 +85,36 @@ function drawBody() {
   drawControls();
 }
 
+/** Put the `chosen` files into `input`. If the body does not allow that, say so. */
+function place(input, chosen) {
+  try {
+    draft.typed = attach(bodyText().trim() || "{}", route(), input, chosen, draft.files);
+    draft.choices.set(input.name, chosen);
+  } catch (error) {
+    if (!(error instanceof SyntaxError)) throw error;
+    say("The body is not a JSON object, so the file cannot be added. Fix or reset it.", "bad");
+  }
+  drawBody();
+}
+
+/** The files that were chosen for each input, and that the body still mentions. */
+function currentChoices() {
+  const mentioned = mentionedFiles();
+  const isMentioned = ([, chosen]) => chosen.every((file) => mentioned.includes(file));
+  return new Map([...draft.choices].filter(isMentioned));
+}
+
+/** The files follow the user from one dialect or signature to another. */
+function carryOver(choices) {
+  for (const input of model.file_inputs) {
+    const chosen = choices.get(input.name);
+    if (chosen && chosen !== currentChoices().get(input.name)) place(input, chosen);
+  }
+}
+
 /** `described` is the server's description of one signature of one version. */
 export function showEditor(described) {
+  const choices = model?.name === described.name ? currentChoices() : new Map();
   model = described;
   const offered = Object.keys(model.examples);
   const dialect = offered.includes(preferredDialect) ? preferredDialect : offered[0];
@@ -82,17 +126,20 @@ export function showEditor(described) {
   example = model.examples[dialect];
   draft = draftFor(model.name, model.signature, dialect);
   if (draft !== before.draft || example.path !== before.path) {
-    clearReply();
+    forgetExchange();
+    sent = null;
     say("");
   }
   setText(byId("path"), example.path);
   const inputs = model.file_inputs.map(({ name }) => [name, name]);
   setOptions(byId("upload-input"), inputs, (fileInput() ?? model.file_inputs[0])?.name ?? "");
   drawBody();
+  carryOver(choices);
 }
 
 async function sendBody() {
-  const [{ path }, sentFrom] = [example, draft];
+  if (isSending()) return;
+  const [{ path }, sentFrom, asked] = [example, draft, request()];
   say("");
   let body;
   try {
@@ -100,7 +147,8 @@ async function sendBody() {
   } catch (error) {
     return say(error.message, "bad");
   }
-  if (draft !== sentFrom) return;
+  if (draft !== sentFrom || isSending()) return;
+  sent = asked;
   const sending = send(path, body);
   drawControls();
   await sending;
@@ -108,7 +156,12 @@ async function sendBody() {
 }
 
 async function copyCurl() {
-  const parts = partsOf(bodyText());
+  let parts;
+  try {
+    parts = await partsOnDisk(bodyText(), draft.files);
+  } catch (error) {
+    return say(error.message, "bad");
+  }
   const options = { needsKey: hasKey(), streams: route() === "generate_stream" };
   const command = curlCommand(urlOf(example.path), parts, options);
   try {
@@ -121,7 +174,7 @@ async function copyCurl() {
   }
   const advice = [
     options.needsKey ? " Set KEY to your API key first." : "",
-    parts.length > 1 ? " Run it in the folder that holds the files." : "",
+    parts.some((part) => part.name) ? " Run it in the folder that holds the files." : "",
   ];
   say(`Copied.${advice.join("")}`, "good");
 }
@@ -132,14 +185,8 @@ function addFiles(chosen) {
   if (chosen.length > 1 && !byId("files").multiple) {
     return say(`The input ${input.name} takes one file at a time.`, "bad");
   }
-  try {
-    draft.typed = attach(bodyText().trim() || "{}", route(), input, chosen, draft.files);
-  } catch (error) {
-    if (!(error instanceof SyntaxError)) throw error;
-    return say("The body is not a JSON object, so the file cannot be added. Fix or reset it.", "bad");
-  }
   say("");
-  drawBody();
+  place(input, chosen);
 }
 
 editor.addEventListener("input", () => {
@@ -151,7 +198,7 @@ editor.addEventListener("input", () => {
 editor.addEventListener("keydown", (event) => {
   if (event.key !== "Enter" || !(event.ctrlKey || event.metaKey)) return;
   event.preventDefault();
-  sendBody();
+  if (!event.repeat) sendBody();
 });
 
 byId("dialects").addEventListener("change", (event) => {
@@ -160,18 +207,18 @@ byId("dialects").addEventListener("change", (event) => {
   showEditor(model);
 });
 
-byId("send").addEventListener("click", () => (isSending() ? cancel() : sendBody()));
-byId("copy-curl").addEventListener("click", copyCurl);
-byId("upload").addEventListener("click", () => byId("files").click());
+onClick(byId("send"), sendBody);
+onClick(byId("copy-curl"), copyCurl);
+onClick(byId("upload"), () => byId("files").click());
 byId("upload-input").addEventListener("change", drawControls);
 
-byId("unfold").addEventListener("click", () => {
+onClick(byId("unfold"), () => {
   draft.typed = format(example.body);
   drawBody();
   editor.focus();
 });
 
-byId("reset").addEventListener("click", () => {
+onClick(byId("reset"), () => {
   draft.toggleReset();
   say("");
   drawBody();

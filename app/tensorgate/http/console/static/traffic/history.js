@@ -1,31 +1,23 @@
-// Turns the server's running totals into a point for each interval between two readings.
+// Keeps by how much the server's running totals rose between each two readings.
+
+import { riseBetween } from "./totals.js";
 
 const KEPT_S = 900;
+// A click or a search reads the state early. So short an interval would give a wild rate.
+const SHORTEST_S = 0.5;
 
-/** Within its bucket a quantile is interpolated, as Prometheus does it. */
-export function quantile(share, buckets, bounds) {
-  let rank = share * buckets.reduce((sum, count) => sum + count, 0);
-  for (const [index, upper] of bounds.entries()) {
-    const lower = bounds[index - 1] ?? 0;
-    if (rank <= buckets[index]) return lower + ((upper - lower) * rank) / buckets[index];
-    rank -= buckets[index];
-  }
-  return bounds.at(-1);
-}
+/** A name for some totals: the server's (""), a model's, or a part of a model's. */
+const keyOf = (...path) => JSON.stringify(path);
 
-/** Null if a total fell, which means that the server has restarted. */
-function pointBetween(before, now, seconds, bounds) {
-  const rise = (name) => now[name] - before[name];
-  const buckets = now.latency.map((count, index) => count - before.latency[index]);
-  if ([rise("requests"), rise("calls"), ...buckets].some((count) => count < 0)) return null;
-  const timed = buckets.reduce((sum, count) => sum + count, 0);
-  return {
-    rate: rise("requests") / seconds,
-    failures: rise("failures") / seconds,
-    mean: timed ? rise("seconds") / timed : null,
-    p95: timed ? quantile(0.95, buckets, bounds) : null,
-    rows: rise("calls") ? rise("rows") / rise("calls") : null,
-  };
+function totalsIn({ traffic, models, model }) {
+  const summaries = model ? [...models, model] : models;
+  const { name, version_traffic = {}, shadow } = model ?? {};
+  return new Map([
+    [keyOf(""), traffic],
+    ...summaries.map((x) => [keyOf(x.name), x.traffic]),
+    ...Object.entries(version_traffic).map(([version, totals]) => [keyOf(name, version), totals]),
+    ...(shadow ? [[keyOf(name, shadow.version, "shadow"), shadow.results]] : []),
+  ]);
 }
 
 export class History {
@@ -35,9 +27,9 @@ export class History {
   #lastSource = null;
   hasManySources = false;
 
-  /** The name "" is the whole server's. */
-  pointsOf(name) {
-    return this.#points.get(name) ?? [];
+  /** Each has a time, `at`. Unless it is a gap, it has a `rise`, which took so many `seconds`. */
+  pointsOf(...path) {
+    return this.#points.get(keyOf(...path)) ?? [];
   }
 
   /** No point spans the time in which the server did not answer. */
@@ -47,18 +39,26 @@ export class History {
 
   /** `at` is this page's time in seconds; intervals are measured by the server's steadier clock. */
   add(state, at) {
-    const totals = new Map([["", state.traffic], ...state.models.map((x) => [x.name, x.traffic])]);
     const last = this.#readings.get(state.source);
     const seconds = state.clock_s - last?.clock_s;
+    if (seconds >= 0 && seconds < SHORTEST_S) return;
+    const totals = totalsIn(state);
     this.hasManySources ||= Boolean(last) && state.source !== this.#lastSource;
     this.#lastSource = state.source;
     this.#readings.set(state.source, { totals, clock_s: state.clock_s });
-    const pointsWithNewest = ([name, now]) => {
-      const before = last?.totals.get(name);
-      const point = before && seconds > 0 && pointBetween(before, now, seconds, state.bounds_s);
-      const kept = this.pointsOf(name).filter((old) => old.at > at - KEPT_S);
-      return [name, [...kept, { at, ...point }]];
-    };
-    this.#points = new Map([...totals].map(pointsWithNewest));
+    for (const [key, now] of totals) {
+      const before = last?.totals.get(key);
+      const rise = before && seconds > 0 && riseBetween(before, now);
+      if (!this.#points.has(key)) this.#points.set(key, []);
+      this.#points.get(key).push(rise ? { at, seconds, rise } : { at });
+    }
+    this.#dropBefore(at - KEPT_S);
+  }
+
+  #dropBefore(oldest) {
+    for (const [key, points] of this.#points) {
+      while (points[0]?.at <= oldest) points.shift();
+      if (!points.length) this.#points.delete(key);
+    }
   }
 }

@@ -1,10 +1,11 @@
 // The three live plots.
 
 import { byId, html, setText, svg } from "../dom.js";
-import { brief, duration } from "../units.js";
+import { brief, duration, orDash, perSecond } from "../units.js";
 
 const MARGIN = { left: 46, top: 8, bottom: 18 };
-const perSecond = (rate) => `${brief(rate)}/s`;
+// An older point than this does not stand for now.
+const FRESH_S = 3;
 const isKnown = (value) => typeof value === "number";
 
 const PLOTS = [
@@ -66,7 +67,7 @@ class Plot {
   #kind;
   #canvas = svg("svg", { role: "img" });
   #readings;
-  #view = { points: [], now: 0, span: 60 };
+  #view = { points: [], now: 0, span: 60, isPaused: false };
   #pointerX = null;
 
   constructor(kind) {
@@ -95,9 +96,20 @@ class Plot {
     this.#draw();
   }
 
+  #latest() {
+    const { points, now } = this.#view;
+    return points.findLast((point) => isKnown(point.rate) && point.at > now - FRESH_S);
+  }
+
+  #nearestToPointer(x) {
+    const measured = this.#view.points.filter((point) => isKnown(point[this.#kind.series[0].key]));
+    const distance = (point) => Math.abs(x(point.at) - this.#pointerX);
+    return measured.sort((a, b) => distance(a) - distance(b))[0];
+  }
+
   #draw() {
     const { title, word, leastTop, series } = this.#kind;
-    const { points, now, span } = this.#view;
+    const { points, now, span, isPaused } = this.#view;
     const { width, height } = this.#canvas.getBoundingClientRect();
     const values = points.flatMap((point) => series.map(({ key }) => point[key])).filter(isKnown);
     const top = roundUp(Math.max(leastTop, ...values));
@@ -106,10 +118,8 @@ class Plot {
     const y = (value) => floor - (value / top) * (floor - MARGIN.top);
     const label = (x, y, anchor, text) => svg("text", { x, y, "text-anchor": anchor }, text);
 
-    const measured = points.filter((point) => isKnown(point[series[0].key]));
-    const distance = (point) => Math.abs(x(point.at) - (this.#pointerX ?? width));
-    const [chosen] = measured.sort((a, b) => distance(a) - distance(b));
-    series.forEach(({ key }, i) => setText(this.#readings[i], chosen ? word(chosen[key]) : "–"));
+    const chosen = this.#pointerX === null ? this.#latest() : this.#nearestToPointer(x);
+    series.forEach(({ key }, i) => setText(this.#readings[i], orDash(word, chosen?.[key])));
 
     const cursor = chosen && this.#pointerX !== null && `M${x(chosen.at)},${MARGIN.top}V${floor}`;
     const peak = values.length ? `the peak is ${word(Math.max(...values))}` : "no requests";
@@ -120,30 +130,16 @@ class Plot {
         label(MARGIN.left - 6, y(value) + 4, "end", value ? word(value) : "0"),
       ]),
       label(MARGIN.left, height - 3, "start", `${span / 60} min ago`),
-      label(width, height - 3, "end", pausedAt === null ? "now" : "paused"),
+      label(width, height - 3, "end", isPaused ? "paused" : "now"),
       ...series.flatMap((one) => marksOf(one, points, x, y)),
       ...(cursor ? [svg("path", { class: "cursor", d: cursor })] : []),
     );
   }
 }
 
-let pausedAt = null;
-let allPoints = [];
 const plots = PLOTS.map((kind) => new Plot(kind));
 
-export const secondsNow = () => performance.now() / 1000;
-
-export function showPlots(points) {
-  allPoints = points;
-  const [now, span] = [pausedAt ?? secondsNow(), Number(byId("window").value)];
-  const shown = points.filter(({ at }) => at >= now - span && at <= now);
-  for (const plot of plots) plot.show({ points: shown, now, span });
+/** `points` have a time, `at`, and figures. `period` is the time that they cover. */
+export function showPlots(points, period) {
+  for (const plot of plots) plot.show({ points, ...period });
 }
-
-byId("window").addEventListener("change", () => showPlots(allPoints));
-
-byId("pause").addEventListener("click", () => {
-  pausedAt = pausedAt === null ? secondsNow() : null;
-  setText(byId("pause"), pausedAt === null ? "Pause" : "Resume");
-  showPlots(allPoints);
-});
