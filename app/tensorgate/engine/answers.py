@@ -7,6 +7,7 @@ from time import monotonic
 
 from tensorgate.contract import Tensors
 from tensorgate.engine.routing import RoutingTable
+from tensorgate.tensors.sizes import size_in_memory
 
 _ENTRY_BYTES = 320  # What an entry takes beside its pickle: its key, its time and its links.
 
@@ -38,7 +39,7 @@ class StoredAnswers:
         return outputs
 
     def put(self, key: bytes, outputs: Tensors) -> None:
-        if key in self._entries or sum(x.nbytes for x in outputs.values()) > self._max_size:
+        if key in self._entries or size_in_memory(outputs) > self._max_size:
             return
         data = pickle.dumps(outputs, 5)
         if (size := len(data) + _ENTRY_BYTES) <= self._max_size:
