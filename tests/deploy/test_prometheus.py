@@ -41,7 +41,7 @@ class Scale(Model):
 
 @contextlib.contextmanager
 def prometheus(folder, port):
-    """It scrapes `port` as two of our pods and a stranger. Yields a function that runs a query."""
+    """It scrapes `port` as two of our pods and one elsewhere. Yields a function for queries."""
     pods = [("default", "tensorgate-a"), ("default", "tensorgate-b"), ("other", "tensorgate-c")]
     targets = [
         {"targets": [f"127.0.0.1:{port}"], "labels": {"namespace": namespace, "pod": pod}}
@@ -83,12 +83,8 @@ def site(tmp_path_factory):
         write_model(models, "rollout", SCALE, version, ROLLOUT)
     write_model(models, "cached", SCALE, config="[cache]")
     (gate := Gate(models, "gated")).write()
-    with (
-        Server(
-            folder, models, "--workers=2", "--log-predictions", folder / "predictions"
-        ) as server,
-        prometheus(folder, server.port) as query,
-    ):
+    flags = "--workers=2", "--model-control-mode=on-demand", f"--log-predictions={folder}/log"
+    with Server(folder, models, *flags) as server, prometheus(folder, server.port) as query:
         yield server, gate, query
 
 
@@ -96,7 +92,7 @@ def test_the_autoscalers_query_counts_what_waits_in_every_worker_and_pod(site):
     server, gate, query = site
     brief = QUEUE_QUERY.replace("[1m:5s]", "[1s:250ms]")
     eventually(lambda: query(QUEUE_QUERY) == {(): 0}, "0 from idle pods")
-    assert query(QUEUE_QUERY.replace("queue_depth", "absent")) == {(): 0}
+    assert query("tensorgate_queue_depth") == {}  # No model is loaded yet.
     assert query(QUEUE_QUERY.replace("default", "unscraped")) == {}
 
     with gate.marker("hold"):

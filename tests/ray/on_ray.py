@@ -66,6 +66,7 @@ def server(cluster, tmp_path_factory):
     gate, hasty = Gate(repository), Gate(repository, "hasty")
     gate.write(config="max_batch_size = 64")
     hasty.write(config="timeout_s = 2")
+    (cached := Gate(repository, "cached")).write(config="[cache]")
     split = Gate(repository, "split")
     split.write(1)
     split.write(2)
@@ -84,7 +85,7 @@ def server(cluster, tmp_path_factory):
     }
     serve.run(build(arguments), name="main")
     with httpx.Client(base_url=URL, timeout=PATIENCE_S, trust_env=False) as http:
-        yield SimpleNamespace(http=http, port=8000, gate=gate, hasty=hasty)
+        yield SimpleNamespace(http=http, port=8000, gate=gate, hasty=hasty, cached=cached)
 
 
 def running_replicas(application):
@@ -138,6 +139,11 @@ def test_a_key_keeps_its_version_in_every_replica(server):
     assert any(len(found) == 2 for found in by_key)
     assert {"".join({version for version, _ in found}) for found in by_key} == {"1", "2"}
     eventually(lambda: 'result="different",version="3"' in server.http.get("/metrics").text)
+
+
+def test_each_replica_has_a_response_cache(server):
+    pids = {outputs(predict_later(server, "cached", [1]).reply())["pid"][0] for _ in range(10)}
+    assert len(server.cached.calls()) == len(pids) <= 2
 
 
 def test_a_request_has_one_id(server):

@@ -6,6 +6,8 @@ import pytest
 from fastapi.testclient import TestClient
 
 from tensorgate import create_app
+from tensorgate.engine import leases
+from tensorgate.lifecycle import on_demand
 from tensorgate.telemetry import metrics
 from tensorgate.telemetry.metrics import SECONDS, VERSION_REQUESTS, ModelMetrics
 from tests.http.fixtures import ECHO, INFER, PREDICT, RAISES, ROWS, TENSORS, samples, total
@@ -66,7 +68,8 @@ def test_the_load_routes_create_no_label_values_either(repository):
 
 def test_the_dashboard_and_the_docs_match_the_series():
     """tests/deploy/test_prometheus.py runs the queries."""
-    ours = {x.name: x for x in vars(metrics).values() if isinstance(x, metrics.Series)}
+    values = [x for module in (metrics, on_demand, leases) for x in vars(module).values()]
+    ours = {x.name: x for x in values if isinstance(x, metrics.Series)}
     dashboard = json.loads((ROOT / "deploy/grafana-dashboard.json").read_text("utf-8"))
     targets = [target for panel in dashboard["panels"] for target in panel["targets"]]
     for target in targets:
@@ -75,10 +78,11 @@ def test_the_dashboard_and_the_docs_match_the_series():
         assert set(re.findall(r"{{(\w+)}}", target["legendFormat"])) <= set(grouped)
         for name in re.findall(r"(tensorgate_\w+?)(?:_bucket|_sum|_count)?\b", query):
             assert {*grouped, *re.findall(r"(\w+)(?:=|!=)", query)} <= {*ours[name].labels, "le"}
-    page = (ROOT / "docs/observability.md").read_text("utf-8")
     for name in ours.keys() - {metrics.FAST_REQUESTS.name}:
         assert any(name in target["expr"] for target in targets), name
-    assert [name for name in ours if f"`{name}`" not in page] == []
+    page = (ROOT / "docs/observability.md").read_text("utf-8")
+    usual = [x.name for x in vars(metrics).values() if isinstance(x, metrics.Series)]
+    assert [name for name in usual if f"`{name}`" not in page] == []
 
 
 def test_a_forgotten_model_leaves_no_series(repository):

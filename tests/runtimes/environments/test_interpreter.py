@@ -41,6 +41,7 @@ class TritonPythonModel:
 """
 CONFIG = """
 backend: "python"
+response_cache { enable: true }
 input { name: "x" data_type: TYPE_FP32 dims: 1 }
 output { name: "y" data_type: TYPE_STRING dims: 1 }
 parameters { key: "EXECUTION_ENV_PATH" value { string_value: "$$TRITON_MODEL_DIRECTORY/e.tar.gz" } }
@@ -61,7 +62,8 @@ def site(tmp_path_factory):
     (models / "old/requirements.txt").write_text("scikit-learn~=1.5.0\nnumpy>=2 # new\nabsent\n")
     (models / "mismatched").mkdir()
     (models / "mismatched/model.joblib").write_bytes((models / "old/model.joblib").read_bytes())
-    write_model(models, "reports", REPORTS, config=f'python = "{python}"\nparameters.word = "hi"')
+    config = f'python = "{python}"\nparameters.word = "hi"\ncache.size = "1MiB"'
+    write_model(models, "reports", REPORTS, config=config)
     folder = write_model(models, "triton", TRITON).parent
     (folder / "config.pbtxt").write_text(CONFIG)
     with tarfile.open(folder / "e.tar.gz", "w:gz", compresslevel=1) as archive:
