@@ -158,6 +158,12 @@ class ModelsApi:
         known = {name: view.statuses for name, view in self.views.items()}
         return {**dict.fromkeys(loadable, ()), **known}
 
+    async def warnings(self) -> dict[str, list[str]]:
+        """Warnings about the files of each model. The repository's own have the empty name."""
+        found = await self._engine.control.warnings()
+        hidden = {name: ["see the server's log"] for name in found}
+        return hidden if self.settings.hide_model_errors else found
+
     async def statistics(self, address: Address | None) -> list[VersionStatistics]:
         rows = by_version(await self._engine.totals(), self._engine.table)
         if address is None:

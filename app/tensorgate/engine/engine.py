@@ -52,6 +52,7 @@ class Engine:
 
         self._counted: set[metrics.ModelMetrics] = set()  # Since the last health check.
         self._metrics = {"": metrics.ModelMetrics()}
+        self._forgotten: metrics.MetricValues = {}
         self._exported: dict[metrics.Series, Callable[[], float]] = {metrics.WORKERS: lambda: 1}
         self._found: dict[Address, Version] = {}  # What `find` has answered since the last change.
         self._versions: dict[int, Version] = {}
@@ -163,7 +164,9 @@ class Engine:
         view = self.shown(view)
         if view.statuses:
             self._metrics.setdefault(name, metrics.ModelMetrics()).forget_old(view.serving)
-        elif self._metrics.pop(name, None):
+        elif counts := self._metrics.pop(name, None):
+            forgotten = metrics.as_forgotten(counts.samples(name))
+            self._forgotten = metrics.add_up([self._forgotten, forgotten])
             self.custom_metrics = metrics.without_model(self.custom_metrics, name)
         self.table.set_view(name, view)
         self.has_news = True
@@ -248,7 +251,7 @@ class Engine:
         versions = {key: x for key, x in self._versions.items() if x.spec.name in shown}
         for version in versions.values():
             version.statistics.fold(self.is_shadow(version))
-        parts = [self._metrics[name].samples(name) for name in shown]
+        parts = [self._forgotten, *(self._metrics[name].samples(name) for name in shown)]
         parts += [
             {(metrics.QUEUE_DEPTH, (version.spec.name,)): [len(version.queue)]}
             for version in versions.values()

@@ -8,7 +8,7 @@ import operator
 from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import Literal, TypeAlias
 
@@ -110,6 +110,8 @@ SHADOW_MODEL_TIME = _seconds(
     "version",
     "role",
 )
+FORGOTTEN = {x: replace(x, kind="private") for x in (REQUESTS, REQUEST_TIME, BATCH_ROWS)}
+"""Where a forgotten model's counts go, so that the console's totals for the server never fall."""
 
 MetricValues: TypeAlias = dict[tuple[Series, tuple[str, ...]], list[float]]
 """Values by series and labels: one number, or a histogram's buckets and then its sum."""
@@ -258,6 +260,15 @@ def without_model(values: MetricValues, name: str) -> MetricValues:
         return name in (named.get("model"), named.get("model_name"))
 
     return {key: numbers for key, numbers in values.items() if not is_about_it(*key)}
+
+
+def as_forgotten(values: MetricValues) -> MetricValues:
+    """What is kept of one model's values, with no name."""
+    return {
+        (FORGOTTEN[series], ("", *labels[1:])): numbers
+        for (series, labels), numbers in values.items()
+        if series in FORGOTTEN
+    }
 
 
 def cumulative_only(samples: MetricValues) -> MetricValues:

@@ -8,6 +8,7 @@ import shutil
 import socket
 import subprocess
 
+import httpx
 import pytest
 
 from tests.http.console.browser import (
@@ -24,7 +25,7 @@ from tests.http.console.browser import (
     send,
     start_ticker,
 )
-from tests.http.console.models import DOUBLE, TICKER
+from tests.http.console.models import DOUBLE, MARKUP, TICKER
 from tests.support import Server, eventually, write_model
 
 pytestmark = IN_A_BROWSER
@@ -81,8 +82,9 @@ def site(tmp_path_factory):
         write_model(folder / "models", name, DOUBLE)
     write_model(folder / "models", "ticker", TICKER)
     (keys := folder / "keys.txt").write_text(f"{KEY}\nplain", "utf-8")
+    flags = "--workers=2", f"--api-keys-file={keys}", "--poll-interval-s=0.1"
     with (
-        Server(folder, folder / "models", "--workers=2", f"--api-keys-file={keys}") as server,
+        Server(folder, folder / "models", *flags) as server,
         behind_nginx(server, folder) as url,
     ):
         yield url, folder
@@ -134,6 +136,30 @@ def test_the_api_s_page_works_and_links_back(site, page):
     expect(reply).to_contain_text("[9007199254740993002]")
     page.get_by_role("link", name="Console").click()
     expect(page.get_by_label("API key")).to_be_visible()
+
+
+def test_warnings_reach_every_worker_and_go_when_mended(site, page):
+    url, folder = site
+    strays = [folder / "models/double/v4", folder / "models" / MARKUP]
+    warnings = page.get_by_role("region", name=re.compile("warning"))
+    page.goto(f"{url}/ui")
+    unlock(page, "plain")
+    for stray in strays:
+        stray.mkdir()
+    expect(warnings.get_by_role("listitem")).to_contain_text([MARKUP, "that version's folder 4"])
+    expect(page.get_by_role("rowheader", name="double")).to_contain_text("1 warning")
+    with httpx.Client(headers={"Authorization": "Bearer plain"}, trust_env=False) as client:
+        # nginx opens a connection for each request, so they reach both workers.
+        counts = {client.get(f"{url}/ui/api/state").json()["warnings"]["count"] for _ in range(8)}
+    assert counts == {2}
+    warnings.get_by_role("link", name="double").click()
+    expect(warnings.get_by_role("listitem")).to_have_text([re.compile("^/.*v4 is ignored")])
+    for stray in strays:
+        stray.rmdir()
+    expect(warnings).to_be_hidden()
+    page.get_by_role("link", name="All models").click()
+    expect(page.get_by_role("rowheader", name="double")).to_have_text("double")
+    expect(warnings).to_be_hidden()
 
 
 def test_keys_and_plots(site, page, tmp_path):

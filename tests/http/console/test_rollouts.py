@@ -64,6 +64,18 @@ def test_a_version_that_cannot_take_its_share_is_in_the_table(server, page):
     expect(cells(page, "Traffic by version", "Version 2").first).to_have_text("25%")
 
 
+def test_each_version_s_device_is_listed(repository, serve, page):
+    from onnx import TensorProto, helper, save
+
+    x, y = (helper.make_tensor_value_info(name, TensorProto.FLOAT, [None]) for name in "xy")
+    graph = helper.make_graph([helper.make_node("Relu", ["x"], ["y"])], "relu", [x], [y])
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 13)], ir_version=8)
+    (repository / "relu").mkdir()
+    save(model, repository / "relu/model.onnx")
+    page.goto(f"{serve(repository).url}/ui")
+    expect(page.get_by_role("row", name="relu")).to_contain_text("on cpu")
+
+
 def test_a_reply_gives_its_version_and_its_times(server, page):
     open_model(page, server.url, "split", "TF-Serving")
     choice = page.get_by_role("combobox", name="Version")

@@ -1,6 +1,7 @@
 """The console's files and private documents, with no browser."""
 
 import json
+import os
 import re
 
 import pytest
@@ -107,6 +108,22 @@ def test_hidden_errors_stay_hidden(repository):
         ("9223372036854775807", "failed", "see the server's log"),
         ("1", "serving", ""),
     ]
+
+
+@pytest.mark.parametrize("hides", [False, True])
+def test_warnings_name_files_unless_errors_are_hidden(repository, hides):
+    folder = write_model(repository, "double", DOUBLE).parent
+    (folder / "v4").mkdir()
+    (folder / "1/model.toml").touch()
+    (repository / os.fsdecode(b"not text \xff")).mkdir()
+    with TestClient(create_app(repository, hide_model_errors=hides)) as client:
+        reply = client.get("/ui/api/state")
+        own = client.get("/ui/api/state?model=double").json()["warnings"]["first"]
+    found = reply.json()["warnings"]["first"]
+    assert [x["model"] for x in found] == ["", "double", "double"][: 2 if hides else 3]
+    assert own == found[1:]
+    assert (str(repository) in reply.text) != hides
+    assert ("see the server's log" in reply.text) == hides
 
 
 @pytest.mark.heavy

@@ -26,9 +26,9 @@ _installed_version = cache(version)
 async def describe_state(models: ModelsApi, chosen: str, search: str) -> dict[str, Any]:
     """`chosen` names the model whose page is open, and `search` is part of the names to list."""
     values = await models.metrics()
-    warnings: dict[str, list[str]] = {}
+    warnings = await models.warnings()
     traffic = Traffic(values, chosen)
-    views = dict(models.views)
+    views = {**dict.fromkeys(models.unloaded_names(), ModelView()), **models.views}
     search = search.strip().casefold()
     matches = [name for name in views if search in name.casefold()]
 

@@ -10,6 +10,7 @@ Totals: TypeAlias = dict[str, float]
 """Numbers by name; one that is left out is 0. A latency bucket's name is its index."""
 
 _OF_MODELS = {metrics.REQUESTS, metrics.REQUEST_TIME, metrics.BATCH_ROWS, metrics.QUEUE_DEPTH}
+_OF_FORGOTTEN_MODELS = set(metrics.FORGOTTEN.values())
 _OF_VERSIONS = {metrics.VERSION_REQUESTS, metrics.VERSION_REQUEST_TIME}
 
 
@@ -35,6 +36,8 @@ class Traffic:
     def _places(self, series: metrics.Series, labels: tuple[str, ...], chosen: str) -> list[Totals]:
         if series in _OF_MODELS:
             return [self.whole, self.models[labels[0]]]
+        if series in _OF_FORGOTTEN_MODELS:
+            return [self.whole]
         if labels[:1] != (chosen,):
             return []
         if series in _OF_VERSIONS:
@@ -50,7 +53,7 @@ def _parts(
     series: metrics.Series, labels: tuple[str, ...], numbers: list[float]
 ) -> Iterator[tuple[str, float]]:
     *buckets, total = numbers
-    if series == metrics.BATCH_ROWS:
+    if series.name == metrics.BATCH_ROWS.name:
         yield from (("calls", sum(buckets)), ("rows", total))
     elif series == metrics.QUEUE_DEPTH:
         yield "waiting", total
