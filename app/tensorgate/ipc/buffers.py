@@ -74,7 +74,7 @@ def _copy_before_fork() -> None:
 def _unshare_in_fork() -> None:
     """A fork expects arrays of its own, so private memory takes the place of each block."""
     flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_FIXED
-    for block, copy in vars(_forking).pop("copies"):
+    for block, copy in vars(_forking).pop("copies", ()):
         place = ctypes.c_void_p(block.ctypes.data), ctypes.c_size_t(block.size)
         ctypes.CDLL(None).mmap(*place, mmap.PROT_READ | mmap.PROT_WRITE, flags, -1, ctypes.c_long())
         block[:] = copy

@@ -42,8 +42,14 @@ class ModelChild:
         client: socket.socket,
         logging: tuple[str, str],
         python: Interpreter | None,
+        on_answer: Callable[[list[Outcome], float, bool], None],
+        on_error: Callable[[], None],
     ) -> None:
-        """Starts the process, which may block, and which ends with the calling thread."""
+        """This may block. The process is killed when the calling thread ends.
+
+        `on_answer` gets a call's outcomes, when it ended, and whether the next has begun.
+        """
+        self._on_answer, self._on_error = on_answer, on_error
         command, env = (python.command, python.variables) if python else ([], None)
         with memory_file() as memory:
             buffers = SharedBuffers(memory.fileno(), is_parent=True)
@@ -72,14 +78,8 @@ class ModelChild:
         self._transfer = asyncio.create_task(in_background(exchange))
         answer: Description | LoadFailure = await asyncio.shield(self._transfer)
         self._transfer = None
+        self._set_listening(not self.error)
         return answer
-
-    def listen(
-        self, on_answer: Callable[[list[Outcome], float, bool], None], on_error: Callable[[], None]
-    ) -> None:
-        """`on_answer` gets a call's outcomes, when it ended, and whether the next has begun."""
-        self._on_answer, self._on_error = on_answer, on_error
-        self._set_listening(True)
 
     def send(self, calls: list[list[Job]]) -> None:
         """Only when the child has answered all that it was sent."""
@@ -117,6 +117,7 @@ class ModelChild:
         if self._transfer:
             await asyncio.gather(self._transfer, return_exceptions=True)
         self._socket.close()
+        self._pipe.buffers = None
         return how_it_ended(self.process.returncode)
 
     async def _wait(self, timeout_s: float) -> None:

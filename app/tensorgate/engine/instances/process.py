@@ -167,11 +167,11 @@ class ProcessInstance(Instance):
         if (child := self._child) is None:
             return await self._restart()
         dispatcher = self.services.dispatcher  # With one, the child asks for its calls itself.
-        child.listen(self._answer, self._stop_taking_jobs)
-        self._changed.clear()
-        self._takes_jobs = not dispatcher
-        self._feed()
-        await self._watch(child)
+        if not child.error:
+            self._changed.clear()
+            self._takes_jobs = not dispatcher
+            self._feed()
+            await self._watch(child)
         if not child.error or (dispatcher and dispatcher.has_drained):
             return False
         await self._lose_child(child, child.error)
@@ -179,20 +179,16 @@ class ProcessInstance(Instance):
 
     async def _watch(self, child: ModelChild) -> None:
         """Returns when the child has failed, or has no more to do."""
-        was_late = False
-        while not self._changed.is_set():
-            left_s = self._time_left_s(child)
-            if child.process.poll() is not None or left_s <= 0:
-                # A process that it has started may hold a dead child's socket open.
-                if was_late:
-                    child.fail(TimeoutError() if child.process.returncode is None else EOFError())
-                was_late, left_s = True, _GRACE_S
-            else:
-                was_late = False
-            if (dispatcher := self.services.dispatcher) and dispatcher.has_drained:
-                return
+        dispatcher, was_overdue = self.services.dispatcher, False
+        while not (self._changed.is_set() or (dispatcher and dispatcher.has_drained)):
+            # A process that it has started may hold a dead child's socket open.
+            is_dead, left_s = child.process.poll() is not None, self._time_left_s(child)
+            is_overdue = is_dead or left_s <= 0
+            if is_overdue and was_overdue:
+                child.fail(EOFError() if is_dead else TimeoutError())
+            was_overdue = is_overdue
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(min(left_s, _WATCH_EVERY_S)):
+                async with asyncio.timeout(_GRACE_S if is_overdue else min(left_s, _WATCH_EVERY_S)):
                     await self._changed.wait()
 
     def _time_left_s(self, child: ModelChild) -> float:
@@ -212,8 +208,9 @@ class ProcessInstance(Instance):
             ours, theirs = blocking_pair()
             self._open_services(ours)
             with theirs:
+                callbacks = self._answer, self._stop_taking_jobs
                 self._child = await on_lasting_thread(
-                    lambda: ModelChild(self._setup, theirs, self._logging, self._python)
+                    lambda: ModelChild(self._setup, theirs, self._logging, self._python, *callbacks)
                 )
             if self._aborted:
                 self._child.process.kill()
