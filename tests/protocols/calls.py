@@ -27,7 +27,7 @@ def table(*columns, untyped=()):
 
 def body(document, binary=None):
     text = document if isinstance(document, bytes) else json.dumps(document).encode()
-    return Body(text, None if binary is None else bytearray(binary))
+    return Body(text, None if binary is None else memoryview(bytearray(binary)))
 
 
 def exactly(array):
