@@ -11,12 +11,13 @@ from http.client import HTTPException
 import grpc
 
 from scripts.soak_test.model import ANSWER, RAISE, REFUSE
-from scripts.soak_test.rollouts import MODELS, Rollouts
+from scripts.soak_test.scenario import Scenario
 from scripts.soak_test.server import Server
 from scripts.soak_test.transports import Call, Connection, Http, Reply, Stream, Unary
 
 _PAUSE_S = 0.004  # Leaves a small machine some CPU for loading versions.
 _MOST_ROWS = 10  # Past the batch limit, so that some requests run alone.
+_KEYS = 20
 _WEIGHTS = {"good": 80, "refused": 4, "raising": 2, "malformed": 6, "abandoned": 5, "cut off": 3}
 _CONNECTIONS: tuple[Callable[[Server], Connection], ...] = (Http, Unary, Http, Stream)  # By turns.
 _ORDERS = {"refused": REFUSE, "raising": RAISE}
@@ -30,13 +31,13 @@ _ERRORS = {
 class Callers:
     """Callers run on threads of their own, and write their findings under one lock."""
 
-    def __init__(self, server: Server, rollouts: Rollouts, count: int) -> None:
+    def __init__(self, server: Server, scenario: Scenario, count: int) -> None:
         self.counts: Counter[str] = Counter()
         self.transports: Counter[str] = Counter()
         self.problems: list[str] = []
         self.died: set[int] = set()
         """Tokens of the requests that were told that their model's process had died."""
-        self._server, self._rollouts, self._count = server, rollouts, count
+        self._server, self._scenario, self._count = server, scenario, count
         self._tokens = itertools.count(_MOST_ROWS, _MOST_ROWS)
         self._lock = threading.Lock()
 
@@ -66,16 +67,19 @@ class Callers:
         with contextlib.closing(connect(self._server)) as connection:
             while not done.wait(_PAUSE_S):
                 (kind,) = chance.choices(list(_WEIGHTS), list(_WEIGHTS.values()))
-                model, is_v2 = chance.choice(MODELS), chance.random() < 0.5
+                model, is_v2 = self._scenario.pick_model(chance), chance.random() < 0.5
                 rows = chance.choice([1, 1, 2, 3, _MOST_ROWS])
                 order = _ORDERS.get(kind, ANSWER)
-                self._make(connection, Call(kind, model, is_v2, next(self._tokens), rows, order))
+                has_key = connect is not Stream and chance.random() < 0.5
+                key = f"user-{chance.randrange(_KEYS)}" if has_key else ""
+                call = Call(kind, model, is_v2, next(self._tokens), rows, order, key)
+                self._make(connection, call)
 
     def _make(self, connection: Connection, call: Call) -> None:
-        oldest_allowed, transport = self._rollouts.oldest_allowed[call.model], type(connection)
+        since, transport = self._scenario.last_change(call.model), type(connection)
         try:
             reply = connection.exchange(call)
-            problem = self._judge(call, reply, oldest_allowed) if reply else ""
+            problem = self._judge(call, reply, since) if reply else ""
         except (OSError, HTTPException, grpc.RpcError, StopIteration) as error:
             problem = f"lost: {error!r}"
         except Exception as error:  # A caller must not end in silence.
@@ -86,7 +90,7 @@ class Callers:
             if problem:
                 self.problems.append(f"{problem}; {transport.__name__} {call}")
 
-    def _judge(self, call: Call, reply: Reply, oldest_allowed: int) -> str:
+    def _judge(self, call: Call, reply: Reply, since: int) -> str:
         """Return what is wrong with the reply, if anything is."""
         if reply.status in (500, None) and "was killed by signal" in reply.error:
             with self._lock:
@@ -98,13 +102,15 @@ class Callers:
         elif reply.status != 200:
             return f"failed: {reply}"
         else:
-            is_right = self._is_right(call, reply, oldest_allowed)
+            is_right = self._is_right(call, reply, since)
         return "" if is_right else f"wrong: {reply}"
 
-    def _is_right(self, call: Call, reply: Reply, oldest_allowed: int) -> bool:
+    def _is_right(self, call: Call, reply: Reply, since: int) -> bool:
         version = reply.outputs["version"][0]
         if reply.id_and_version not in (None, (str(call.token), str(version))):
             return False
+        if reply.version_header not in (None, str(version)):
+            return False
         expected = {"y": [3 * x + version for x in call.tokens], "version": [version] * call.rows}
-        is_current = version >= oldest_allowed and version in self._rollouts.sound[call.model]
+        is_current = self._scenario.may_answer(call, version, since)
         return call.order == ANSWER and is_current and reply.outputs == expected

@@ -31,6 +31,10 @@ def wait_for(condition: Callable[[], T | None], what: str) -> T:
     return result
 
 
+def is_changing(index_row: dict[str, Any]) -> bool:
+    return index_row.get("state") in ("LOADING", "UNLOADING")
+
+
 @dataclass(frozen=True)
 class Usage:
     """Summed over the server's processes."""
@@ -41,10 +45,10 @@ class Usage:
 
 
 class Server:
-    def __init__(self, repository: Path, log: Path, workers: int) -> None:
+    def __init__(self, repository: Path, log: Path, flags: list[str]) -> None:
         self._log = log
         self.port, self.grpc_address = 0, ""
-        flags = ["--http-port=0", "--grpc-port=0", "--poll-interval-s=0.05", f"--workers={workers}"]
+        flags = ["--http-port=0", "--grpc-port=0", "--poll-interval-s=0.05", *flags]
         with log.open("wb") as output:
             self._process = subprocess.Popen(
                 [sys.executable, "-m", "tensorgate", "serve", str(repository), *flags],

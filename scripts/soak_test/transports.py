@@ -14,6 +14,7 @@ from scripts.soak_test.server import TIMEOUT_S, Server
 from tensorgate.protocols.messages import message_class
 
 _SERVICE = "/inference.GRPCInferenceService"
+_VERSION_HEADER = "x-model-version"
 _Request = message_class("inference.ModelInferRequest")
 _Response = message_class("inference.ModelInferResponse")
 _StreamResponse = message_class("inference.ModelStreamInferResponse")
@@ -34,10 +35,16 @@ class Call:
     token: int
     rows: int = 1
     order: int = ANSWER
+    key: str = ""
+    """The routing key, if any."""
 
     @property
     def tokens(self) -> range:
         return range(self.token, self.token + self.rows)
+
+    @property
+    def headers(self) -> dict[str, str]:
+        return {"x-routing-key": self.key} if self.key else {}
 
     @property
     def is_given_up(self) -> bool:
@@ -79,6 +86,8 @@ class Reply:
     outputs: dict[str, list[int]] = field(default_factory=dict)
     id_and_version: tuple[str, str] | None = None
     """Only v2 has them."""
+    version_header: str | None = None
+    """X-Model-Version, or "" if that is missing. None in a stream, which has none."""
 
 
 class Connection(Protocol):
@@ -94,7 +103,7 @@ class Http:
 
     def exchange(self, call: Call) -> Reply | None:
         body, connection = call.body(), self._connection
-        headers = {"Content-Length": str(len(body))}
+        headers = {"Content-Length": str(len(body)), **call.headers}
         try:
             connection.request("POST", call.path, call.sent_part(body), headers)
             if call.is_given_up:
@@ -108,10 +117,11 @@ class Http:
         document = json.loads(text)
         if response.status != 200:
             return Reply(response.status, document["error"])
+        header = response.getheader(_VERSION_HEADER, "")
         if not call.is_v2:
-            return Reply(200, "", document["outputs"])
+            return Reply(200, "", document["outputs"], None, header)
         outputs = {output["name"]: output["data"] for output in document["outputs"]}
-        return Reply(200, "", outputs, (document["id"], document["model_version"]))
+        return Reply(200, "", outputs, (document["id"], document["model_version"]), header)
 
     def close(self) -> None:
         self._connection.close()
@@ -123,12 +133,13 @@ class Unary:
 
     def exchange(self, call: Call) -> Reply | None:
         infer = self._channel.unary_unary(f"{_SERVICE}/ModelInfer")
-        future = infer.future(call.message(), TIMEOUT_S)
+        future = infer.future(call.message(), TIMEOUT_S, tuple(call.headers.items()))
         if call.is_given_up:
             future.cancel()
             return None
         try:
-            return _answer(_Response.FromString(future.result()))
+            header = dict(future.trailing_metadata() or ()).get(_VERSION_HEADER, "")
+            return _answer(_Response.FromString(future.result()), header)
         except grpc.RpcError as error:
             if error.code() not in _STATUSES:
                 raise
@@ -176,7 +187,7 @@ class Stream(Unary):
         super().close()
 
 
-def _answer(response: Any) -> Reply:
+def _answer(response: Any, header: str | None = None) -> Reply:
     parts = zip(response.outputs, response.raw_output_contents, strict=True)
     outputs = {output.name: np.frombuffer(raw, np.int64).tolist() for output, raw in parts}
-    return Reply(200, "", outputs, (response.id, response.model_version))
+    return Reply(200, "", outputs, (response.id, response.model_version), header)
