@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from tensorgate.errors import InvalidInput
 from tensorgate.protocols.base import Body
 from tensorgate.protocols.kserve import infer, prepared
-from tests.protocols.calls import exactly, model
+from tests.protocols.calls import exactly, model, table
 from tests.protocols.test_two_readers import EDGES, NUMERIC
 
 # X and Z stand for the values of the two inputs, and ID for the request's id.
@@ -71,6 +71,47 @@ def test_every_edge_in_a_known_envelope(datatype):
     description = model(("x", datatype, [-1, 2]), ("z", datatype, None))
     for edge in ("0", *EDGES, "01", "1.", "+1", "1 1", ""):
         assert_as_in_full(filled(ENVELOPES[0], datatype, "", ["1", edge], "67"), description)
+
+
+def table_model():
+    return table(("x", "FP64"), ("z", "BYTES"))
+
+
+def columns(datatype, x, z, more=""):
+    return (
+        f'{{"inputs":[{{"name":"z","datatype":"BYTES","shape":[2],"data":[{",".join(z)}]{more}}},'
+        f'{{"name":"x","datatype":"{datatype}","shape":[2,1],"data":[{",".join(x)}]}}]}}'
+    )
+
+
+TEXTS = ['"a"', '"Köln"', '""', '"]"', '"a,b"', '"data"', '"\\n"', '"\n"', '"1"', '"\\"a\\""']
+cells = st.sampled_from([*TEXTS, *EDGES, "1", "2.5", "true", "false", "null", "NaN", '"'])
+pairs = st.lists(cells, min_size=1, max_size=3)
+
+
+@settings(max_examples=400)
+@given(
+    st.sampled_from([*NUMERIC, "BOOL"]),
+    pairs | st.just("12") | st.just(["true", "false"]),
+    pairs | st.lists(st.sampled_from(TEXTS), min_size=2, max_size=2),
+    st.sampled_from(["", "", ',"parameters":{"content_type":"pd_json"}', ',"note":NaN']),
+)
+def test_other_cells_in_a_known_table(datatype, x, z, more):
+    description, usual = table_model(), ["true", "false"] if datatype == "BOOL" else "45"
+    assert_as_in_full(columns(datatype, usual, ['"null"', '"null"'], more), description)
+    assert_as_in_full(columns(datatype, x, z, more), description)
+
+
+def test_a_table_is_decoded_in_full_once_and_keeps_no_value():
+    description, more = table_model(), f',"note":"{"long" * 400}"'
+    with patch.object(infer, "_decode_fully", wraps=infer._decode_fully) as fully:
+        for city in ("Bonn", "Köln", "Ulm"):
+            text = columns("INT32", "45", [f'"{city}"', '"a]"'], more)
+            inputs = infer.decode(Body(text.encode()), description).request.inputs
+            assert inputs["z"].tolist() == [city.encode(), b"a]"]
+            np.testing.assert_array_equal(inputs["x"], np.array([4.0, 5.0]), strict=True)
+    assert fully.call_count == 1
+    assert "Bonn" not in repr(description.envelopes)
 
 
 def binary_head():

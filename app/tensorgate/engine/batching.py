@@ -49,18 +49,19 @@ def merge_key(request: Request, signature: Signature, batching: Batching) -> Has
         return None
     if batching.mode == "listed":
         return _row_shapes(request, batching)
-    specs = [signature.inputs[name] for name in request.inputs]
-    specs += [signature.outputs[name] for name in request.outputs]
-    if any(spec.shape is not None and tuple(spec.shape[:1]) != (-1,) for spec in specs):
-        return None
-    if any(signature.outputs[name].optional for name in request.outputs):
-        return None  # Another request's rows could decide whether such an output comes.
+    if not batching.is_automatic:  # Or else the runtime has tested these things.
+        specs = [signature.inputs[name] for name in request.inputs]
+        specs += [signature.outputs[name] for name in request.outputs]
+        if any(spec.shape is not None and tuple(spec.shape[:1]) != (-1,) for spec in specs):
+            return None
+        if any(signature.outputs[name].optional for name in request.outputs):
+            return None  # Another request's rows could decide whether such an output comes.
     return (
         request.signature,
         frozenset((name, array.dtype, array.shape[1:]) for name, array in request.inputs.items()),
         request.outputs,
         # As text, because 1, 1.0 and true are equal in Python and not to a model.
-        repr(sorted(request.parameters.items())),
+        repr(sorted(request.parameters.items())) if request.parameters else "",
     )
 
 

@@ -23,7 +23,7 @@ _ENTRY = '{"name", "datatype", "shape", "data"}'
 
 
 def decode(body: Body, description: Description) -> InferCall:
-    if 0 < len(body.json) <= prepared.LONGEST_JSON:
+    if prepared.is_small(body.json, description):
         return prepared.decode(body, description, _decode_fully)
     return _decode_fully(body, description)
 

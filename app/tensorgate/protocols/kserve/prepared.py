@@ -9,9 +9,11 @@ An envelope is remembered only if what is remembered gives a request equal to th
 So a request with a field that this module does not know is always decoded in full.
 """
 
+import math
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TypeAlias
 
 import orjson
 
@@ -20,21 +22,24 @@ from tensorgate.errors import InvalidInput
 from tensorgate.protocols.base import Body
 from tensorgate.protocols.kserve.reply import InferCall
 from tensorgate.tensors.binary import read_binary
-from tensorgate.tensors.datatypes import BY_DTYPE, Datatype
+from tensorgate.tensors.datatypes import BY_DTYPE, DATATYPES, Datatype
 from tensorgate.tensors.json.reader import read_items
+from tensorgate.tensors.table import Table
 
-LONGEST_JSON = 1024
-
+_LONGEST_JSON = 1024
+_LONGEST_TABLE_JSON = 4096  # It has an entry for each column.
 _MOST_ENVELOPES = 64  # for each version of a model
 _LEADING_ID = re.compile(rb'\{"id": ?"([-\w]+)"')
-_FLAT_NUMBERS = re.compile(rb'"data": ?(\[[-+0-9.eE, ]*+\])')
+_FLAT_VALUES = re.compile(rb'"data": ?(\[(?:[-+0-9.eE, ]++|true|false|"[^"\\]*+")*+\])')
+
+_Input: TypeAlias = tuple[str, Datatype, tuple[int, ...], int]
+"""Its name, datatype, shape and number of elements, as it comes."""
 
 
 @dataclass(frozen=True, slots=True)
 class _Meaning:
-    inputs: list[tuple[str, Datatype, tuple[int, ...], int]]
-    """Each one's name, datatype, shape and number of elements."""
-
+    inputs: list[_Input]
+    table: Table | None
     outputs: tuple[str, ...]
     signature: str
     timeout_s: float | None
@@ -46,24 +51,33 @@ class _Meaning:
         return InferCall(request, description, self.binary_outputs, self.classes)
 
 
+def is_small(text: bytes, description: Description) -> bool:
+    if len(text) > _LONGEST_JSON:
+        signatures = description.signatures.values()
+        return len(text) <= _LONGEST_TABLE_JSON and any(x.table for x in signatures)
+    return bool(text)
+
+
 def decode(
     body: Body, description: Description, decode_fully: Callable[[Body, Description], InferCall]
 ) -> InferCall:
     text, request_id = body.json, ""
     if match := _LEADING_ID.match(text):
         text, request_id = text[match.end() :], match[1].decode()
-    pieces = _FLAT_NUMBERS.split(text)
+    pieces = _FLAT_VALUES.split(text)
     key = (not request_id, not body.binary, *pieces[::2])
     known: _Meaning | None = description.envelopes.get(key)
     if known is None:
         call = decode_fully(body, description)
-        if _is_told_by_its_envelope(call, text, len(pieces) // 2, body):
-            _remember(key, call, request_id)
+        if told := _inputs_told(call, text, len(pieces) // 2, body):
+            _remember(key, call, request_id, told)
         return call
     try:
         inputs = (
             _read_binary(body.binary, known) if body.binary else _read_json(pieces[1::2], known)
         )
+        if known.table:
+            inputs = known.table.arrange(inputs)
     except (InvalidInput, ValueError):
         return decode_fully(body, description)
     return known.call(inputs, request_id, description)
@@ -87,32 +101,46 @@ def _read_binary(binary: memoryview, known: _Meaning) -> Tensors:
     return inputs
 
 
-def _is_told_by_its_envelope(call: InferCall, text: bytes, list_count: int, body: Body) -> bool:
-    """Whether the inputs are all binary, or all the lists that were cut out, and in that order."""
-    request = call.request
-    if call.description.signature(request.signature).table:  # Its tensors were rearranged.
-        return False
+def _inputs_told(call: InferCall, text: bytes, list_count: int, body: Body) -> list[_Input]:
+    """Empty unless the inputs are all binary, or all the lists that were cut out, in that order."""
     # With no escapes and one byte to a character, a key can be spelt in only one way.
     if (
         not body.json.startswith(b"{")
-        or b"\\" in text
-        or b"\0" in text
-        or b'"id"' in text
-        or b'"dataframe_' in text
+        or any(part in text for part in (b"\\", b"\0", b'"id"', b'"dataframe_', b'"pd_json"'))
         or text.count(b'"data"') != list_count
     ):
-        return False
-    if any(array.dtype.kind == "O" for array in request.inputs.values()):
-        return False
+        return []
+    request = call.request
+    inputs = [(name, BY_DTYPE[x.dtype], x.shape, x.size) for name, x in request.inputs.items()]
+    if table := call.description.signature(request.signature).table:
+        inputs = _as_they_came(body.json)  # The request's own have been rearranged.
+    if (body.binary or not table) and any(x[1].kind == "bytes" for x in inputs):
+        return []
     if body.binary:
-        return not list_count
-    return list_count == len(request.inputs) and b'"binary_data_size"' not in text
+        return [] if list_count else inputs
+    return inputs if list_count == len(inputs) and b'"binary_data_size"' not in text else []
 
 
-def _remember(key: tuple[object, ...], call: InferCall, request_id: str) -> None:
+def _as_they_came(text: bytes) -> list[_Input]:
+    """The full decoder has checked the entries, and it makes up a name for one that has none."""
+    try:
+        entries = orjson.loads(text)["inputs"]
+    except orjson.JSONDecodeError:  # Only the full decoder reads NaN.
+        return []
+    inputs = [
+        (x["name"], DATATYPES[x["datatype"]], tuple(x["shape"]), math.prod(x["shape"]))
+        for x in entries
+    ]
+    return inputs if all(name for name, *_ in inputs) else []
+
+
+def _remember(
+    key: tuple[object, ...], call: InferCall, request_id: str, inputs: list[_Input]
+) -> None:
     request, envelopes = call.request, call.description.envelopes
     meaning = _Meaning(
-        [(name, BY_DTYPE[x.dtype], x.shape, x.size) for name, x in request.inputs.items()],
+        inputs,
+        call.description.signature(request.signature).table,
         request.outputs,
         request.signature,
         request.timeout_s,
