@@ -81,6 +81,7 @@ def random_predictor(sk, random, classifies):
         [
             inner,
             one_of(random, kind("ExtraTrees"), **trees),
+            one_of(random, kind("GradientBoosting"), init=[None, "zero"], **trees),
             one_of(random, kind("HistGradientBoosting"), max_iter=[1, 6], min_samples_leaf=[3]),
             one_of(random, kind("XGB"), missing=[np.nan, 0], n_jobs=[1], **trees),
             kind("LGBM")(n_estimators=5, n_jobs=1, verbose=-1, min_child_samples=3),
@@ -201,6 +202,7 @@ def taken_by(runtime, rows, *methods):
 @pytest.mark.parametrize(
     "last",
     """LogisticRegression Ridge RandomForestClassifier ExtraTreesRegressor XGBClassifier
+    GradientBoostingClassifier GradientBoostingRegressor
     LGBMClassifier HistGradientBoostingClassifier HistGradientBoostingRegressor""".split(),  # noqa: SIM905
 )
 def test_a_usual_pipeline_takes_every_short_cut_and_builds_no_frame(

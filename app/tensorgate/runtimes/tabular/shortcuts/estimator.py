@@ -170,6 +170,8 @@ _MAKERS: dict[str, Callable[[Any], Shortcut | None]] = {
     "OrdinalEncoder.transform": transformers.ordinal_encoder,
     "ForestClassifier.predict_proba": predictors.forest,
     "ForestRegressor.predict": predictors.forest,
+    "GradientBoostingClassifier.decision_function": predictors.gradient_boosting,
+    "GradientBoostingRegressor.predict": predictors.gradient_boosting,
     "BaseHistGradientBoosting._raw_predict": predictors.histogram_boosting,
     "LinearClassifierMixin.decision_function": predictors.linear_classifier,
     "LinearModel._decision_function": predictors.linear,

@@ -48,9 +48,7 @@ def forest(step: Any) -> Shortcut | None:
     classes = getattr(step, "n_classes_", 0)
 
     def mean(data: Any) -> Any:
-        if width <= _MOST_DENSE_COLUMNS and is_plain_csr(data, width):
-            data = data.toarray()
-        matrix = reader.numbers(data, allows_nan)
+        matrix = reader.numbers(_dense_if_narrow(data, step), allows_nan)
         if matrix is None or len(matrix) * len(trees) * classes > _MOST_VALUES:
             return None
         rows = matrix.astype(np.float32, order="C")
@@ -58,6 +56,29 @@ def forest(step: Any) -> Shortcut | None:
         return (total if classes else total[:, 0]) / len(trees)
 
     return mean
+
+
+def gradient_boosting(step: Any) -> Shortcut | None:
+    from sklearn.ensemble._gradient_boosting import predict_stages
+
+    if step.init not in (None, "zero"):  # Only these start every row from the same score.
+        return None
+    reader = Reader(step)
+    start = step._raw_predict_init(np.zeros((1, step.n_features_in_), np.float32))
+
+    def raw_scores(data: Any) -> Any:
+        if (matrix := reader.numbers(_dense_if_narrow(data, step), allows_nan=False)) is None:
+            return None
+        rows, scores = matrix.astype(np.float32, order="C"), start.repeat(len(matrix), axis=0)
+        predict_stages(step.estimators_, rows, step.learning_rate, scores)
+        return scores[:, 0] if scores.shape[1] == 1 else scores
+
+    return raw_scores
+
+
+def _dense_if_narrow(data: Any, step: Any) -> Any:
+    width = step.n_features_in_
+    return data.toarray() if width <= _MOST_DENSE_COLUMNS and is_plain_csr(data, width) else data
 
 
 def histogram_boosting(step: Any) -> Shortcut | None:
