@@ -18,7 +18,6 @@ from tensorgate.contract import Address, Request, Tensors
 from tensorgate.engine.answers import StoredAnswers
 from tensorgate.engine.engine import Engine
 from tensorgate.engine.queue import Job
-from tensorgate.engine.routing import RoutingTable
 from tensorgate.engine.version import Version
 from tensorgate.tensors.sizes import size_in_memory
 
@@ -65,37 +64,29 @@ class ResponseCache:
         if request.sequence:  # It may pass through this model to one that keeps state.
             version.check_room()
             return version.submit(request)
-        name, answers, table = version.spec.name, version.answers, self._engine.table
-        assert answers
         started_at, key = monotonic(), key or request_key(request)
-        self._drop_if_stale(name, answers)
-        outputs = answers.get(key)
+        outputs = self._fresh_answers(version).get(key)
         lookup_s = monotonic() - started_at
         if outputs is None:
             version.check_room()
             job = version.submit(request)
             # The first callback, so it runs before a caller can write to the arrays.
-            job.future.add_done_callback(lambda _: self._keep(version, key, job, table))
+            job.future.add_done_callback(lambda _: self._keep(version, key, job))
         else:
             job = _done_job(request, outputs)
         version.statistics.count_lookup(outputs is not None, lookup_s)
         if not self._engine.is_shadow(version):
-            self._engine.metrics_for(name).cache_lookups[outputs is not None] += 1
+            self._engine.metrics_for(version.spec.name).cache_lookups[outputs is not None] += 1
         return job
 
-    def _keep(self, version: Version, key: bytes, job: Job, table: RoutingTable) -> None:
-        """`table` is the one that was in force when the job was queued."""
-        name, answers = version.spec.name, version.answers
-        assert answers
+    def _keep(self, version: Version, key: bytes, job: Job) -> None:
         outputs = None if job.future.cancelled() else job.future.result()
         if not isinstance(outputs, dict) or version.is_closed:
             return
-        callees, views = self._callees_of(name), self._engine.table.views
-        varied_at = max(self._varied_at.get(x, 0) for x in (name, *callees))
-        # By identity, as a label may have moved away and back while the job ran.
-        if varied_at < job.queued_at and all(views.get(x) is table.views.get(x) for x in callees):
-            self._drop_if_stale(name, answers)
-            answers.put(key, outputs)
+        callees = self._callees_of(version.spec.name)
+        varied_at = max(self._varied_at.get(x, 0) for x in (version.spec.name, *callees))
+        if max(varied_at, self._last_change(callees)) < job.queued_at:
+            self._fresh_answers(version).put(key, outputs)
 
     def note_call(self, caller: str, address: Address, answered: Address | None) -> None:
         """One model's call to another has ended. `answered` is None if it failed."""
@@ -107,12 +98,17 @@ class ResponseCache:
         if not is_repeatable:
             self._varied_at[caller] = monotonic()
 
-    def _drop_if_stale(self, name: str, answers: StoredAnswers) -> None:
-        old, new = answers.table, self._engine.table
-        if old is not new:
-            if any(old.views.get(x) != new.views.get(x) for x in self._callees_of(name)):
-                answers.clear()
-            answers.table = new
+    def _fresh_answers(self, version: Version) -> StoredAnswers:
+        """They are dropped if a model that this one calls has changed."""
+        answers = version.answers
+        assert answers
+        if self._last_change(self._callees_of(version.spec.name)) >= answers.checked_at:
+            answers.clear()
+        answers.checked_at = monotonic()
+        return answers
+
+    def _last_change(self, names: set[str]) -> float:
+        return max((self._engine.changed_at[name] for name in names), default=0)
 
     def _callees_of(self, name: str) -> set[str]:
         """The models that this one has called, those that they have called, and so on."""

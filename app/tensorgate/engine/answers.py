@@ -6,7 +6,6 @@ from collections import OrderedDict
 from time import monotonic
 
 from tensorgate.contract import Tensors
-from tensorgate.engine.routing import RoutingTable
 from tensorgate.tensors.sizes import size_in_memory
 
 _ENTRY_BYTES = 320  # What an entry takes beside its pickle: its key, its time and its links.
@@ -20,8 +19,8 @@ class StoredAnswers:
 
     def __init__(self, max_size: int, ttl_s: float | None) -> None:
         self.size = 0
-        self.table = RoutingTable()
-        """The last routing table under which the answers were known to hold."""
+        self.checked_at = 0.0
+        """When the answers were last known to hold."""
 
         self._max_size = max_size
         self._ttl_s = ttl_s or math.inf

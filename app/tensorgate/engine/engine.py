@@ -43,6 +43,9 @@ class Engine:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.table = RoutingTable()
+        self.changed_at: dict[str, float] = {}
+        """When each model's entry in the table last changed."""
+
         self.is_draining = False
         self.custom_metrics: metrics.MetricValues = {}
         """Series that are not ours: a model's own, and TF-Serving's."""
@@ -168,6 +171,8 @@ class Engine:
             forgotten = metrics.as_forgotten(counts.samples(name))
             self._forgotten = metrics.add_up([self._forgotten, forgotten])
             self.custom_metrics = metrics.without_model(self.custom_metrics, name)
+        if view != self.table.views.get(name):
+            self.changed_at[name] = monotonic()
         self.table.set_view(name, view)
         self.has_news = True
         if self.leases:
