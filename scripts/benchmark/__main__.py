@@ -15,6 +15,7 @@ from scripts.benchmark.sections import (
     embeddings,
     forms,
     grpc,
+    many_models,
     memory,
     minilm,
     resnet,
@@ -35,6 +36,7 @@ _OTHER_SECTIONS = {
     "minilm": minilm,
     "memory": memory,
     "start-up": start_up,
+    "many-models": many_models,
 }
 _HTTP = "http"  # The block of the docs that the comparisons share. Other sections have their own.
 _TOOLS = {_HTTP: "wrk", "tabular": "wrk", "forms": "wrk", "minilm": "wrk", "grpc": "h2load"}

@@ -26,6 +26,9 @@ class ProcessTree:
         ticks = sum(int(time) for folder in self._folders for time in _stat(folder)[_TIMES])
         return ticks / os.sysconf("SC_CLK_TCK")
 
+    def threads(self) -> int:
+        return sum(len(list((folder / "task").iterdir())) for folder in self._folders)
+
     def rss_mb(self) -> float:
         return self._total_mb("status", "VmRSS")
 
