@@ -1,7 +1,9 @@
 """On-demand mode, on real servers with one worker and with two."""
 
 import itertools
+import os
 import shutil
+import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -9,7 +11,16 @@ from fastapi.testclient import TestClient
 
 import tensorgate
 from tensorgate import create_app
-from tests.gates import Gate, factor, infer_later, metric, outputs, predict_later, statuses
+from tests.gates import (
+    Gate,
+    children_of,
+    factor,
+    infer_later,
+    metric,
+    outputs,
+    predict_later,
+    statuses,
+)
 from tests.grpc.support import call, connect, failure_of, infer
 from tests.runtimes.triton.composed import (
     DOUBLE,
@@ -31,6 +42,15 @@ class Caller(Model):
 
     def predict(self, inputs, context):
         return {"y": context.infer("double0", inputs)["y"] + 1}
+"""
+CALLS_AS_IT_LOADS = """
+class TritonPythonModel:
+    def initialize(self, args):
+        pb.load_model("double0")
+        self.y = y_of(call("double0", np.array([21])).exec())
+
+    def execute(self, requests):
+        return [answer(self.y) for _ in requests]
 """
 ENDLESS = """
 class Endless(Model):
@@ -54,6 +74,7 @@ def site(request, tmp_path_factory):
     write_model(repository, "caller", CALLER)
     write_model(repository, "count", NATIVE_COUNT)
     write_model(repository, "endless", ENDLESS)
+    write_python(repository, "eager", CALLS_AS_IT_LOADS, toml='execution = "thread"')
     steps = ("double0", "x", "a"), ("double1", "a", "b"), ("double2", "b", "y")
     write_ensemble(repository, "chain", *steps)
     flags = "--max-loaded-models=1", "--poll-interval-s=0.05", "--max-queue-size=8", "--grpc-port=0"
@@ -253,6 +274,15 @@ def test_the_load_api_warms_up_and_unloads(server, add_gate):
     assert server.http.post(f"{path}/unload").status_code == 200
     assert loaded(server.http) == set()
     assert factor(server, gate.name) == 1
+
+
+def test_a_model_may_call_another_as_it_loads_also_in_a_new_worker(server):
+    assert outputs(predict_later(server, "eager", [1]).reply())["y"] == [42]
+    assert server.http.post("/v2/repository/models/double0/unload").status_code == 200
+    for pid in (killed := children_of(server.process.pid)):
+        os.kill(pid, signal.SIGKILL)
+    eventually(lambda: server.log.count("starting another") == len(killed))
+    assert outputs(predict_later(server, "eager", [1]).reply())["y"] == [42]
 
 
 def app_on(repository, **settings):

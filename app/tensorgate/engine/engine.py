@@ -110,7 +110,8 @@ class Engine:
         """Whether the model serves nothing now, and a request would wait for it to load."""
         if not (self.leases and name in self.leases.names):
             return False
-        view = self.table.views.get(self.leases.names[name], ModelView())
+        if (view := self.table.views.get(self.leases.names[name])) is None:
+            return True
         has_failed = {status.state for status in view.statuses} == {State.FAILED}
         return not (view.serving or has_failed)
 

@@ -223,12 +223,15 @@ class Controller:
         self._require_load_api()
         found = await self._scan([name])
         wanted = self._require(name, found)
-        if self._settings.is_on_demand:
-            if reason := await self._on_demand.load(name, wanted):
-                raise _did_not_load(name, reason)
-        else:
+        if not self._settings.is_on_demand:
             self._ask_for(name, found)
-        await self._loaded(name)
+            await self._loaded(name)
+            return
+        reason = await self._on_demand.load(name, wanted)
+        await self._settled(name)
+        # That it serves is not checked, as it may have been evicted already.
+        if reasons := [reason] if reason else self.reconciler.failures(name):
+            raise _did_not_load(name, reasons[-1])
 
     async def _loaded(self, name: str) -> None:
         await self._settled(name)

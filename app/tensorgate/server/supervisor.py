@@ -91,8 +91,9 @@ class _Worker:
     methods: Remote[WorkerMethods]
     gather_totals: Callable[[], Awaitable[metrics.MetricValues]]
     heard_at: float
-    has_started: bool = False
+    is_answering: bool = False
     held: set[int] = field(default_factory=set)
+    catching_up: set[int] = field(default_factory=set)
     samples: metrics.MetricValues = field(default_factory=dict)
 
     def heartbeat(self, samples: metrics.MetricValues | None) -> None:
@@ -169,7 +170,8 @@ class Supervisor:
         self._loading.add(load_id)
         description = None
         while load_id in self._loading:
-            lacking = [worker for worker in self._members if load_id not in worker.held]
+            newcomers = self._newcomers()
+            lacking = [x for x in self._members or newcomers if load_id not in x.held]
             if lacking:
                 # If only some of them die, the load is not to blame.
                 found = await _in_all(worker.load(load_id, spec) for worker in lacking)
@@ -182,11 +184,17 @@ class Supervisor:
             elif description:
                 self._loading.remove(load_id)
                 self._loaded[load_id] = spec
+                self._tasks.start(_in_all(self._catch_up(x, load_id) for x in newcomers))
                 return description
             else:
                 self._joined.clear()
                 await self._joined.wait()
         raise LoadFailure("the load was given up")
+
+    def _newcomers(self) -> set[_Worker]:
+        """In on-demand mode, what these are loading to catch up may wait for a further load."""
+        answering = {worker for worker in self._workers if worker.is_answering}
+        return answering - self._members if self._settings.is_on_demand else set()
 
     def publish(self, name: str, view: ModelView) -> None:
         self._views[name] = view
@@ -215,7 +223,7 @@ class Supervisor:
     async def pause(self, names: frozenset[str]) -> dict[str, Use]:
         """A worker that is catching up counts too, as a loading model may call another."""
         self._paused = names
-        calls = [x.fleet.call(Fleet.pause, names) for x in self._workers if x.has_started]
+        calls = [x.fleet.call(Fleet.pause, names) for x in self._workers if x.is_answering]
         return combined(filter(None, await _in_all(calls)))
 
     async def totals(self) -> metrics.MetricValues:
@@ -297,12 +305,14 @@ class Supervisor:
             Methods[RegionControl](self._registry),
         )
         self._members.discard(worker)
+        worker.is_answering = False
         worker.heard_at = monotonic() + _EXIT_ALLOWANCE_S  # It unloads its models in silence.
 
     async def _admit(self, worker: _Worker) -> None:
         with contextlib.suppress(ConnectionClosed):
             await worker.methods.call(WorkerMethods.report)
-            worker.has_started = True
+            worker.is_answering = True
+            self._joined.set()
             if self._paused:
                 worker.fleet.notify(Fleet.pause, self._paused)
             failures = 0
@@ -319,8 +329,10 @@ class Supervisor:
             self._joined.set()
 
     async def _catch_up(self, worker: _Worker, load_id: int) -> None:
-        if (spec := self._loaded.get(load_id)) is None:
+        spec = self._loaded.get(load_id)
+        if spec is None or load_id in worker.held or load_id in worker.catching_up:
             return
+        worker.catching_up.add(load_id)
         try:
             if await asyncio.to_thread(fingerprint, spec.location) != spec.fingerprint:
                 self._tasks.start(self.controller.refresh(spec.name))
@@ -336,6 +348,8 @@ class Supervisor:
                 log.warning("a new worker waits, as it cannot load %r: %s", spec.name, failure)
             elif load_id in self._loaded:
                 self.controller.reconciler.lose(spec, failure)
+        finally:
+            worker.catching_up.discard(load_id)
 
 
 async def _in_all(calls: Iterable[Awaitable[T]]) -> list[T | None]:

@@ -283,6 +283,9 @@ class ModelServices(Services):
         return await self.readiness.wait_until_asked()
 
     async def load_model(self, name: str) -> None:
+        if self._engine.settings.is_on_demand:  # Only a nested call may go past the limit.
+            await self.describe(Address(self._another(name)))
+            return
         async with self.load_turn.paused():
             await self._engine.control.load_model(self._another(name))
 
