@@ -32,6 +32,15 @@ def test_the_demos_requests(demo):
     assert_curls_answer_as_shown(demo, "".join(blocks("docs/protocols.md", "sh")))
 
 
+def test_the_on_demand_page(serve):
+    command, requests = blocks("docs/on-demand.md", "sh")
+    server = serve(*command.split()[2:])
+    assert_curls_answer_as_shown(server, requests)
+    names = re.findall(r"# TYPE (tensorgate_on_demand\w+)", server.http.get("/metrics").text)
+    page = (ROOT / "docs/on-demand.md").read_text("utf-8")
+    assert names == sorted(re.findall(r"^\| `(tensorgate_\w+)`", page, re.MULTILINE))
+
+
 @pytest.mark.heavy
 def test_the_grpcurl_commands(demo):
     if not shutil.which("grpcurl"):

@@ -273,6 +273,22 @@ def test_models_unload_when_the_application_is_deleted(from_the_config_file):
     assert len(from_the_config_file.gate.events("unload")) == 1
 
 
+def test_a_replica_loads_and_evicts_on_demand(cluster, tmp_path):
+    gates = [Gate(tmp_path / "models", name) for name in "ab"]
+    for gate in gates:
+        gate.write()
+    settings = {"model_control_mode": "on-demand", "max_loaded_models": 1}
+    application = build({"repository": tmp_path / "models", **settings})
+    serve.run(application, name="lazy", route_prefix="/lazy")
+    with httpx.Client(base_url=f"{URL}/lazy", timeout=PATIENCE_S, trust_env=False) as http:
+        eventually(lambda: http.get("/v1/models/a").is_success, "the route")
+        for name in "aba":
+            reply = http.post(f"/v1/models/{name}:predict", json={"inputs": {"x": [7]}})
+            assert outputs(reply)["y"] == [7]
+        assert "tensorgate_on_demand_evictions_total 2" in http.get("/metrics").text
+    assert [len(gate.events("loading")) for gate in gates] == [2, 1]
+
+
 def test_a_failed_start_gives_the_reason(cluster, tmp_path):
     application = build({"repository": tmp_path / "absent", "max_constructor_retry_count": 1})
     with pytest.raises(RuntimeError):

@@ -38,7 +38,9 @@ def announce(
         lines.append(f"  and {len(models) - _MOST_MODELS} more")
     if failures:
         lines.append(f"  {counted(failures, 'version')} failed to load; the reasons are above")
-    if not models:
+    if settings.is_on_demand:
+        lines.append("  A model loads at its first request.")
+    elif not models:
         lines.append("  It has no models yet.")
     lines.append(f"\nTry it:\n  {curl(settings, *_example(url, models))}\n")
     # On a thread, because standard output may be a full pipe.
