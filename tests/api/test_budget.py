@@ -102,7 +102,7 @@ def test_a_reply_that_nobody_reads_gives_way(server):
 
 COUNTS_CALLS = """
 import gc
-from tensorgate.api.inference import Call
+from tensorgate.api.call.call import Call
 
 class Counts(Model):
     outputs = [TensorSpec("y", "INT64", [])]

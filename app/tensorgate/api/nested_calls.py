@@ -5,8 +5,9 @@ from collections import Counter
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, replace
 
+from tensorgate.api.call.call import Call
 from tensorgate.api.caller import Endpoint
-from tensorgate.api.inference import Call, InferenceApi
+from tensorgate.api.inference import InferenceApi
 from tensorgate.contract import Address, Description, Request, Response, Tensors
 from tensorgate.engine.stream import Stream
 from tensorgate.errors import BadCall, InvalidInput, ModelFailure

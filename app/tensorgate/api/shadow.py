@@ -4,9 +4,10 @@ import contextlib
 import logging
 from time import monotonic
 
+from tensorgate.api.call.call import Call
 from tensorgate.api.caller import Endpoint
 from tensorgate.api.codec_scheduler import SMALL_WORK
-from tensorgate.api.inference import Call, InferenceApi
+from tensorgate.api.inference import InferenceApi
 from tensorgate.api.nested_calls import LocalRequest
 from tensorgate.api.rollout.copies import ShadowCopy
 from tensorgate.contract import Description, Request, Response, Tensors
@@ -60,7 +61,8 @@ class ShadowRunner:
             return self._logged(copy, "failed", f"failed: {fault}", fault.trace)
         if copy.fault:
             return self._logged(copy, "different", "answered what the served version did not")
-        if copy.job and call.job:
+        # An answer from the response cache took no time in the model.
+        if copy.job and call.job and all(x.ended_at > x.started_at for x in (copy.job, call.job)):
             times = engine.metrics_for(shadow.spec.name).versions[shadow.spec.version].copy_time
             for role, job in (("served", copy.job), ("shadow", call.job)):
                 times[role].observe(job.ended_at - job.started_at)

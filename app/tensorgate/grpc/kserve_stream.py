@@ -11,8 +11,8 @@ import math
 from typing import TypeAlias
 
 from tensorgate.api.api import Api
+from tensorgate.api.call.call import Call
 from tensorgate.api.caller import Endpoint
-from tensorgate.api.inference import Call
 from tensorgate.errors import Fault
 from tensorgate.grpc.rpc import Rpc
 from tensorgate.protocols.kserve.grpc_infer import GrpcInferCall, reply_head, stream_reply

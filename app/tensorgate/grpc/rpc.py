@@ -12,8 +12,8 @@ from urllib.parse import unquote
 import grpc
 
 from tensorgate.api.api import Api
+from tensorgate.api.call.call import Call
 from tensorgate.api.caller import GRPC, Caller, Endpoint, Headers, In, Out
-from tensorgate.api.inference import Call
 from tensorgate.contract import Address, Description
 from tensorgate.errors import Code, Fault, HungUp, InvalidInput, Unavailable, UploadTimeout
 from tensorgate.grpc.shutdown import Shutdown

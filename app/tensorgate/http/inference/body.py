@@ -5,8 +5,8 @@ from collections.abc import Callable
 import numpy as np
 from starlette.types import Receive, Scope
 
+from tensorgate.api.call.call import Call
 from tensorgate.api.caller import Headers
-from tensorgate.api.inference import Call
 from tensorgate.config.settings import Settings
 from tensorgate.errors import HungUp, InvalidInput, TooLarge
 from tensorgate.http.inference.compression import inflater_for

@@ -8,9 +8,9 @@ from typing import Any, TypeAlias
 from starlette.types import Receive, Scope, Send
 
 from tensorgate.api.api import Api
+from tensorgate.api.call.call import Call
 from tensorgate.api.caller import Caller
 from tensorgate.api.in_flight import SWEEP_EVERY_S
-from tensorgate.api.inference import Call
 from tensorgate.contract import Address
 from tensorgate.errors import Fault, HungUp, InvalidInput, NotFound
 from tensorgate.http.inference.body import BodyReader

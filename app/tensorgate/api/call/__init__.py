@@ -1,0 +1,1 @@
+"""One inference call, from its first byte to its reply's last."""
