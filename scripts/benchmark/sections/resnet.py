@@ -5,10 +5,11 @@ import json
 import shutil
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from importlib.resources import files
+from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
@@ -68,6 +69,12 @@ def _classify(network: Any, labels: Sequence[str], photos: Sequence[bytes]) -> l
     return list(zip(names, scores.tolist(), strict=True))
 
 
+def _classify_next(
+    network: Any, labels: Sequence[str], photos: Iterator[bytes], count: int
+) -> None:
+    _classify(network, labels, list(islice(photos, count)))
+
+
 def check(reply: bytes, expected: TopFive) -> None:
     outputs = {output["name"]: output["data"] for output in json.loads(reply)["outputs"]}
     labels, scores = expected
@@ -114,7 +121,7 @@ def run(plan: Plan) -> str:
         contestants: dict[str, Contestant] = {}
         # Each setup takes its turn beside the loop that is most like it.
         for model, (loop, size) in zip(_SERVED, _LOOPS.items(), strict=True):
-            call = partial(_classify, network, labels, (photos * size)[:size])
+            call = partial(_classify_next, network, labels, cycle(photos), size)
             contestants[model] = _Callers(server, model, answers)
             contestants[loop] = Loop(call, size, fewest_rows=_PHOTOS_IN_A_TURN)
         return summary(plan.take_turns("resnet", contestants))
