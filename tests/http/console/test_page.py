@@ -76,17 +76,6 @@ def test_versions_signatures_and_both_dialects(server, page):
     assert [url for url in requested if not url.startswith(f"{server.url}/")] == []
 
 
-@pytest.mark.parametrize("device", ["", "cuda:0,cuda:1"])
-def test_the_device_is_shown_if_it_is_known(server, page, device):
-    def with_the_device(route):
-        route.fulfill(json=route.fetch().json() | {"device": device})
-
-    page.route("**/ui/api/model?*", with_the_device)
-    open_model(page, server.url, "double", "TF-Serving")
-    second = page.locator("#facts li").nth(1)
-    expect(second).to_have_text("on cuda:0, cuda:1" if device else "1 instance (thread)")
-
-
 @ALSO_IN_FIREFOX
 def test_numbers_come_and_go_exactly(server, page):
     open_model(page, server.url, "exact", "TF-Serving")
@@ -303,6 +292,12 @@ def test_an_error_is_plain_text_and_its_line_has_a_number(server, page):
     expect(numbers).not_to_have_css("translate", "0px")
     box, column = editor(page).bounding_box(), numbers.bounding_box()
     assert 0 <= box["y"] + box["height"] - column["y"] - column["height"] < 30
+
+
+def test_a_body_that_lacks_its_last_brace_is_told_so(server, page):
+    open_model(page, server.url, "double", "TF-Serving")
+    editor(page).fill('{"instances": [1]\n')
+    assert "closing" in send(page, "400 Bad Request")
 
 
 @pytest.mark.parametrize(

@@ -95,6 +95,8 @@ def test_the_shadow_stands_beside_the_served_version(server, page):
     expect(agreement).to_contain_text("Nothing is compared yet")
     for x in (1, 1, 1, 1, 1, 2, 2, 3):
         assert server.predict("shadowed", instances=[x]).json() == {"predictions": [x]}
+    assert server.predict("shadowed", instances=["text"]).status_code == 400
+    expect(page.locator("#counts")).to_contain_text("9 requests · 1 failed")
     expect(agreement.locator("dd")).to_have_text(["5", "2", "1", "0"])
     expect(agreement).to_contain_text("62.5% of 8 requests")
     expect(cells(page, "Served and shadow", "Served")).to_have_text(["0%", TIME, TIME])

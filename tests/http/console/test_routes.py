@@ -126,6 +126,19 @@ def test_warnings_name_files_unless_errors_are_hidden(repository, hides):
     assert ("see the server's log" in reply.text) == hides
 
 
+def test_a_manifest_s_warnings_are_among_them(repository):
+    write_model(repository, "double", DOUBLE)
+    folder = write_model(repository, "old", "class TritonPythonModel: pass").parent
+    (folder / "config.pbtxt").write_text(
+        'backend: "python" instance_group [{kind: KIND_CPU gpus: [0]}]\n'
+        'input [{name: "x" data_type: TYPE_FP32 dims: [1]}]\n'
+        'output [{name: "y" data_type: TYPE_FP32 dims: [1]}]'
+    )
+    with TestClient(create_app(repository)) as client:
+        found = client.get("/ui/api/state").json()["warnings"]["first"]
+    assert [(x["model"], "gpus has no effect" in x["text"]) for x in found] == [("old", True)]
+
+
 @pytest.mark.heavy
 def test_a_pipeline_has_an_example_for_each_method_and_shows_its_classes(repository):
     import joblib

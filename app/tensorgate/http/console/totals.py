@@ -61,6 +61,8 @@ def _parts(
         yield from ((str(index), count) for index, count in enumerate(buckets) if count)
         yield "seconds", total
     elif series.labels[-1] == "status":
-        yield from (("requests", total), ("failures", 0 if labels[-1] == "200" else total))
+        yield "requests", total
+        yield "failures", 0 if labels[-1] == "200" else total
+        yield "server_failures", total if labels[-1].startswith("5") else 0
     else:
         yield labels[-1], total

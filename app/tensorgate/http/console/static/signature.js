@@ -4,7 +4,7 @@ import { linkTo } from "./address.js";
 import { read } from "./api.js";
 import { byId, html, redraw, setNotice, setOptions } from "./dom.js";
 import { showEditor } from "./request/editor.js";
-import { count, counted, devices } from "./units.js";
+import { count, counted } from "./units.js";
 
 const shapeText = (shape) => (shape ? `[${shape.join(", ")}]` : "any shape");
 
@@ -40,10 +40,9 @@ function tensorTable(caption, tensors, classes) {
   return html("div", { class: "card tensors" }, table, footer);
 }
 
-function factsAbout({ platform, device, execution, instances, max_batch_size, streams }) {
+function factsAbout({ platform, execution, instances, max_batch_size, streams }) {
   return [
     platform,
-    ...(device ? [`on ${devices(device)}`] : []),
     `${counted(instances, "instance")} (${execution})`,
     max_batch_size ? `batches of up to ${count(max_batch_size)}` : "no batching",
     ...(streams ? ["streams its responses"] : []),
@@ -104,7 +103,8 @@ export async function showSignature(model, { version, signature }, loadsOnDemand
   // A model that was unloaded on demand comes back at the next request, so its editor stays.
   const comesBack = loadsOnDemand && !served.length && model?.versions.every((x) => !x.reason);
   if (comesBack && choice === shownChoice && !byId("served").hidden) return;
-  const isUnserved = version && model?.versions.length && !served.some((x) => x.version === version);
+  const isServed = served.some((x) => x.version === version);
+  const isUnserved = version && model?.versions.length && !isServed;
   drawUnserved(model, isUnserved ? version : null);
   if (!served.length || isUnserved || shownName !== model.name) draw(null);
   shownName = model?.name;

@@ -11,7 +11,7 @@ const RESULTS = [
   ["failed", "bad"],
   ["dropped", "idle"],
 ];
-const COLUMNS = ["Failed", "Mean", "95th percentile"];
+const COLUMNS = ["Failed", "Mean model time", "95th percentile"];
 
 /** A copy that failed does not agree. One that was dropped says nothing. */
 const triedIn = ({ same = 0, different = 0, failed = 0 }) => same + different + failed;
@@ -46,11 +46,13 @@ export function showShadow(model, riseOf, bounds) {
   if (!model?.shadow) return;
   const { version, results, served_times, shadow_times } = model.shadow;
   const others = Object.entries(model.version_traffic).filter(([number]) => number !== version);
-  const { requests = 0, failures = 0 } = sumOf(others.map(([, totals]) => totals));
+  // A bad request that both versions refuse is no failure of the shadow, so it is none here.
+  const { requests = 0, server_failures: failures = 0 } = sumOf(others.map(([, x]) => x));
   drawAgreement(results, riseOf(version, "shadow").rise);
-  redraw(byId("shadow-head"), COLUMNS, () => [headRow("Time in the model", COLUMNS)]);
-  redraw(byId("shadow-rows"), [model.shadow, requests, failures], () => [
-    sideRow("Served", failures, requests, served_times, bounds),
-    sideRow(`Shadow, version ${version}`, results.failed ?? 0, triedIn(results), shadow_times, bounds),
-  ]);
+  redraw(byId("shadow-head"), COLUMNS, () => [headRow("Version", COLUMNS)]);
+  const sides = [
+    ["Served", failures, requests, served_times],
+    [`Shadow, version ${version}`, results.failed ?? 0, triedIn(results), shadow_times],
+  ];
+  redraw(byId("shadow-rows"), sides, () => sides.map((side) => sideRow(...side, bounds)));
 }
