@@ -130,6 +130,7 @@ def test_the_api_s_page_works_and_links_back(site, page):
     page.get_by_role("button", name="Authorize", exact=True).click()
     page.locator(".auth-container input").fill("plain")
     page.locator(".auth-btn-wrapper .authorize").click()
+    expect(page.locator(".auth-container")).to_contain_text("Authorized")
     page.locator(".auth-btn-wrapper .btn-done").click()
     execute("{}", "400")
     reply = execute('{"instances": [4503599627370496501]}', "200")
