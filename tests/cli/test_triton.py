@@ -95,6 +95,7 @@ def test_the_environment_comes_between_flags_and_defaults(settings_for, monkeypa
         ("--load-model=a", "explicit"),
         ("--http-restricted-api=model-repository:key=value", "--admin-keys-file"),
         ("--model-config-name=big", "not supported"),
+        ("--model-control-mode=on-demand --repository-poll-secs=0", "always polls"),
     ],
 )
 def test_refused_flags(settings_for, flags, words):

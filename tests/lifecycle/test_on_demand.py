@@ -21,7 +21,7 @@ from tests.gates import (
     predict_later,
     statuses,
 )
-from tests.grpc.support import call, connect, failure_of, infer
+from tests.grpc.support import call, connect, failure_of, infer, infer_request, message_class
 from tests.runtimes.triton.composed import (
     DOUBLE,
     NATIVE_COUNT,
@@ -52,6 +52,14 @@ class TritonPythonModel:
     def execute(self, requests):
         return [answer(self.y) for _ in requests]
 """
+CHAT = """
+class Chat(Model):
+    inputs = [TensorSpec("messages", "BYTES", [-1, 2])]
+    outputs = [TensorSpec("text", "BYTES", [1]), TensorSpec("finish_reason", "BYTES", [1])]
+
+    def predict(self, inputs):
+        yield {"text": ["hello"], "finish_reason": ["stop"]}
+"""
 ENDLESS = """
 class Endless(Model):
     inputs = [TensorSpec("x", "INT64", [-1])]
@@ -73,6 +81,7 @@ def site(request, tmp_path_factory):
         write_model(repository, f"double{number}", NATIVE_DOUBLE)
     write_model(repository, "caller", CALLER)
     write_model(repository, "count", NATIVE_COUNT)
+    write_model(repository, "chat", CHAT)
     write_model(repository, "endless", ENDLESS)
     write_python(repository, "eager", CALLS_AS_IT_LOADS, toml='execution = "thread"')
     steps = ("double0", "x", "a"), ("double1", "a", "b"), ("double2", "b", "y")
@@ -126,8 +135,8 @@ def test_callers_at_once_share_one_load(site, add_gate):
     assert len(gate.events("loading")) == workers
 
 
-def test_the_first_answer_waits_for_every_version(server, add_gate):
-    gate = add_gate(config='versions = "all"')
+def test_a_split_holds_from_the_first_answer(server, add_gate):
+    gate = add_gate(config="traffic = { 1 = 0, 2 = 100 }")
     slow = Gate(gate.repository.with_name("draft"), f"{gate.name}-slow")
     slow.write(2).rename(gate.repository / gate.name / "2")
     with slow.marker("hold-load"):
@@ -209,6 +218,23 @@ def test_an_open_stream_keeps_its_model(server):
         assert next(stream) == 7
         assert loaded(server.http) == {"endless"}
     assert y_from(server, "double3", 4) == 8
+
+
+def test_openais_routes_and_grpc_streams_load_their_models(server):
+    body = {"model": "chat", "messages": [{"role": "user", "content": "hi"}]}
+    assert "chat" in [x["id"] for x in server.http.get("/openai/v1/models").json()["data"]]
+    for streams in (False, True):
+        assert factor(server, "double0") == 2
+        reply = server.http.post("/v1/chat/completions", json={**body, "stream": streams})
+        assert '"content":"hello"' in reply.text
+    names = ["double1", "double2", "double1"]
+    with connect(server.grpc_address) as channel:
+        method = channel.stream_stream("/inference.GRPCInferenceService/ModelStreamInfer")
+        replies = list(method(infer_request([1], name) for name in names))
+    read = message_class("inference.ModelStreamInferResponse").FromString
+    assert [(x.error_message, x.infer_response.model_name) for x in map(read, replies)] == [
+        ("", name) for name in names
+    ]
 
 
 def test_a_failed_load_is_remembered_until_its_files_change(site, add_gate):
@@ -351,6 +377,24 @@ def test_a_request_that_names_no_model_does_not_depend_on_what_is_loaded(reposit
         write_model(repository, "b", NATIVE_DOUBLE)
         eventually(lambda: client.get("/v1/models").json()["models"] == ["a", "b"])
         assert client.post("/v1/models:predict", json={"instances": [1]}).status_code == 400
+
+
+@pytest.mark.parametrize("command", ["triton", "tfserving"])
+def test_the_other_commands_load_on_demand(serve, repository, tmp_path, command):
+    for name in "ab":
+        write_model(repository, name, NATIVE_DOUBLE)
+    entries = (f'config {{ name: "{x}" base_path: "{repository / x}" }}' for x in "ab")
+    (config := tmp_path / "models.config").write_text(
+        f"model_config_list {{ {' '.join(entries)} }}"
+    )
+    flags = {
+        "triton": (f"--model-repository={repository}", "--http-port=0", "--metrics-port=0"),
+        "tfserving": (f"--model_config_file={config}", "--http-port=0"),
+    }
+    server = serve(*flags[command], ON_DEMAND, "--max-loaded-models=1", command=(command,))
+    assert loaded(server.http) == set()
+    assert [factor(server, name) for name in "ab"] == [2, 2]
+    assert loaded(server.http) == {"b"}
 
 
 def test_settings_that_cannot_be_honoured_are_refused(repository, monkeypatch):

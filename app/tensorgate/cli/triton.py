@@ -118,7 +118,10 @@ def _translate(flags: dict[str, Any], launch: Launch) -> None:
     problem = _RESTRICTED if "grpc-restricted-protocol" in flags else ""
     if chosen.get("poll_interval_s") == 0:
         del chosen["poll_interval_s"]
-        if str(launch.own.get("model_control_mode")).lower() == "poll":
+        mode = str(launch.own.get("model_control_mode")).lower()
+        if mode == "on-demand":
+            raise ConfigError("on-demand mode always polls; give --repository-poll-secs above 0")
+        if mode == "poll":
             launch.own["model_control_mode"] = "none"
     if not flags.get("allow-grpc", True):
         launch.no_grpc()

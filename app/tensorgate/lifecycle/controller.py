@@ -217,7 +217,9 @@ class Controller:
 
     def _require_load_api(self) -> None:
         if self._settings.model_control_mode in ("poll", "none"):
-            raise Unavailable("loading and unloading on request need --model-control-mode=explicit")
+            raise Unavailable(
+                "loading and unloading on request need --model-control-mode=explicit or on-demand"
+            )
 
     async def load_model(self, name: str) -> None:
         self._require_load_api()
