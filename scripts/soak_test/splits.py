@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import random
+from collections import deque
 from pathlib import Path
 
 from scripts.soak_test.rollouts import MODELS, write_config, write_version
@@ -23,6 +24,7 @@ _SPLITS: tuple[tuple[dict[str, int], str], ...] = (
 _RARE_MODELS = [f"rare-{number}" for number in range(20)]
 _RARE_SHARE = 0.02
 _MOST_LOADED = 6
+_EVICT_EVERY = 5  # edits
 _PROBES = 40  # Enough to meet every version that has a share.
 _EVICTIONS = "tensorgate_on_demand_evictions_total"
 
@@ -39,6 +41,7 @@ class Splits:
         self._written = dict.fromkeys(MODELS, 0)  # How many edits each model has had.
         self._in_force = dict.fromkeys([*MODELS, *_RARE_MODELS], 0)
         self._version_by_key: dict[tuple[str, int, str], int] = {}
+        self._busy = list(MODELS)
         self._turns = itertools.cycle(MODELS)
         self._edits = self._evictions = 0
         self._has_compared = False
@@ -62,18 +65,34 @@ class Splits:
 
     def change(self, server: Server) -> None:
         self._edits += 1
-        self._edit(server, next(self._turns))
+        name = next(self._turns)
+        if self._edits % _EVICT_EVERY == 0:
+            self._let_be_evicted(server, name)
+        self._edit(server, name)
         # An eviction clears a model's counts, so they are looked at often.
         self._has_compared |= server.metric("tensorgate_shadow_model_seconds_count") > 0
+
+    def _let_be_evicted(self, server: Server, name: str) -> None:
+        """The callers leave it alone until it has gone, and then all come back."""
+
+        def is_gone() -> bool:
+            return all(x.get("state") != "READY" for x in server.index() if x["name"] == name)
+
+        self._busy = [x for x in MODELS if x != name]
+        wait_for(is_gone, f"{name} to be evicted")
+        self._busy = list(MODELS)
 
     def _edit(self, server: Server, name: str) -> None:
         self._written[name] += 1
         self._write_split(name)
         expected = self._answering(name, self._written[name])
-        wait_for(
-            lambda: {_probe(server, name) for _ in range(_PROBES)} == expected,
-            f"versions {expected} of {name} to take the traffic",
-        )
+        answers: deque[int] = deque(maxlen=_PROBES)
+
+        def is_in_force() -> bool:
+            answers.extend(_probe(server, name) for _ in range(_PROBES // 4))
+            return len(answers) == _PROBES and set(answers) == expected
+
+        wait_for(is_in_force, f"versions {expected} of {name} to take the traffic")
         self._in_force[name] = self._written[name]
 
     def settle(self, server: Server) -> None:
@@ -93,7 +112,7 @@ class Splits:
         return f"{edits} edits of a split, {evictions} evictions"
 
     def pick_model(self, chance: random.Random) -> str:
-        return chance.choice(_RARE_MODELS if chance.random() < _RARE_SHARE else MODELS)
+        return chance.choice(_RARE_MODELS if chance.random() < _RARE_SHARE else self._busy)
 
     def last_change(self, model: str) -> int:
         return self._in_force[model]
