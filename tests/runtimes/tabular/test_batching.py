@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import logging
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -13,6 +14,8 @@ from tensorgate.contract import Address, Request
 from tensorgate.engine.batching import Merger, merge_key
 from tensorgate.errors import InvalidInput
 from tensorgate.repository.wanted import VersionSpec
+from tensorgate.runtimes.format import Manifest
+from tensorgate.runtimes.manifests.pyfunc import MlflowRuntime
 from tensorgate.runtimes.tabular.row_wise import merging_risk
 from tests.runtimes.in_process import serving
 from tests.runtimes.tables import grades, people
@@ -241,4 +244,14 @@ def test_odd_requests_get_what_they_get_alone(sk, tmp_path):
                 continue
             assert list(got) == list(alone)
             for name, array in alone.items():
-                np.testing.assert_allclose(got[name], array, rtol=1e-9, strict=True)
+                assert (got[name].shape, got[name].dtype) == (array.shape, array.dtype)
+                np.testing.assert_allclose(got[name], array, rtol=1e-9)
+
+
+@pytest.mark.parametrize("params", [[], ["base_margin"]])
+def test_an_mlflow_model_batches_unless_requests_may_pass_params(sk, params, tmp_path):
+    source = runtime_of(sk.Ridge().fit(MATRIX, LABELS), tmp_path)._source
+    config = {"asks": "", "folder": "", "columns": [], "params": params, "has_code": False}
+    runtime = MlflowRuntime(replace(source, manifest=Manifest(config=config)))
+    asyncio.run(runtime.start())
+    assert is_batched(runtime) == (not params)

@@ -5,6 +5,7 @@ import logging
 import os
 import warnings
 from random import Random
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -168,7 +169,8 @@ def assert_same(got, expected):
     assert list(got) == list(expected)
     for name, array in expected.items():
         if array.dtype.kind == "f":
-            np.testing.assert_allclose(got[name], array, rtol=1e-9, atol=1e-12, strict=True)
+            assert (got[name].shape, got[name].dtype) == (array.shape, array.dtype)
+            np.testing.assert_allclose(got[name], array, rtol=1e-9, atol=1e-12)
         else:
             np.testing.assert_array_equal(got[name], array, strict=True)
 
@@ -264,6 +266,16 @@ def test_steps_around_the_users_own_keep_their_short_cuts(sk, tmp_path):
     outputs, taken = taken_by(runtime_of(model, tmp_path), MATRIX[:2])
     assert taken == {"StandardScaler": 1, "Ridge": 1}
     assert_same(outputs, {"predict": model.predict(MATRIX[:2])})
+
+
+def test_no_rows_from_the_users_own_step_are_refused_as_by_the_library(sk, tmp_path):
+    drops_gaps = sk.FunctionTransformer(lambda rows: rows[~np.isnan(rows).any(axis=1)])
+    model = sk.make_pipeline(drops_gaps, sk.StandardScaler()).fit(MATRIX)
+    with mock.patch("joblib.load", return_value=model):
+        runtime = runtime_of(None, tmp_path)
+    with pytest.raises(InvalidInput, match="0 sample"):
+        answer(runtime, np.full((1, 3), np.nan))
+    assert runtime.shortcuts
 
 
 def test_a_step_that_writes_to_its_input_spoils_no_other_method(sk, tmp_path):

@@ -12,7 +12,8 @@ import numpy as np
 
 from tensorgate.util.text import quote
 
-_BOOSTERS = ("xgboost", "lightgbm", "catboost", "_catboost")
+# Some releases of scikit-learn give their compiled losses the module name _loss.
+_ROW_WISE_LIBRARIES = ("xgboost", "lightgbm", "catboost", "_catboost", "_loss")
 _DATA_LIBRARIES = ("builtins", "collections", "ctypes", "datetime", "numpy", "pandas", "scipy")
 _PLAIN = {type(None), bool, int, float, str, bytes, np.int32, np.int64, np.float64, np.str_}
 
@@ -64,7 +65,7 @@ def _own_risk(part: Any) -> str:
         return ""
     name = quote(getattr(part, "__qualname__", type(part).__name__))
     library, module, *_ = *_module_of(part), ""
-    if library in _BOOSTERS:
+    if library in _ROW_WISE_LIBRARIES:
         return ""
     if library != "sklearn":
         is_function = hasattr(part, "__qualname__") and not isinstance(part, type)

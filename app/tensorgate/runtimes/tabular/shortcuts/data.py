@@ -27,7 +27,8 @@ class Reader:
     def fits(self, data: Any) -> bool:
         if type(data) is LazyFrame:
             return list(data.series) == self._names
-        return self._takes_unnamed and type(data) is np.ndarray and data.shape[1:] == (self._width,)
+        is_matrix = type(data) is np.ndarray and data.shape[1:] == (self._width,)
+        return is_matrix and self._takes_unnamed and len(data) > 0
 
     def columns(self, data: Any) -> list[Array] | None:
         if not self.fits(data):
@@ -38,7 +39,7 @@ class Reader:
     def numbers(self, data: Any, allows_nan: bool = True) -> Array | None:
         """As a float64 matrix, which may be the data itself."""
         matrix = self._matrix(data)
-        if matrix is None:
+        if matrix is None or not matrix.size:
             return None
         sizes = np.abs(matrix)
         is_usual = not (sizes > LARGEST).any() if allows_nan else sizes.max() <= LARGEST
@@ -66,5 +67,5 @@ def _are_numbers(matrix: Array) -> bool:
 
 def is_plain_csr(data: Any, width: int) -> bool:
     """Whether it is a sparse matrix of float64 with no missing or huge value."""
-    is_csr = getattr(data, "format", None) == "csr" and data.shape[1:] == (width,)
-    return is_csr and data.dtype == np.float64 and np.abs(data.data).max(initial=0) <= LARGEST
+    is_csr = getattr(data, "format", None) == "csr" and data.shape[1:] == (width,) and data.shape[0]
+    return bool(is_csr and data.dtype == "d" and np.abs(data.data).max(initial=0) <= LARGEST)
