@@ -55,7 +55,7 @@ def _cell(column: Column, row: int, random: Random) -> Any:
 
 
 def _number(typical: Sequence[float], random: Random) -> float:
-    if not typical:
+    if not typical or random.random() < 0.2:  # A mean alone says little of the range.
         return random.gauss(1, 1) * 10 ** random.choice((-2, -1, 0, 0, 0, 1, 1, 2, 3, 5))
     value = random.choice(typical)
     spread = (max(typical) - min(typical)) / 4 or abs(value) / 2 or 1

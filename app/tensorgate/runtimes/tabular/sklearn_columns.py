@@ -38,8 +38,8 @@ _WRAPPED = {
     "TransformedTargetRegressor": "regressor_",
 }
 _TYPICAL_ATTRIBUTES = (
-    *("mean_", "means_", "center_", "data_min_", "data_max_", "statistics_", "quantiles_"),
-    *("theta_", "cluster_centers_", "centroids_", "support_vectors_", "_fit_X"),
+    *("mean_", "means_", "center_", "data_min_", "data_max_", "max_abs_", "statistics_"),
+    *("quantiles_", "theta_", "cluster_centers_", "centroids_", "support_vectors_", "_fit_X"),
 )
 _MOST_TYPICAL = 1000
 
