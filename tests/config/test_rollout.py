@@ -42,7 +42,16 @@ def read(repository, config, versions=(1, 2)):
         ),
         ("traffic = { 1 = 110, 2 = -10 }", "got -10", "traffic = { 1 = 100, 2 = 0 }"),
         ("traffic = { 1 = nan }", "got nan", "traffic = { 1 = 100 }"),
-        ("traffic = 10", "as in traffic = { stable = 90, canary = 10 }", "traffic = {}"),
+        ("traffic = 10", "as in traffic = { stable = 90, canary = 10 }", ""),
+        ("traffic = {}", "traffic is empty; remove it", ""),
+        (
+            "traffic = { 2 = 10 }",
+            "add the version that gets the other 90",
+            "traffic = { 1 = 90, 2 = 10 }",
+        ),
+        ("traffic = { 1 = 100% }", "no unit or % sign", "traffic = { 1 = 100 }"),
+        ("traffic = {\n1 = 100 }", "goes on one line", "traffic = { 1 = 100 }"),
+        ("[labels]\na = 1\ntraffic = { a = 100 }", "traffic is under [labels]; move it", ""),
         (
             "versions = [1]\ntraffic = { 1 = 90, 2 = 10 }",
             "traffic names version 2; add it to versions",
@@ -88,3 +97,8 @@ def test_two_labels_of_one_version_add_up(repository):
 def test_an_inline_shadow_is_warned_of(repository):
     (note,) = read(repository, 'execution = "inline"\nshadow = 2').notes
     assert "delays callers" in note
+
+
+def test_a_split_that_was_appended_below_the_parameters_is_warned_of(repository):
+    (note,) = read(repository, "[parameters]\nx = 1\ntraffic = { 1 = 100 }").notes
+    assert note.startswith("traffic is under [parameters], where it routes nothing")

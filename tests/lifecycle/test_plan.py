@@ -64,7 +64,7 @@ def test_the_policy_passes_over_the_shadow():
         ((ONE, TWO, THREE), {THREE: State.LOADING}, {1: 90, 2: 10}),
         ((ONE, TWO), {}, {1: 90, 2: 10}),
         ((ONE, TWO, THREE), {THREE: State.LOADED}, {3: 80, 2: 20}),
-        ((ONE, TWO, THREE), {THREE: State.FAILED}, {3: 80, 2: 20}),
+        ((ONE, TWO, THREE), {THREE: State.FAILED}, {1: 90, 2: 10}),
     ],
     ids=["loading", "absent", "loaded", "failed"],
 )
@@ -72,6 +72,20 @@ def test_a_split_stays_until_the_new_one_can_answer(specs, three, traffic):
     actual = Actual({ONE: State.SERVING, TWO: State.SERVING, **three}, {}, {1: 90, 2: 10})
     step = plan(Wanted(specs, rollout=split(v3=80, v2=20)), actual)
     assert (step.traffic, 1 in step.serve) == (traffic, 1 in traffic)
+
+
+def test_a_small_share_of_a_version_that_failed_goes_to_the_others():
+    states = {ONE: State.SERVING, TWO: State.LOADED, THREE: State.FAILED}
+    step = plan(Wanted((ONE, TWO, THREE), rollout=split(v1=40, v2=40, v3=20)), Actual(states))
+    assert step.traffic == {1: 40, 2: 40, 3: 20}
+
+
+@pytest.mark.parametrize("one", [{}, {ONE: State.LOADING}, {ONE: State.FAILED}])
+def test_a_label_that_has_not_moved_yet_does_not_give_its_old_version_the_new_share(one):
+    wanted = Wanted((ONE, TWO, THREE), LATEST, {"stable": 1}, rollout=split(stable=100))
+    states = {TWO: State.SERVING, THREE: State.SERVING, **one}
+    step = plan(wanted, Actual(states, {"stable": 2, "canary": 3}, {2: 0, 3: 100}))
+    assert (step.traffic, step.labels) == ({2: 0, 3: 100}, {"stable": 2})
 
 
 def test_a_split_whose_every_version_failed_does_not_fall_to_the_highest():

@@ -38,18 +38,24 @@ class FaultReporter:
         self._hides = hides
         self._limiter = RateLimiter(burst=5)
 
-    def report(self, error: Exception, model: str, request_id: str = "") -> Fault:
+    def report(
+        self, error: Exception, model: str, request_id: str = "", version: int | None = None
+    ) -> Fault:
         """Return the fault to show to the caller."""
         if not isinstance(error, Fault):
             log.error("a request failed", exc_info=error, extra=fields(request_id=request_id))
             return InternalError()
         if isinstance(error, ModelFailure):
-            log.error("%s", str(error), extra=fields(request_id=request_id, trace=error.trace))
+            log.error(
+                "%s",
+                str(error),
+                extra=fields(request_id=request_id, version=version, trace=error.trace),
+            )
             hidden = f"model {quote(model)} failed; see request {request_id} in the log"
         elif error.origin is Origin.FRAMEWORK:
             # Callers can cause these at will, so only a few a minute are logged.
             if (note := self._limiter.allow(model)) is not None:
-                extra = fields(request_id=request_id, trace=error.trace, **note)
+                extra = fields(request_id=request_id, version=version, trace=error.trace, **note)
                 log.warning("model %r refused a request: %s", model, str(error), extra=extra)
             hidden = f"model {quote(model)} refused the request; see the server's log"
         else:

@@ -2,7 +2,10 @@
 
 import contextlib
 import logging
+from collections.abc import Callable
+from functools import partial
 from time import monotonic
+from typing import TypeVar
 
 from tensorgate.api.call.call import Call
 from tensorgate.api.caller import Endpoint
@@ -10,7 +13,7 @@ from tensorgate.api.codec_scheduler import SMALL_WORK
 from tensorgate.api.inference import InferenceApi
 from tensorgate.api.nested_calls import LocalRequest
 from tensorgate.api.rollout.copies import ShadowCopy
-from tensorgate.contract import Description, Request, Response, Tensors
+from tensorgate.contract import Request, Response, Tensors
 from tensorgate.errors import Fault, InvalidInput, Unavailable
 from tensorgate.telemetry.logs import RateLimiter, fields
 from tensorgate.tensors.comparison import USUAL_TOLERANCE
@@ -19,18 +22,18 @@ from tensorgate.tensors.comparison.tolerance import Tolerance
 from tensorgate.util.aio import in_background
 from tensorgate.util.text import listing
 
+T = TypeVar("T")
+R = TypeVar("R")
+
 log = logging.getLogger("tensorgate")
 
 _TOLERANCE = Tolerance(*USUAL_TOLERANCE)
 _MOST_BYTES_ON_THE_LOOP = 16 * SMALL_WORK
 
 
-def _checked(request: Request, description: Description) -> LocalRequest:
-    description.signature(request.signature).check(request)
-    return LocalRequest(request)
-
-
-_COPY = Endpoint(_checked, verb="infer")
+_COPY: Endpoint[Request, Response] = Endpoint(
+    lambda request, _: LocalRequest(request), verb="infer"
+)
 
 
 class ShadowRunner:
@@ -51,7 +54,9 @@ class ShadowRunner:
             with self._api.begin_local(
                 _COPY, copy.address.name, monotonic() + shadow.timeout_s
             ) as call:
-                call.accept(copy.address, copy.request, may_load=False)
+                call.routing_key = copy.request.routing_key
+                request = await _off_the_loop_if_large(copy, copy.request_for, shadow.description)
+                call.accept(copy.address, request, may_load=False)
                 answers = await _answers(call, copy)
         except Fault as fault:
             if isinstance(fault, InvalidInput) and isinstance(copy.fault, InvalidInput):
@@ -66,10 +71,7 @@ class ShadowRunner:
             times = engine.metrics_for(shadow.spec.name).versions[shadow.spec.version].copy_time
             for role, job in (("served", copy.job), ("shadow", call.job)):
                 times[role].observe(job.ended_at - job.started_at)
-        if copy.held > _MOST_BYTES_ON_THE_LOOP:
-            difference = await in_background(lambda: _difference(copy.answers, answers))
-        else:
-            difference = _difference(copy.answers, answers)
+        difference = await _off_the_loop_if_large(copy, partial(_difference, copy.answers), answers)
         return self._logged(copy, "different", difference) if difference else "same"
 
     def _logged(self, copy: ShadowCopy, result: str, text: str, trace: str = "") -> str:
@@ -78,6 +80,13 @@ class ShadowRunner:
             extra = fields(request_id=copy.request_id, trace=trace, **note)
             log.warning("model %r: the shadow, version %s, %s", name, version, text, extra=extra)
         return result
+
+
+async def _off_the_loop_if_large(copy: ShadowCopy, work: Callable[[T], R], argument: T) -> R:
+    """Not on the codec's thread, where callers' work would wait behind it."""
+    if copy.held > _MOST_BYTES_ON_THE_LOOP:
+        return await in_background(lambda: work(argument))
+    return work(argument)
 
 
 async def _answers(call: Call[Request, Response], copy: ShadowCopy) -> list[Tensors]:

@@ -20,7 +20,12 @@ from tensorgate.errors import ConfigError
 from tensorgate.tensors.spec import TensorSpec
 from tensorgate.util.text import quote, read_utf8, shorten, suggestion
 
-_TOML_VALUES = '; text goes in "quotes", and true and false are in lower case'
+_ON_ONE_LINE = "; a { table } goes on one line, and its numbers have no unit or % sign"
+_TOML_ADVICE = {
+    "Invalid value": '; text goes in "quotes", and true and false are in lower case',
+    "Unclosed inline table": _ON_ONE_LINE,
+    "Invalid initial character for a key part": _ON_ONE_LINE,
+}
 
 VersionNumber = Annotated[int, Field(ge=0)]
 _Side = Annotated[int, Field(ge=1, le=16_384)]
@@ -331,7 +336,7 @@ def read_model_config(file: Path) -> ModelConfig:
     try:
         config = ModelConfig.model_validate(tomllib.loads(read_utf8(file)))
     except tomllib.TOMLDecodeError as error:
-        fix = _TOML_VALUES if str(error).startswith("Invalid value") else ""
+        fix = next((x for start, x in _TOML_ADVICE.items() if str(error).startswith(start)), "")
         raise ConfigError(f"{file}: {error}{fix}") from None
     except ValidationError as error:
         problems = dict.fromkeys(map(_explain, error.errors()))
@@ -355,6 +360,8 @@ def _explain(error: ErrorDetails) -> str:
     union = location[:3] if location[0] == "images" and len(location) > 2 else location[:1]
     if union[-1] in _UNIONS and (location[0] in ("versions", "shadow") or len(location) > 3):
         return f"{'.'.join(map(str, union))}: expected {_UNIONS[str(union[-1])]}"
+    if location[0] == "labels" and len(location) > 1 and name in ModelConfig.model_fields:
+        return f"{name} is under [labels]; move it above the first table"
     if location[0] == "traffic":
         example = "traffic = { stable = 90, canary = 10 }"
         came = shorten(repr(error["input"]))

@@ -1,7 +1,7 @@
 """The `traffic` and `shadow` of a model.toml, which name versions by label or by number."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Self
 
@@ -23,7 +23,7 @@ class Rollout:
         rollout = cls(config.traffic, None if config.shadow is None else str(config.shadow))
         for name in config.traffic:
             _check_name("traffic", name, config)
-        if config.traffic:
+        if "traffic" in config.model_fields_set:
             _check_total(config.traffic)
         if rollout.shadow is not None:
             _check_name("shadow", rollout.shadow, config)
@@ -51,12 +51,21 @@ class Rollout:
         if present == [shadow]:
             raise ConfigError(
                 f"the shadow, version {shadow}, is the only version, so none would answer; remove "
-                "shadow, or put the version to try in a folder of its own and name that"
+                "shadow, or keep both versions in numbered folders, such as 1/ and 2/"
             )
         if config.versions == [shadow]:
             raise ConfigError(
                 f"versions has only the shadow, {shadow}; add the version that is to answer"
             )
+
+
+def rollout_notes(config: ModelConfig) -> Iterator[str]:
+    """Warnings about what is allowed, and is likely a mistake."""
+    for key in ("traffic", "shadow"):
+        if key in config.parameters:
+            yield f"{key} is under [parameters], where it routes nothing; move it above that table"
+    if config.shadow is not None and config.execution == "inline":
+        yield "its shadow runs on the event loop, and delays callers; remove execution"
 
 
 def _version_named(name: str, labels: Mapping[str, int]) -> int:
@@ -78,6 +87,8 @@ def _check_name(key: str, name: str, config: ModelConfig) -> None:
 
 
 def _check_total(traffic: Mapping[str, float]) -> None:
+    if not traffic:
+        raise ConfigError("traffic is empty; remove it, or write shares that add up to 100")
     total = math.fsum(traffic.values())
     if math.isclose(total, 100):
         return
@@ -85,6 +96,8 @@ def _check_total(traffic: Mapping[str, float]) -> None:
     rest = total - traffic[largest]
     if math.isclose(total, 1):
         fix = f"write percentages, such as {100 * traffic[largest]:.10g} for {quote(largest)}"
+    elif len(traffic) == 1 and total < 100:
+        fix = f"add the version that gets the other {100 - total:.10g}"
     elif rest <= 100:
         fix = f"for example, set {quote(largest)} to {100 - rest:.10g}"
     else:

@@ -271,6 +271,8 @@ class Settings(BaseSettings):
             raise ValueError("max_loaded_models needs model_control_mode to be on-demand")
         if self.record_fraction < 1 and self.log_predictions and not self.record_requests:
             raise ValueError("record_fraction is for record_requests; set log_predictions_fraction")
+        if self.log_predictions_fraction < 1 and not self.log_predictions:
+            raise ValueError("log_predictions_fraction needs log_predictions")
         if self.tls_key_file and not self.tls_cert_file:
             raise ValueError("tls_key_file needs tls_cert_file")
         if self.grpc_tls_key and not self.grpc_tls_cert:

@@ -310,8 +310,7 @@ class Controller:
     async def warnings(self) -> dict[str, list[str]]:
         found = {"": [*filter(None, [self._poll_error]), *self._source.warnings()]}
         for name in (*self._chosen, *self._on_demand.followed()):
-            wanted = self.reconciler.wanted(name)
-            found[name] = [*wanted.notes, *(x for y in wanted.specs for x in y.manifest.warnings)]
+            found[name] = self.reconciler.warnings(name)
         return {name: list(dict.fromkeys(texts)) for name, texts in found.items() if texts}
 
     async def demand(self, name: str) -> bool:

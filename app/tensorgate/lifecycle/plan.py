@@ -35,6 +35,9 @@ class Plan:
 
 
 _HELD = (State.LOADING, State.LOADED, State.SERVING)
+_TOO_MUCH_TO_PASS_ON = (
+    50  # Percent. A new split does not begin without versions that have this much.
+)
 
 
 def plan(wanted: Wanted, actual: Actual) -> Plan:
@@ -54,7 +57,7 @@ def plan(wanted: Wanted, actual: Actual) -> Plan:
         if version in available or actual.labels.get(label) in available
     }
     kept = set(ready) | set(labels.values()) if len(ready) == len(targets) else set(available)
-    traffic, shadow = _rollout(wanted, actual, labels, {x.version for x in targets}, available)
+    traffic, shadow = _rollout(wanted, actual, {x.version for x in targets}, set(available))
     kept |= traffic.keys() & available.keys()
     serve = {version: available[version] for version in sorted(kept)}
     return Plan(
@@ -68,25 +71,22 @@ def plan(wanted: Wanted, actual: Actual) -> Plan:
 
 
 def _rollout(
-    wanted: Wanted,
-    actual: Actual,
-    labels: Mapping[str, int],
-    targets: Set[int],
-    available: Mapping[int, VersionSpec],
+    wanted: Wanted, actual: Actual, targets: Set[int], available: Set[int]
 ) -> tuple[Mapping[int, float], int | None]:
     """The split and the shadow to route by. The old split stays until the new one can answer.
 
-    Otherwise a canary would get the share of a version that is still loading, or was mistyped.
+    Otherwise a canary would get the share of a version that is loading, broken or mistyped.
     """
-    traffic = wanted.rollout.shares({**wanted.labels, **labels})
+    traffic = wanted.rollout.shares(wanted.labels)
     shadow = wanted.rollout.shadow_version(wanted.labels)
     answering = {x.version for x, state in actual.states.items() if state is State.SERVING}
     if not (answering := answering - {actual.shadow}):
         return traffic, shadow
+    missing = {x: share for x, share in traffic.items() if share and x not in available}
     failed = {spec.version for spec in wanted.specs} - targets
-    awaited = {version for version, share in traffic.items() if share} - available.keys() - failed
-    is_usable = bool((traffic or available).keys() & available.keys() - {shadow})
-    if is_usable and (not awaited or traffic == actual.traffic):
+    is_ready = missing.keys() <= failed and sum(missing.values()) < _TOO_MUCH_TO_PASS_ON
+    can_answer = bool((set(traffic or available) & available) - {shadow})
+    if can_answer and (is_ready or traffic == actual.traffic):
         return traffic, shadow
     before = {x: share for x, share in actual.traffic.items() if x in answering}
     before = before or {max(answering): 100}

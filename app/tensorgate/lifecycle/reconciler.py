@@ -14,7 +14,7 @@ from tensorgate.errors import Code, LoadFailure, Reason
 from tensorgate.lifecycle.eviction import Use
 from tensorgate.lifecycle.plan import Actual, plan
 from tensorgate.lifecycle.status import TRANSITIONS, State
-from tensorgate.lifecycle.view import LoadStatus, ModelView, problems, statuses
+from tensorgate.lifecycle.view import LoadStatus, ModelView, problems, rollout_warnings, statuses
 from tensorgate.repository.wanted import Download, VersionSpec, Wanted
 from tensorgate.runtimes.faults import as_load_failure
 from tensorgate.telemetry.logs import fields
@@ -75,6 +75,7 @@ class _Model:
     wanted: Wanted = field(default_factory=Wanted)
     records: dict[VersionSpec, _Record] = field(default_factory=dict)
     view: ModelView = field(default_factory=ModelView)
+    rollout_warnings: list[str] = field(default_factory=list)
     retried: Counter[VersionSpec] = field(default_factory=Counter)
     temporary_failures: Counter[VersionSpec] = field(default_factory=Counter)
 
@@ -119,6 +120,12 @@ class Reconciler:
 
     def view(self, name: str) -> ModelView:
         return (self._models.get(name) or _Model()).view
+
+    def warnings(self, name: str) -> list[str]:
+        """All that has been logged about the model's files, and still holds."""
+        model = self._models.get(name) or _Model()
+        of_manifests = [x for spec in model.wanted.specs for x in spec.manifest.warnings]
+        return [*model.wanted.notes, *of_manifests, *model.rollout_warnings]
 
     def has_failed_for_now(self, name: str) -> bool:
         """Whether the store or the machine, and not the files, made one of its loads fail."""
@@ -206,6 +213,7 @@ class Reconciler:
             serving, step.labels, rows, model.wanted.aliases, step.traffic, step.shadow
         )
         self._fleet.publish(name, model.view)
+        self._warn_of_rollout(name, model)
         self._changed.set()
         self._unloaded.pop(name, None)
         if model.wanted == Wanted() and len(retired) == len(states):
@@ -213,6 +221,21 @@ class Reconciler:
         if has_arrived:  # An ensemble that failed without this version may load now.
             for ensemble in [x for x, steps in self._ensembles.items() if name in steps]:
                 self.want(ensemble, self.wanted(ensemble), retry=True)
+
+    def _warn_of_rollout(self, name: str, model: _Model) -> None:
+        records = model.records.values()
+        if any(record.state in _CHANGING for record in records):
+            return
+        descriptions = {
+            x.spec.version: x.description
+            for x in records
+            if x.state is State.SERVING and x.description
+        }
+        warnings = rollout_warnings(model.wanted, model.view, descriptions)
+        for warning in warnings:
+            if warning not in model.rollout_warnings:
+                log.warning("model %r: %s", name, warning)
+        model.rollout_warnings = warnings
 
     def _remember_unloaded(self, name: str) -> None:
         if not self._models[name].records:  # Its view is empty already.

@@ -4,10 +4,12 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from tensorgate.contract import DEFAULT_SIGNATURE, Description, Signature
 from tensorgate.errors import Code, LoadFailure
 from tensorgate.lifecycle.plan import Actual, absent_versions, plan
 from tensorgate.lifecycle.status import State, VersionStatus
 from tensorgate.repository.wanted import Wanted
+from tensorgate.util.text import quote, shorten
 
 _ENDED = (State.RETIRED, State.FAILED)
 _SHOWN_FIRST = [
@@ -36,6 +38,11 @@ class ModelView:
     shadow: int | None = None
     """The version that gets copies. It answers only the callers who name it."""
 
+    @property
+    def highest(self) -> int | None:
+        """The version that answers by default where there is no split."""
+        return max(self.serving.keys() - {self.shadow}, default=None)
+
 
 class LoadStatus(NamedTuple):
     """The state of one attempt to load a version."""
@@ -53,6 +60,34 @@ def problems(wanted: Wanted) -> dict[int | None, str]:
         version: f"version {version} is named in the model's config, but has no folder"
         for version in absent_versions(wanted)
     }
+
+
+def rollout_warnings(
+    wanted: Wanted, view: ModelView, descriptions: Mapping[int, Description]
+) -> list[str]:
+    """For a model whose loads have ended. `descriptions` are those of the versions it serves."""
+    warnings, asked = [], wanted.rollout.shares(wanted.labels)
+    if view.traffic != asked and not wanted.problem:
+        shares = ", ".join(f"{share:g}% to version {x}" for x, share in view.traffic.items())
+        warnings.append(
+            "a version that its config needs cannot answer; until it can, the share of traffic "
+            f"stays as it was: {shares}"
+        )
+    tried = {*(view.traffic or [view.highest]), view.shadow}
+    forms = {_form(descriptions[x]): x for x in sorted(descriptions) if x in tried}
+    if len(forms) > 1:
+        each = "; ".join(f"version {x} {shorten(form, 300)}" for form, x in forms.items())
+        warnings.append(f"a request may fit one of its versions and not another: {each}")
+    return warnings
+
+
+def _form(description: Description) -> str:
+    """What a caller sends and gets. The inputs' order counts where they can come by position."""
+    signature = description.signatures.get(DEFAULT_SIGNATURE) or Signature.of((), ())
+    inputs = [f"{quote(x.name)} {x.datatype}" for x in signature.inputs.values() if not x.optional]
+    outputs = sorted(map(quote, signature.default_outputs))
+    inputs = inputs if signature.table else sorted(inputs)
+    return f"takes {', '.join(inputs)} and gives {', '.join(outputs)}"
 
 
 def statuses(wanted: Wanted, loads: Iterable[LoadStatus]) -> tuple[VersionStatus, ...]:

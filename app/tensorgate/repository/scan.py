@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from tensorgate.config.model_toml import ModelConfig, read_model_config
-from tensorgate.config.rollout import Rollout
+from tensorgate.config.rollout import Rollout, rollout_notes
 from tensorgate.config.settings import Settings
 from tensorgate.errors import ConfigError
 from tensorgate.repository.catalog import ListedModel
@@ -255,8 +255,7 @@ def _read_model(name: str, path: Path, overrides: Mapping[str, Any], peer: str) 
             VersionSpec(name, version, location, fingerprint(location), running, manifest, shared)
         )
     notes = _notes_on_name(name) + (tuple(overlooked(path)) if path.is_dir() else ())
-    if config.shadow is not None and config.execution == "inline":
-        notes += ("its shadow runs on the event loop, and delays callers; remove execution",)
+    notes += tuple(rollout_notes(config))
     try:
         rollout = Rollout.of(config, [spec.version for spec in specs])
     except ConfigError as error:

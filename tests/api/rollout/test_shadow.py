@@ -1,5 +1,9 @@
 """Copies for a shadow version: what they compare, and that no caller notices them."""
 
+import json
+import subprocess
+import sys
+
 import pytest
 
 from tests.api.rollout.support import POLL, configure, version_for, wait_for_copies
@@ -42,6 +46,17 @@ class Counts(Model):
         for number in range(inputs["x"][int(self.path.name) - 1]):
             yield {"y": [number]}
 """
+WIDER = """
+class Wider(Model):
+    inputs = [TensorSpec("x", "INT64", [-1])]
+
+    def load(self):
+        self.outputs = [TensorSpec(x, "INT64", [-1]) for x in "yz"[: int(self.path.name)]]
+
+    def predict(self, inputs):
+        inputs["x"] += 1
+        return {spec.name: inputs["x"] for spec in self.outputs}
+"""
 HELD = """
 class Held(Model):
     inputs = [TensorSpec("x", "INT64", None)]
@@ -57,7 +72,14 @@ class Held(Model):
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):
     repository = tmp_path_factory.mktemp("shadow") / "models"
-    sources = {"floats": FLOATS, "counts": COUNTS, "held": HELD, "large": HELD, "stuck": HELD}
+    sources = {
+        "floats": FLOATS,
+        "counts": COUNTS,
+        "wider": WIDER,
+        "held": HELD,
+        "large": HELD,
+        "stuck": HELD,
+    }
     for name, source in sources.items():
         for version in (1, 2):
             write_model(repository, name, source, version, SHADOW)
@@ -99,6 +121,47 @@ def test_answers_are_compared_by_compares_rules(server):
         assert metric(server, "shadow_model_seconds_count", model="floats", role=role) == 5
     assert metric(server, "requests_total", model="floats") == 6
     assert metric(server, "model_seconds_count", model="floats") == 6
+
+
+def test_the_shadow_reads_the_request_by_its_own_signature(server):
+    x = {"name": "x", "datatype": "INT64", "shape": [1], "parameters": {"binary_data_size": 8}}
+    head = json.dumps({"inputs": [x], "outputs": [{"name": "y"}]}).encode()
+    headers = {"Inference-Header-Content-Length": str(len(head))}
+    reply = server.http.post("/v2/models/wider/infer", content=head + bytes(8), headers=headers)
+    assert outputs(reply) == {"y": [1]}
+    wait_for_copies(server, "wider", same=1)
+    assert server.predict("wider", instances=[1]).json() == {"predictions": [2]}
+    wait_for_copies(server, "wider", same=1, different=1)
+    server.wait_for_log("version 1 takes 'x' INT64 and gives 'y'; version 2 .* gives 'y', 'z'")
+
+
+@pytest.mark.heavy
+def test_a_shadow_with_its_columns_in_another_order_differs_for_rows_by_position(repository, serve):
+    import joblib
+    import pandas as pd
+    from sklearn.linear_model import LinearRegression
+
+    frame = pd.DataFrame({"a": [0.0, 1.0, 0.0], "b": [0.0, 0.0, 1.0]})
+    for version, columns in ((1, ["a", "b"]), (2, ["b", "a"])):
+        (folder := repository / "m" / str(version)).mkdir(parents=True)
+        joblib.dump(LinearRegression().fit(frame[columns], frame.a), folder / "model.joblib")
+    (repository / "m/model.toml").write_text(SHADOW)
+    server = serve(repository)
+    server.predict("m", instances=[{"a": 1, "b": 9}])
+    wait_for_copies(server, "m", same=1)
+    server.predict("m", instances=[[1, 9]])
+    wait_for_copies(server, "m", same=1, different=1)
+    assert "a request may fit one of its versions and not another" in server.log
+
+
+def test_check_blames_only_the_version_that_does_not_load(repository):
+    write_model(repository, "m", "raise RuntimeError('no weights')", 1)
+    write_model(repository, "m", FLOATS, 2, SHADOW)
+    command = [sys.executable, "-m", "tensorgate", "check", repository]
+    report = subprocess.run(command, capture_output=True, text=True, timeout=60).stdout
+    assert "no weights" in report
+    assert "/versions/2" in report
+    assert "1 fault" in report
 
 
 def test_only_plain_requests_that_the_model_judged_are_copied(server):

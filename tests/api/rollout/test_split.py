@@ -153,7 +153,19 @@ def test_editing_the_split_loads_nothing_and_a_bad_one_changes_nothing(site):
         eventually(lambda: fix in statuses(server, "edited")[1][1])
         assert fix in server.log
         assert canary_users(server, "edited") == most
+        configure(gate, "traffic = { 7 = 90, 2 = 10 }")
+        server.wait_for_log("stays as it was: 80% to version 2, 20% to version 1")
+        assert canary_users(server, "edited") == most
     assert gate.events("loading") == gate.events("unload") == []
+
+
+def test_compare_sends_each_request_to_the_same_version_twice(server, tmp_path):
+    body = {"inputs": [tensor("x", [1])], "outputs": [{"name": "y"}]}
+    line = json.dumps({"path": "/v2/models/halves/infer", "body": body})
+    (file := tmp_path / "requests.jsonl").write_text(f"{line}\n" * 20)
+    urls = server.url, f"grpc://{server.grpc_address}"
+    command = [sys.executable, "-m", "tensorgate", "compare", *urls, file]
+    assert subprocess.run(command, timeout=60).returncode == 0
 
 
 def test_versions_are_told_apart_in_failures_too(server):

@@ -12,6 +12,7 @@ task for the request. `result` goes on from wherever they stopped.
 import asyncio
 import copy
 from collections.abc import Callable
+from functools import partial
 from time import monotonic
 from types import TracebackType
 from typing import Generic, Self
@@ -222,7 +223,6 @@ class Call(Admission[In], Generic[In, Out]):
         return decoded
 
     def _set_decoded(self, decoded: Decoded[Out]) -> None:
-        del self._message
         self._decoded, request = decoded, decoded.request
         if request.timeout_s:  # A caller may ask for less time than it has, but not for more.
             self._allowed_s = min(self._allowed_s, request.timeout_s)
@@ -233,7 +233,13 @@ class Call(Admission[In], Generic[In, Out]):
             self.hold(max(self._reserved, size_in_memory(request.inputs) - self.held))
         view = self._api.engine.table.views.get(self.model)
         if view and view.shadow is not None and self._address.is_plain:
-            self._copy = self._api.shadows.copy(self._version, view.shadow, request)
+            # A caller in this process may write to its arrays once it has been answered.
+            message = self._message if self.caller else copy.deepcopy(self._message)
+            decode = partial(self._endpoint.decode, message)
+            self._copy = self._api.shadows.copy(
+                self._version, view.shadow, request, decode, self.held
+            )
+        del self._message
 
     async def _queue(self, request: Request) -> Job:
         version = self._version
@@ -305,8 +311,9 @@ class Call(Admission[In], Generic[In, Out]):
     def _reported(self, error: Exception) -> Fault:
         if error is self._streamed_fault:  # `next_reply` has reported it.
             return self._streamed_fault
-        if self.caller:
-            return self._api.faults.report(error, self.model, self.caller.request_id.decode())
+        if caller := self.caller:
+            request_id = caller.request_id.decode()
+            return self._api.faults.report(error, self.model, request_id, caller.version)
         return self._api.faults.report_local(error, self.model)
 
     def __enter__(self) -> Self:

@@ -12,17 +12,19 @@ from dataclasses import replace
 from typing import Any, TypeAlias
 
 from tensorgate.api.in_flight import InFlightCalls
-from tensorgate.contract import Address, Request, Tensors
+from tensorgate.contract import Address, Description, Request, Tensors
 from tensorgate.engine.engine import Engine
 from tensorgate.engine.queue import Job
 from tensorgate.engine.version import Version
 from tensorgate.errors import InvalidInput, ModelFailure
+from tensorgate.protocols.base import Decoded
 from tensorgate.telemetry.logs import RateLimiter
 from tensorgate.tensors.sizes import size_in_memory
 from tensorgate.util.aio import Tasks
 
 log = logging.getLogger("tensorgate")
 
+Decode: TypeAlias = Callable[[Description], Decoded[Any]]
 Run: TypeAlias = Callable[["ShadowCopy"], Coroutine[Any, Any, str]]
 """Runs a copy on the shadow, and returns its result."""
 
@@ -42,17 +44,20 @@ class Shadows:
         self._tasks = Tasks()
         self._warnings = RateLimiter(period_s=3600)
 
-    def copy(self, served: Version, shadow: int, request: Request) -> "ShadowCopy | None":
-        """Call this before `served` runs the request, as a model may write to its inputs."""
-        made = ShadowCopy(self, served, Address(served.spec.name, shadow))
+    def copy(
+        self, served: Version, shadow: int, request: Request, decode: Decode, size: int
+    ) -> "ShadowCopy | None":
+        """Call this before `served` runs the request. `size` is that of the request's message.
+
+        A model may write to its inputs, which may lie in the message. So `request` gets new arrays.
+        """
+        made = ShadowCopy(self, served, Address(served.spec.name, shadow), decode)
         if served.sequences:  # One dropped request would leave the shadow's state wrong.
             if self._warnings.allow(served.spec.name) is not None:
                 log.warning("model %r runs sequences, which no shadow gets", served.spec.name)
-        elif self._has_room(made) and self.hold(made, request.inputs):
-            parameters = copy.deepcopy(request.parameters)
-            made.request = replace(
-                request, inputs=_copied(request.inputs), parameters=parameters, regions=None
-            )
+        elif self._has_room(made) and self.hold(made, max(size, size_in_memory(request.inputs))):
+            made.request = replace(request)
+            request.inputs = _copied(request.inputs)
             return made
         self.end(made, "dropped")
         return None
@@ -63,9 +68,8 @@ class Shadows:
             is_behind or self._engine.is_draining or self._in_flight.held > self._budget / 2
         )
 
-    def hold(self, made: "ShadowCopy", tensors: Tensors) -> bool:
-        """False if there is no room for these."""
-        size = size_in_memory(tensors)
+    def hold(self, made: "ShadowCopy", size: int) -> bool:
+        """False if there is no room for so many bytes."""
         if self._held + size > self._budget * _SHARE_OF_BUDGET:
             return False
         made.held += size
@@ -105,8 +109,9 @@ class ShadowCopy:
 
     request: Request
 
-    def __init__(self, shadows: Shadows, served: Version, address: Address) -> None:
+    def __init__(self, shadows: Shadows, served: Version, address: Address, decode: Decode) -> None:
         self.address = address
+        self._decode = decode
         self.held = 0
         self.answers: list[Tensors] = []
         self.is_whole_stream = False
@@ -118,8 +123,19 @@ class ShadowCopy:
         self._shadows, self._served = shadows, served
         self._has_lost_answers = False
 
+    def request_for(self, shadow: Description) -> Request:
+        """The caller's request as the shadow reads it. Any thread may call this.
+
+        Its columns may have another order, or its outputs be others, so it may be decoded again.
+        """
+        is_alike = _forms(self._served.description) == _forms(shadow)
+        if is_alike or self.request.regions:  # The caller may have reused its regions by now.
+            shadow.signature(self.request.signature).check(self.request)
+            return replace(self.request, regions=None)
+        return self._decode(shadow).request
+
     def add_answer(self, outputs: Tensors, may_change: bool) -> None:
-        if self._has_lost_answers or not self._shadows.hold(self, outputs):
+        if self._has_lost_answers or not self._shadows.hold(self, size_in_memory(outputs)):
             self._has_lost_answers = True
         else:
             self.answers.append(_copied(outputs) if may_change else outputs)
@@ -136,6 +152,11 @@ class ShadowCopy:
             self.fault = copy.copy(error)  # The original's traceback holds the whole body.
             self.job, self.request_id = job, request_id
             self._shadows.start(self)
+
+
+def _forms(description: Description) -> object:
+    """All that decoding depends on. Dicts are equal in any order, so the inputs' is added."""
+    return description.verbatim, [(x, *x.inputs) for x in description.signatures.values()]
 
 
 def _copied(tensors: Tensors) -> Tensors:

@@ -89,7 +89,9 @@ class Host:
         return self._engine.find(address) if is_served else None
 
     def is_default(self, version: Version) -> bool:
-        return version is self._engine.find(Address(version.spec.name))
+        """Whether every request that names no version goes to this one."""
+        view = self._view(version.spec.name)
+        return not view.traffic and version.spec.version == view.highest
 
     def has_hung(self, version: Version) -> bool:
         return version in self._hung

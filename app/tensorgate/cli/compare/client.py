@@ -118,7 +118,7 @@ class HttpClient(Client):
 
     def _exchange(self, request: SavedRequest) -> Reply:
         kind = "application/octet-stream" if JSON_LENGTH in request.headers else "application/json"
-        headers = {"content-type": kind, **request.headers}
+        headers = {"content-type": kind, **request.sent_headers}
         if self._key:
             headers["authorization"] = f"Bearer {self._key}"
         connection, socket = self._connection, self._connection.sock

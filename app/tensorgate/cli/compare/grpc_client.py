@@ -131,7 +131,7 @@ def _message(request: SavedRequest) -> bytes:
 
 
 def _metadata(request: SavedRequest) -> dict[str, str]:
-    kept = {x: y for x, y in request.headers.items() if not x.startswith(_HTTP_HEADERS)}
+    kept = {x: y for x, y in request.sent_headers.items() if not x.startswith(_HTTP_HEADERS)}
     for name, value in kept.items():
         if not _METADATA.fullmatch(f"{name}:{value}"):
             raise InvalidInput(f"header {shorten(name)!r} has a name or value that gRPC forbids")

@@ -36,6 +36,11 @@ class SavedRequest:
     """The file's name, if it is one of a folder's."""
 
     @property
+    def sent_headers(self) -> dict[str, str]:
+        """With a routing key, two servers that split traffic alike choose the same version."""
+        return {"x-routing-key": str(self.line), **self.headers}
+
+    @property
     def where(self) -> str:
         return f"line {self.line}" + (self.file and f" of {self.file}")
 
