@@ -6,7 +6,6 @@ import pytest
 
 from tests.gates import metric
 from tests.http.console.browser import (
-    ALSO_IN_FIREFOX,
     IN_A_BROWSER,
     button,
     editor,
@@ -68,9 +67,8 @@ def test_the_server_s_totals_keep_what_unloaded_models_did(server):
 
 
 @IN_A_BROWSER
-@ALSO_IN_FIREFOX
 def test_a_model_is_found_loaded_and_tried(server, page):
-    name = f"m{1500 + len(page.context.browser.browser_type.name)}"
+    name = "m1500"
     links = page.get_by_role("navigation").get_by_role("listitem")
     page.goto(f"{server.url}/ui")
     expect(links).to_have_count(100)

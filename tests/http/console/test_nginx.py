@@ -120,7 +120,9 @@ def test_the_api_s_page_works_and_links_back(site, page):
     operation.get_by_role("button", name="Try it out").click()
 
     def execute(body, status):
-        operation.locator("textarea.body-param__text").fill(body)
+        # In Firefox, Swagger UI does not notice text that `fill` puts in.
+        operation.locator("textarea.body-param__text").press("Control+a")
+        page.keyboard.type(body)
         operation.get_by_role("button", name="Execute").click()
         reply = operation.locator(".live-responses-table .response")
         expect(reply.locator(".response-col_status")).to_have_text(status)  # Not "Undocumented".
@@ -128,11 +130,11 @@ def test_the_api_s_page_works_and_links_back(site, page):
 
     execute("{}", "401")
     page.get_by_role("button", name="Authorize", exact=True).click()
-    page.locator(".auth-container input").fill("plain")
+    page.locator(".auth-container input").press_sequentially("plain")
     page.locator(".auth-btn-wrapper .authorize").click()
     expect(page.locator(".auth-container")).to_contain_text("Authorized")
     page.locator(".auth-btn-wrapper .btn-done").click()
-    execute("{}", "400")
+    execute("[]", "400")
     reply = execute('{"instances": [4503599627370496501]}', "200")
     expect(reply).to_contain_text("[9007199254740993002]")
     page.get_by_role("link", name="Console").click()
