@@ -102,7 +102,7 @@ def test_a_call_is_counted_and_logged_under_its_id(server, channel):
     assert [line[x] for x in ("method", "path", "status", "client")] == [
         *("GRPC", INFER, 200, "127.0.0.1")
     ]
-    assert "gRPC calls are not recorded" in server.log
+    assert "record_requests keeps HTTP requests only" in server.log
 
 
 def test_a_plain_call_is_logged_with_its_status(server, channel):

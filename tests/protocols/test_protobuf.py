@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from google.protobuf.message import DecodeError
 
-from tensorgate.contract import Description, Response, Signature
+from tensorgate.contract import Address, Description, Response, Signature
 from tensorgate.errors import Fault, InvalidInput, Origin
 from tensorgate.protocols import protobuf
 from tensorgate.protocols.messages import message_class
@@ -109,7 +109,7 @@ def test_fields_may_come_in_any_order_in_pieces_and_not_packed():
     data = b"".join([b"\x08\x01", values[0], dims[0], *values[1:], dims[1], b"\x08\x03"])
     assert read(data).tolist() == [[-1, 2, 3], [4, 4, 4]]
     spec = delimited(1, b"m") + delimited(2, b"\x08\x05") + delimited(4, b"live")
-    assert codec.read_address(delimited(1, spec)) == ("m", None, "live")
+    assert codec.read_address(delimited(1, spec)) == Address("m", None, "live")
     assert codec.read_address(delimited(1, spec) + delimited(1, b"\x12\x00")) == ("m", 0, None)
 
 

@@ -176,6 +176,8 @@ def why_not_a_file(path: Path) -> str:
     try:
         path.stat()
     except OSError as error:
+        if isinstance(error, FileNotFoundError) and not path.is_symlink():
+            return "it no longer exists"
         return f"it is a link that cannot be followed ({error.strerror})"
     return "it is not a regular file"
 

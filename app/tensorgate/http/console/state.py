@@ -32,12 +32,18 @@ async def describe_state(models: ModelsApi, chosen: str, search: str) -> dict[st
     search = search.strip().casefold()
     matches = [name for name in views if search in name.casefold()]
 
+    def has_failure(name: str) -> bool:
+        return any(status.reason for status in views[name].statuses)
+
     def rank(name: str) -> tuple[object, ...]:
         """What a reader most likely looks for comes first."""
         is_asked_for = name == chosen or name.casefold() == search
-        has_failure = any(status.reason for status in views[name].statuses)
         requests = traffic.models.get(name, {}).get("requests", 0)
-        return not is_asked_for, not has_failure, -requests, not views[name].serving, name
+        return not is_asked_for, not has_failure(name), -requests, not views[name].serving, name
+
+    def position(name: str) -> tuple[object, ...]:
+        """As `rank`, less what changes with each request, so that rows keep their places."""
+        return not has_failure(name), not views[name].serving, name
 
     def summary(name: str) -> dict[str, Any]:
         return {
@@ -47,6 +53,7 @@ async def describe_state(models: ModelsApi, chosen: str, search: str) -> dict[st
             "warning_count": len(warnings.get(name, ())),
         }
 
+    shown = sorted(heapq.nsmallest(_MOST_MODELS, matches, key=rank), key=position)
     return {
         "version": _installed_version("tensorgate"),
         "workers": values[metrics.WORKERS, ()][0],
@@ -61,7 +68,7 @@ async def describe_state(models: ModelsApi, chosen: str, search: str) -> dict[st
         "model_count": len(views),
         "serving_count": sum(bool(view.serving) for view in models.views.values()),
         "match_count": len(matches),
-        "models": [summary(x) for x in sorted(heapq.nsmallest(_MOST_MODELS, matches, key=rank))],
+        "models": [summary(x) for x in shown],
         "chosen": chosen,
         "model": summary(chosen) | _rollout(views[chosen], traffic) if chosen in views else None,
         "warnings": _warnings({chosen: warnings.get(chosen, ())} if chosen else warnings),

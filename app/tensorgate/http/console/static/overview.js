@@ -57,7 +57,7 @@ function whyEmpty({ model_count, is_started, control_mode }) {
 
 function summaryOf({ models, model_count, match_count, serving_count, control_mode }) {
   const loaded = `${count(serving_count)} of ${count(model_count)} loaded`;
-  const cut = `showing ${models.length} of ${count(match_count)}: those that failed, then the busiest`;
+  const cut = `showing ${models.length} of ${count(match_count)}, chosen for failures and traffic`;
   return [control_mode === "on-demand" && loaded, models.length < match_count && cut]
     .filter(Boolean)
     .join(" · ");
