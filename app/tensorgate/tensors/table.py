@@ -94,6 +94,9 @@ class Table:
     holds_objects: bool = False
     """Whether its one input takes each row's JSON object whole."""
 
+    keeps_float32: bool = False
+    """Whether the model computes in the type that it is given, so that FP32 is not widened."""
+
     def for_names(self, names: Collection[str]) -> "Table":
         """Itself; or its matrix as columns, if these are the library's own names for them."""
         prefix, matrix = self.column_prefix, self.matrix
@@ -144,7 +147,9 @@ class Table:
     def arrange(self, given: Mapping[str, Array]) -> dict[str, Array]:
         """Return the tensors under the model's names, in its shapes and, if exact, its types."""
         arranged: dict[str, Array] = {}
-        for name, array in self._named(given).items():
+        named = self._named(given)
+        is_narrow = self._is_narrow(named)
+        for name, array in named.items():
             spec = self.spec(name)
             if spec.name in arranged:
                 raise InvalidInput(f"input {quote(spec.name)} is given twice")
@@ -154,7 +159,7 @@ class Table:
                 raise InvalidInput(
                     f"input {quote(name)}: {shape_mismatch(array.shape, spec.shape)}"
                 )
-            arranged[spec.name] = self._typed(array, spec)
+            arranged[spec.name] = self._typed(array, spec, is_narrow)
         if missing := [x for x, s in self.specs.items() if not s.optional and x not in arranged]:
             raise InvalidInput(f"missing input {listing(missing)}; got {listing(given)}")
         _check_row_counts(arranged)
@@ -188,9 +193,13 @@ class Table:
                     f"in order; got {BY_DTYPE[array.dtype].name} {list(array.shape)} among several"
                 )
         _check_row_counts(columns)
-        return np.column_stack([self._typed(array, matrix) for array in columns.values()])
+        is_narrow = self._is_narrow(columns)
+        return np.column_stack([self._typed(x, matrix, is_narrow) for x in columns.values()])
 
-    def _typed(self, array: Array, spec: TensorSpec) -> Array:
+    def _is_narrow(self, tensors: Mapping[str, Array]) -> bool:
+        return self.keeps_float32 and "f" in [array.dtype.char for array in tensors.values()]
+
+    def _typed(self, array: Array, spec: TensorSpec, is_narrow: bool) -> Array:
         """Requests of one type can share a batch, so cast whatever keeps its value."""
         came, wanted = BY_DTYPE[array.dtype], DATATYPES[spec.datatype]
         if came is wanted or spec.name in self.untyped:
@@ -202,6 +211,8 @@ class Table:
             expected = "strings (BYTES)" if wanted is _BYTES else f"numbers ({wanted.name})"
             raise InvalidInput(f"input {quote(spec.name)}: expected {expected}, got {came.name}")
         if wanted is _FP64:
+            if is_narrow and np.can_cast(array.dtype, np.float32):  # NumPy joins these as float32.
+                return array.astype(np.uint8) if came.kind == "bool" else array
             is_exact = came.kind != "integer" or _is_within(array, _LARGEST_EXACT)
             return array.astype(np.float64) if is_exact else array
         with np.errstate(invalid="ignore"):

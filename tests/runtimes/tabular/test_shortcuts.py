@@ -117,6 +117,8 @@ def random_case(sk, random):
     """A fitted estimator and its rows. Options that the library refuses are drawn again."""
     while True:
         frame, classifies = people(), random.random() < 0.6
+        if random.random() < 0.3:
+            frame = frame.astype({"age": np.int8, "net income": np.float32})
         y = grades(frame)
         labels = [y, (y > 0) * 1, np.array(["low", "mid", "höch"])[y], y > 0]
         y = random.choice(labels) if classifies else y + frame["age"].to_numpy() / 9
@@ -126,7 +128,7 @@ def random_case(sk, random):
             estimator = estimator[0] if form < 0.15 else estimator
         else:
             frame = frame.drop(columns="city").fillna(random.choice([np.nan, 0]))
-            frame = frame.to_numpy(float) if random.random() < 0.5 else frame
+            frame = frame.to_numpy(frame["net income"].dtype) if random.random() < 0.5 else frame
             if form < 0.75:
                 estimator = sk.make_pipeline(random_scaler(sk, random), estimator)
         try:
@@ -162,7 +164,7 @@ def outcome(runtime, inputs, methods):
         return str(fault)
 
 
-def assert_same(got, expected):
+def assert_same(got, expected, rounding=1e-9):
     if isinstance(expected, str) or isinstance(got, str):
         assert got == expected
         return
@@ -170,7 +172,7 @@ def assert_same(got, expected):
     for name, array in expected.items():
         if array.dtype.kind == "f":
             assert (got[name].shape, got[name].dtype) == (array.shape, array.dtype)
-            np.testing.assert_allclose(got[name], array, rtol=1e-9, atol=1e-12)
+            np.testing.assert_allclose(got[name], array, rtol=rounding, atol=rounding / 1000)
         else:
             np.testing.assert_array_equal(got[name], array, strict=True)
 
@@ -189,7 +191,8 @@ def test_random_models_answer_and_refuse_as_their_library_does(sk, seed, tmp_pat
         methods = tuple(
             random.sample(list(signature.outputs), random.randint(1, len(signature.outputs)))
         )
-        assert_same(outcome(runtime, inputs, methods), outcome(library, inputs, methods))
+        rounding = 1e-3 if any(x.dtype == np.float32 for x in inputs.values()) else 1e-9
+        assert_same(outcome(runtime, inputs, methods), outcome(library, inputs, methods), rounding)
         np.testing.assert_equal(inputs, before)
     assert runtime.shortcuts, estimator
     assert runtime.description.batching.max_rows, estimator

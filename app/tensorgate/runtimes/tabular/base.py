@@ -113,7 +113,7 @@ class TabularRuntime(Runtime):
                 set_threads(threads)
 
     def _features(self, tensors: Tensors) -> Any:
-        return self._build(self._inputs, tensors)
+        return self._build(self._inputs, self._inputs.rounded(tensors))
 
     def _is_refusal(self, error: Exception) -> bool:
         """Whether the library raised this over the values that it was given."""

@@ -15,7 +15,6 @@ from tensorgate.runtimes.tabular.columns import (
     Column,
     numbers_like,
     read_declared,
-    with_declared,
 )
 from tensorgate.runtimes.tabular.inputs import Inputs
 
@@ -48,12 +47,12 @@ def predictor_of(model: Any, source: ModelSource) -> Predictor:
     found = columns_of(model)
     is_matrix = not has_names(model) and all(column.kind == "number" for column in found)
     columns = {} if is_matrix else dict(zip(model.feature_names_, found, strict=True))
-    columns = with_declared(columns, read_declared(source.config.parameters))
+    declared = read_declared(source.config.parameters)
     methods: dict[str, Method] = {"predict": model.predict}
     if classes := model.classes_.tolist():
         methods["predict_proba"] = partial(model.predict, prediction_type="Probability")
         methods["decision_function"] = partial(model.predict, prediction_type="RawFormulaVal")
-    inputs = Inputs(columns, len(found), column_prefix="", in_matrix=found)
+    inputs = Inputs(columns, declared, len(found), column_prefix="", in_matrix=found)
     return Predictor(
         inputs, methods, classes, Inputs.matrix if is_matrix else Inputs.frame, set_threads
     )

@@ -8,9 +8,11 @@ from typing import Any, Literal, TypeAlias
 from tensorgate.errors import ConfigError
 from tensorgate.util.text import listing, quote, unknown
 
-Kind: TypeAlias = Literal["number", "integer", "boolean", "text", "datetime", "label", "any"]
+Kind: TypeAlias = Literal[
+    "number", "float32", "integer", "boolean", "text", "datetime", "label", "any"
+]
 
-_DECLARABLE = ("number", "integer", "boolean", "text", "datetime", "category", "any")
+_DECLARABLE = ("number", "float32", "integer", "boolean", "text", "datetime", "category", "any")
 
 
 class Categories:
@@ -52,6 +54,7 @@ class Column:
 
 
 NUMBER, TEXT, ANY, UNUSED = Column("number"), Column("text"), Column(), Column(is_used=False)
+FLOAT32 = Column("float32")
 LABEL = Column("label")
 """Strings or whole numbers, where the model takes 7 and "7" for the same category."""
 
@@ -114,6 +117,8 @@ def with_declared(found: Mapping[str, Column], declared: Mapping[str, Column]) -
             if (count := len(own.categories.values)) != len(column.categories.values):
                 raise ConfigError(f"parameters.columns: {quote(name)} has {count} categories")
             columns[name] = column
+        elif column.kind == "float32" and own.kind == "number":
+            columns[name] = replace(own, kind="float32")
         elif column.kind != own.kind or column.categories:
             columns[name] = column
     return columns

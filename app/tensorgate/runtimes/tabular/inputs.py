@@ -10,15 +10,25 @@ from typing import Any
 import numpy as np
 
 from tensorgate.contract import Tensors
-from tensorgate.errors import InvalidInput
+from tensorgate.errors import ConfigError, InvalidInput
 from tensorgate.runtimes.tabular import probes
-from tensorgate.runtimes.tabular.columns import NUMBER, Categories, Column, is_missing
+from tensorgate.runtimes.tabular.columns import (
+    FLOAT32,
+    NUMBER,
+    Categories,
+    Column,
+    is_missing,
+    with_declared,
+)
+from tensorgate.tensors.conform import conform
 from tensorgate.tensors.datatypes import DATATYPES, Array, object_array
 from tensorgate.tensors.spec import TensorSpec
 from tensorgate.tensors.table import Table
 from tensorgate.util.text import listing, quote, shorten
 
 MATRIX = "features"
+FLOAT32_MATRIX = {MATRIX: FLOAT32}
+"""All that `model.toml` can declare of a matrix."""
 
 _MOST_VARIED = 1000
 """A wider made-up matrix repeats its columns."""
@@ -41,7 +51,8 @@ class LazyFrame:
 
     def frame(self) -> Any:
         series = self.series
-        if all(type(x) is np.ndarray and x.dtype == np.float64 for x in series.values()):
+        types = {x.dtype.char if type(x) is np.ndarray else "" for x in series.values()}
+        if types in ({"d"}, {"f"}):
             # One block is many times faster to build, and for the model to read.
             return _pandas().DataFrame(np.column_stack(list(series.values())), columns=list(series))
         return _pandas().DataFrame(series)
@@ -59,13 +70,22 @@ class Inputs:
 
     def __init__(
         self,
-        columns: Mapping[str, Column],
+        found: Mapping[str, Column],
+        declared: Mapping[str, Column],
         width: int = -1,
         has_underscores: bool = False,
         column_prefix: str | None = None,
         in_matrix: Sequence[Column] = (),
     ) -> None:
-        self.columns = columns
+        if not found and declared not in ({}, FLOAT32_MATRIX):
+            raise ConfigError(
+                "parameters.columns: the model takes one matrix, which has no named columns; "
+                f'it can only be declared as a whole, with {MATRIX} = "float32"'
+            )
+        self.columns = columns = with_declared(found, declared) if found else {}
+        self._rounded = [name for name, column in columns.items() if column.kind == "float32"]
+        if not columns and (declared or any(column.kind == "float32" for column in in_matrix)):
+            self._rounded = [MATRIX]
         self._in_matrix = in_matrix
         specs = [
             TensorSpec(name, _DATATYPES.get(column.kind, "FP64"), [-1], not column.is_used)
@@ -119,6 +139,16 @@ class Inputs:
                 return f"pandas numbers the categories of column {quote(name)} from all its rows"
         return ""
 
+    def rounded(self, tensors: Tensors) -> Tensors:
+        """With the inputs that were float32 in training as float32."""
+        result = dict(tensors)
+        for name in self._rounded:
+            try:
+                result[name] = conform(tensors[name].astype(float), DATATYPES["FP32"])
+            except ValueError as error:
+                raise InvalidInput(f"input {quote(name)}: {error}") from None
+        return result
+
     def matrix(self, tensors: Tensors) -> Array:
         """All as numbers, with categories as their codes."""
         if not self.columns:
@@ -146,7 +176,7 @@ class Inputs:
     def likely_causes(self, tensors: Tensors) -> str:
         """A library's error counts columns within some inner step, so name the likely ones."""
         found: dict[str, list[str]] = {}
-        for name, array in tensors.items():
+        for name, array in self.rounded(tensors).items():
             column = self.columns.get(name, Column())
             if column.is_used and (
                 problem := _unusual_value(_decoded(name, array, column), column)

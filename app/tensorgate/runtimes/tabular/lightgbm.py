@@ -18,7 +18,6 @@ from tensorgate.runtimes.tabular.columns import (
     categorical,
     numbers_like,
     read_declared,
-    with_declared,
 )
 from tensorgate.runtimes.tabular.inputs import Inputs
 from tensorgate.runtimes.tabular.releases import check_release
@@ -42,8 +41,8 @@ class LightGBMRuntime(TabularRuntime):
 def predictor_of(booster: Any, source: ModelSource) -> Predictor:
     declared = underscored(read_declared(source.config.parameters))
     found = dict(zip(booster.feature_name(), columns_of(booster, declared), strict=True))
-    columns = with_declared(found if has_names(booster) else {}, declared)
-    inputs = Inputs(columns, len(found), True, "Column_", list(found.values()))
+    columns = found if has_names(booster) else {}
+    inputs = Inputs(columns, declared, len(found), True, "Column_", list(found.values()))
 
     options = {"num_threads": source.threads}
 

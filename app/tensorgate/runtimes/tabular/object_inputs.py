@@ -18,7 +18,7 @@ class ObjectInputs(Inputs):
     """The inputs of a model whose first step is a `DictVectorizer` or a `FeatureHasher`."""
 
     def __init__(self, step: Any) -> None:
-        super().__init__({})
+        super().__init__({}, {})
         features = getattr(step, "feature_names_", ())
         self._features = features[:1000] or list("abcdefgh")
         self._separator = getattr(step, "separator", "=")

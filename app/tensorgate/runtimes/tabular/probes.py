@@ -40,7 +40,7 @@ def _cell(column: Column, row: int, random: Random) -> Any:
         return None
     if seen := [x for x in column.seen[:1000] if not is_missing(x)]:
         is_unseen = row in _WITH_UNSEEN and random.random() < 0.5
-        if is_unseen and column.kind in ("text", "integer", "number"):
+        if is_unseen and column.kind in ("text", "integer", "number", "float32"):
             return "unseen" if column.kind == "text" else 987
         value = random.choice(seen)
         return value if column.kind != "any" or isinstance(value, int | float) else None

@@ -3,6 +3,7 @@
 import logging
 from abc import abstractmethod
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from importlib import import_module
 from typing import Any
@@ -21,8 +22,8 @@ from tensorgate.runtimes.faults import cause_of
 from tensorgate.runtimes.python.imports import ModelPackage
 from tensorgate.runtimes.tabular import probes, sklearn_files
 from tensorgate.runtimes.tabular.base import NotATensor, SetThreads, TabularRuntime
-from tensorgate.runtimes.tabular.columns import ANY, Column, read_declared, with_declared
-from tensorgate.runtimes.tabular.inputs import MATRIX, Inputs
+from tensorgate.runtimes.tabular.columns import ANY, Column, read_declared
+from tensorgate.runtimes.tabular.inputs import FLOAT32_MATRIX, MATRIX, Inputs
 from tensorgate.runtimes.tabular.object_inputs import ObjectInputs, dicts
 from tensorgate.runtimes.tabular.releases import OLDEST, check_release
 from tensorgate.runtimes.tabular.row_wise import merging_risk
@@ -104,6 +105,18 @@ class _SklearnRuntime(TabularRuntime):
         if any(str(getattr(part, "device", "")).startswith(("cuda", "gpu")) for part in parts):
             self._device = ""  # The estimator's own parameter decides.
         self._limit_threads(steps, source)
+        if reader is None and not self._refuses_float32():
+            self._inputs.table = replace(self._inputs.table, keeps_float32=True)
+
+    def _refuses_float32(self) -> bool:
+        """As KMeans does, if it was fitted on float64."""
+        wide = self._inputs.sample()
+
+        def call(tensors: Tensors) -> Tensors:
+            return {name: method(self._features(tensors)) for name, method in self._methods.items()}
+
+        with probes.without_warnings():
+            return not probes.attempt(call, _as_float32(wide)) and bool(probes.attempt(call, wide))
 
     def _limit_threads(self, steps: list[Any], source: ModelSource) -> None:
         openmp = threadpoolctl.ThreadpoolController().select(user_api="openmp")
@@ -139,21 +152,19 @@ class _SklearnRuntime(TabularRuntime):
             self._build, names = _objects, _numbered(width)
         elif width > 0:
             self._build, found = Inputs.matrix, []
-        elif declared:
+        elif declared and declared != FLOAT32_MATRIX:
             self._build, names, found = Inputs.frame, list(declared), [ANY] * len(declared)
         elif takes_text(estimator):
             self._build, names, found = _texts, [_TEXT_INPUT], [text_column(estimator)]
         else:
             _check_needs_no_frame(estimator, first, self._source)
             self._build = Inputs.matrix
-        columns = with_declared(dict(zip(names, found, strict=True)), declared)
+        columns = dict(zip(names, found, strict=True))
         prefix = _COLUMN_PREFIXES.get(library)
-        self._inputs = Inputs(columns, width, library == "lightgbm", prefix, in_matrix)
+        self._inputs = Inputs(columns, declared, width, library == "lightgbm", prefix, in_matrix)
 
     def _features(self, tensors: Tensors, is_lazy: bool = False) -> Any:
-        if self._needs_float32:
-            with np.errstate(over="ignore"):
-                tensors = {k: v.astype("f") if v.dtype == "d" else v for k, v in tensors.items()}
+        tensors = self._inputs.rounded(_as_float32(tensors) if self._needs_float32 else tensors)
         if is_lazy and self._build is Inputs.frame:
             return self._inputs.lazy_frame(tensors)
         features: Any = self._build(self._inputs, tensors)
@@ -288,6 +299,11 @@ def _needs_float32(last: Any, parts: list[Any]) -> bool:
     fitted = [getattr(x, "components_", None) for x in parts if "_BaseNMF" in class_names(x)]
     fitted.append(getattr(last, "cluster_centers_", None))
     return any(getattr(array, "dtype", None) == np.float32 for array in fitted)
+
+
+def _as_float32(tensors: Tensors) -> Tensors:
+    with np.errstate(over="ignore"):
+        return {name: x.astype("f") if x.dtype == "d" else x for name, x in tensors.items()}
 
 
 def _fitted(estimator: Any, first: Any, attribute: str, default: Any) -> Any:

@@ -206,7 +206,7 @@ def _encoded(categories: Any) -> Column:
     if categories.dtype.kind == "M":
         return Column("datetime", np.datetime_as_string(categories[:1], "auto").tolist())
     seen = list(map(_plain, categories.tolist()))
-    kind = kind_of(seen)
+    kind = "float32" if categories.dtype == np.float32 else kind_of(seen)
     missing_value = None if any(value is None for value in seen) else math.nan
     needs_objects = categories.dtype.kind == "O" and (kind != "text" or missing_value is None)
     return Column(kind, seen, needs_objects=needs_objects, missing_value=missing_value)

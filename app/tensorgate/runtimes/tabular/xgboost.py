@@ -20,7 +20,6 @@ from tensorgate.runtimes.tabular.columns import (
     categorical,
     numbers_like,
     read_declared,
-    with_declared,
 )
 from tensorgate.runtimes.tabular.inputs import Inputs
 from tensorgate.runtimes.tabular.releases import check_release
@@ -49,8 +48,8 @@ def predictor_of(booster: Any, source: ModelSource, wrapper: str | None = None) 
     if not names and any(column.categories for column in found):
         names = [f"f{index}" for index in range(len(found))]
     columns = dict(zip(names, found, strict=True)) if names else {}
-    columns = with_declared(columns, read_declared(source.config.parameters))
-    inputs = Inputs(columns, len(found), column_prefix="f", in_matrix=found)
+    declared = read_declared(source.config.parameters)
+    inputs = Inputs(columns, declared, len(found), column_prefix="f", in_matrix=found)
 
     learner = json.loads(booster.save_config())["learner"]
     is_linear = learner["gradient_booster"]["name"] == "gblinear"

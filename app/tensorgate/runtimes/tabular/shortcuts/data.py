@@ -13,7 +13,7 @@ Shortcut: TypeAlias = Callable[[Any], Any]
 LARGEST = 1e15
 """Up to here, a whole number is exact as a float64, and no number overflows a float32."""
 
-_NUMBER_TYPES = {np.dtype(np.float64), np.dtype(np.int64), np.dtype(bool)}
+_NUMBER_TYPES = {np.dtype(x) for x in ("f8", "f4", "i8", "i2", "i1", "u2", "u1", "bool")}
 
 
 class Reader:
@@ -37,7 +37,7 @@ class Reader:
         return columns if all(type(column) is np.ndarray for column in columns) else None
 
     def numbers(self, data: Any, allows_nan: bool = True) -> Array | None:
-        """As a float64 matrix, which may be the data itself."""
+        """As a matrix of the floats that the library computes in. It may be the data itself."""
         matrix = self._matrix(data)
         if matrix is None or not matrix.size:
             return None
@@ -47,16 +47,19 @@ class Reader:
 
     def _matrix(self, data: Any) -> Array | None:
         if type(data) is np.ndarray:
-            return (
-                data.astype(float, copy=False) if self.fits(data) and _are_numbers(data) else None
-            )
+            are_numbers = self.fits(data) and _are_numbers(data)
+            return data.astype(_float_type({data.dtype}), copy=False) if are_numbers else None
         if columns := self.columns(data):
-            are_numbers = all(column.dtype in _NUMBER_TYPES for column in columns)
-            return np.array(columns, float).T if are_numbers else None
+            dtypes = {column.dtype for column in columns}
+            return np.array(columns, _float_type(dtypes)).T if dtypes <= _NUMBER_TYPES else None
         if type(data).__name__ == "DataFrame" and list(data.columns) == self._names:
             are_numbers = hasattr(data, "iloc") and set(data.dtypes) <= _NUMBER_TYPES
-            return data.to_numpy(float) if are_numbers else None
+            return data.to_numpy(_float_type(set(data.dtypes))) if are_numbers else None
         return None
+
+
+def _float_type(dtypes: set[np.dtype[Any]]) -> type:
+    return np.float32 if np.result_type(*dtypes) == np.float32 else np.float64
 
 
 def _are_numbers(matrix: Array) -> bool:
@@ -66,6 +69,6 @@ def _are_numbers(matrix: Array) -> bool:
 
 
 def is_plain_csr(data: Any, width: int) -> bool:
-    """Whether it is a sparse matrix of float64 with no missing or huge value."""
+    """Whether it is a sparse matrix of floats with no missing or huge value."""
     is_csr = getattr(data, "format", None) == "csr" and data.shape[1:] == (width,) and data.shape[0]
-    return bool(is_csr and data.dtype == "d" and np.abs(data.data).max(initial=0) <= LARGEST)
+    return bool(is_csr and data.dtype.char in "df" and np.abs(data.data).max(initial=0) <= LARGEST)

@@ -72,6 +72,7 @@ class QuickEstimator:
                 vars(twin)[method] = self._with_fallback(shortcut, part, method)
                 # Each of a scikit-learn predictor's methods hands its data to the same inner one.
                 is_inner = library == "sklearn" and method != "transform"
+                is_inner &= not _is(part, "RidgeClassifier", "RidgeClassifierCV")  # Theirs read it.
                 lazy = vars(twin).setdefault(_LAZY_METHODS, set())
                 lazy.update(_PREDICTING if is_inner else [method])
         return twin
@@ -141,7 +142,7 @@ def _block(step: Any, data: Any, indices: int | list[int]) -> Any:
     passes = _is(step, "FunctionTransformer") and step.func is None and not step.validate
     if passes and type(chosen) is LazyFrame:
         columns = list(chosen.series.values())
-        if all(type(x) is np.ndarray and x.dtype in (np.float64, np.int64) for x in columns):
+        if all(type(x) is np.ndarray and x.dtype.kind in "iuf" for x in columns):
             return np.array(columns).T
     block = _call(step, "transform", chosen)
     if np.ndim(block) != 2:

@@ -145,14 +145,14 @@ def lightgbm_estimator(step: Any) -> dict[str, Shortcut]:
     if has_options or callable(step.objective_) or step.booster_.pandas_categorical:
         return {}
     predict = partial(step.booster_.predict, num_threads=1)
-    values = _on_numbers(step, predict)
+    values = _on_floats(step, predict)
     if not hasattr(step, "predict_proba"):
         return {"predict": values}
     both = _then(values, lambda x: x if x.ndim > 1 else np.array([1 - x, x]).T)
     labels = _then(both, lambda x: step.classes_[x.argmax(axis=1)])
     found = {"predict": labels, "predict_proba": both}
     if hasattr(step, "decision_function"):
-        found["decision_function"] = _on_numbers(step, partial(predict, raw_score=True))
+        found["decision_function"] = _on_floats(step, partial(predict, raw_score=True))
     return found
 
 
@@ -164,6 +164,14 @@ def _on_numbers(step: Any, predict: Callable[[Any], Array]) -> Shortcut:
         return None if matrix is None else predict(matrix)
 
     return values
+
+
+def _on_floats(step: Any, predict: Callable[[Any], Array]) -> Shortcut:
+    """LightGBM rounds a matrix of any other type to float32."""
+    values = _on_numbers(step, predict)
+    return lambda data: (
+        None if type(data) is np.ndarray and data.dtype.kind != "f" else values(data)
+    )
 
 
 def _then(first: Shortcut, second: Shortcut) -> Shortcut:

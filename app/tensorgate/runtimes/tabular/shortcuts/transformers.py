@@ -1,5 +1,6 @@
 """Short cuts for `transform` of the usual imputer, scalers and encoders."""
 
+import copy
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,48 +13,71 @@ from tensorgate.runtimes.tabular.shortcuts.data import LARGEST, Reader, Shortcut
 from tensorgate.tensors.datatypes import Array
 
 _NO_COLUMN = -1
+_SAMPLE_ROWS = 64
 
 
-def standard_scaler(step: Any) -> Shortcut:
-    return _scaler(step, step.mean_ if step.with_mean else 0, step.scale_ if step.with_std else 1)
+def standard_scaler(step: Any) -> Shortcut | None:
+    centre = step.mean_ if step.with_mean else None
+    return _scaler(step, (np.subtract, centre), (np.divide, step.scale_ if step.with_std else None))
 
 
-def robust_scaler(step: Any) -> Shortcut:
-    centre = step.center_ if step.with_centering else 0
-    return _scaler(step, centre, step.scale_ if step.with_scaling else 1)
+def robust_scaler(step: Any) -> Shortcut | None:
+    return _scaler(step, (np.subtract, step.center_), (np.divide, step.scale_))
 
 
-def _scaler(step: Any, centre: Any, scale: Any) -> Shortcut:
+def min_max_scaler(step: Any) -> Shortcut | None:
+    lowest, highest = step.feature_range if step.clip else (None, None)
+    clipping = (np.maximum, lowest), (np.minimum, highest)
+    return _scaler(step, (np.multiply, step.scale_), (np.add, step.min_), *clipping)
+
+
+def _scaler(step: Any, *operations: tuple[np.ufunc, Any]) -> Shortcut | None:
+    """Applies each operation whose operand is not None.
+
+    Some releases round the operands to suit float32 data, and some do not. One bit of difference
+    can send a row down another branch of a tree, so the step itself shows which is right.
+    """
     reader = Reader(step)
-    return lambda data: None if (x := reader.numbers(data)) is None else (x - centre) / scale
-
-
-def min_max_scaler(step: Any) -> Shortcut:
-    reader = Reader(step)
+    exact = [(operation, x) for operation, x in operations if x is not None]
+    rounded = [(operation, np.float32(x)) for operation, x in exact]
+    sample = np.random.default_rng(0).lognormal(0, 3, (_SAMPLE_ROWS, 1)).astype(np.float32)
+    sample = sample.repeat(step.n_features_in_, axis=1)
+    vars(unnamed := copy.copy(step)).pop("feature_names_in_", None)
+    expected = unnamed.transform(sample.copy())
+    matching = (x for x in (exact, rounded) if np.array_equal(_apply(x, sample), expected, True))
+    if (for_float32 := next(matching, None)) is None:
+        return None
 
     def transform(data: Any) -> Any:
         if (matrix := reader.numbers(data)) is None:
             return None
-        scaled = matrix * step.scale_ + step.min_
-        return scaled.clip(*step.feature_range) if step.clip else scaled
+        return _apply(for_float32 if matrix.dtype == np.float32 else exact, matrix)
 
     return transform
+
+
+def _apply(operations: Sequence[tuple[np.ufunc, Any]], matrix: Array) -> Array:
+    result = matrix.copy("K")
+    for operation, operand in operations:
+        operation(result, operand, out=result)
+    return result
 
 
 def simple_imputer(step: Any) -> Shortcut | None:
     looks_for_nan = isinstance(step.missing_values, float) and is_missing(step.missing_values)
     if step.add_indicator or not looks_for_nan or any(map(is_missing, step.statistics_.tolist())):
         return None
-    if step._fit_dtype not in (object, np.float64):
+    if step._fit_dtype not in (object, np.float64, np.float32):
         return None
     reader, fills = Reader(step), step.statistics_.astype(step._fit_dtype)
     keeps_type = step.strategy not in ("mean", "median")
 
     def fill_numbers(data: Any) -> Any:
-        if keeps_type and {x.dtype.char for x in reader.columns(data) or ()} != {"d"}:
+        if keeps_type and {x.dtype.char for x in reader.columns(data) or ()} != {fills.dtype.char}:
             return None
-        matrix = reader.numbers(data)
-        return None if matrix is None else np.where(np.isnan(matrix), fills, matrix)
+        if (matrix := reader.numbers(data)) is None or matrix.itemsize > fills.itemsize:
+            return None
+        return np.where(np.isnan(matrix), fills.astype(matrix.dtype), matrix)
 
     def fill_objects(data: Any) -> Any:
         # With no column of objects, pandas would first give the numbers one type.
