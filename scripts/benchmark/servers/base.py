@@ -56,7 +56,8 @@ class Server(ABC):
         if python is None:
             raise InvalidRun(f"installing {self.program} needs python3.11 on PATH")
         print(f"Installing {self.program} into {self.venv} ...", file=sys.stderr)
-        _output([python, "-m", "venv", "--clear", self.venv])
+        # The pip that comes with Python 3.11 may fail to resolve MLServer's requirements.
+        _output([python, "-m", "venv", "--clear", "--upgrade-deps", self.venv])
         self.pip_install(*self.requirements)
         self.finish_install()
         stamp.write_text(wanted)
