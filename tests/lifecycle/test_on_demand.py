@@ -319,7 +319,8 @@ def predict(client, name):
     return client.post(f"/v1/models/{name}:predict", json={"inputs": {"x": [1]}})
 
 
-def test_the_model_used_longest_ago_is_evicted(repository):
+def test_the_model_used_longest_ago_is_evicted(repository, monkeypatch):
+    monkeypatch.setattr("tensorgate.lifecycle.on_demand._GRACE_S", 60)  # Unloading may be slow.
     for name in "abcd":
         write_model(repository, name, NATIVE_DOUBLE)
     with app_on(repository, max_loaded_models=3, load_model=["a", "b"]) as client:

@@ -110,7 +110,7 @@ def test_fields_may_come_in_any_order_in_pieces_and_not_packed():
     assert read(data).tolist() == [[-1, 2, 3], [4, 4, 4]]
     spec = delimited(1, b"m") + delimited(2, b"\x08\x05") + delimited(4, b"live")
     assert codec.read_address(delimited(1, spec)) == Address("m", None, "live")
-    assert codec.read_address(delimited(1, spec) + delimited(1, b"\x12\x00")) == ("m", 0, None)
+    assert codec.read_address(delimited(1, spec) + delimited(1, b"\x12\x00")) == Address("m", 0)
 
 
 @pytest.mark.parametrize(

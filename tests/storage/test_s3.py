@@ -29,7 +29,7 @@ PYTHON_CONFIG = """
 backend: "python"
 input { name: "x" data_type: TYPE_INT64 dims: -1 }
 output { name: "y" data_type: TYPE_INT64 dims: -1 }
-response_cache { enable: true }
+instance_group { rate_limiter { priority: 1 } }
 """
 TRITON_MODEL = """
 import triton_python_backend_utils as pb_utils
