@@ -317,8 +317,23 @@ def test_compare_replays_a_folder_that_is_being_written(server, mixed, folder):
     assert (counts["total"], counts["same"], done.returncode) == (4, 4, 0)
     done = compare(server.url, f"grpc://{server.grpc_address}", folder / "a.jsonl")
     assert json.loads(done.stdout)["requests"]["same"] == 2
-    done = compare(server.url, f"grpc://{server.grpc_address}", folder)
-    assert "line 1 of b.jsonl cannot be sent over gRPC" in done.stderr
+
+
+def test_logged_calls_that_grpc_cannot_carry_are_left_out_and_counted(server, mixed, folder):
+    url = f"grpc://{server.grpc_address}"
+    with_a_list = json.dumps(json.loads(mixed[0]) | {"parameters": '{"a": []}'}).encode()
+    (folder / "a.jsonl").write_bytes(mixed[0])
+    (folder / "b.jsonl").write_bytes(mixed[2] * 2 + with_a_list)
+    routes = "(2 to /v2/models/counter/generate_stream, 1 to /v2/models/m/infer)"
+    done = compare(url, url, folder)
+    assert done.returncode == 0
+    assert done.stderr.count(routes) == 1
+    reason = "no difference in 1 request; 3 more could not be sent over gRPC"
+    assert json.loads(done.stdout)["reason"] == reason
+    done = compare(server.url, url, folder / "b.jsonl")
+    assert (done.returncode, done.stdout) == (2, "")
+    assert "nothing to send over gRPC" in done.stderr
+    assert routes in done.stderr
 
 
 def test_a_replayed_request_leaves_the_same_line(logged, mixed, folder):

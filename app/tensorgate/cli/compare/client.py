@@ -7,7 +7,6 @@ import re
 import select
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
 from dataclasses import dataclass
 from time import monotonic
 from urllib.parse import quote, urlsplit
@@ -58,8 +57,9 @@ class Client(ABC):
         if "@" in url:
             raise ConfigError(f"{side.upper()}_URL has a user; put a key in {self.key_variable}")
 
-    def check_sendable(self, requests: Sequence[SavedRequest]) -> None:  # noqa: B027
-        """Raise ConfigError if this transport cannot carry one of the requests."""
+    def sendable(self, requests: list[SavedRequest]) -> list[SavedRequest]:
+        """Those that this transport can carry. Raises ConfigError if the run should not start."""
+        return requests
 
     @abstractmethod
     def send(self, request: SavedRequest) -> Reply:

@@ -50,8 +50,6 @@ def command(
 
     The folder of `serve --log-predictions DIR`, or one of its files, will do too.
 
-    The folder of `serve --log-predictions DIR`, or one of its files, will do too.
-
     A URL starts with http://, https://, grpc:// or grpcs://. API keys go in TENSORGATE_OLD_KEY and
     TENSORGATE_NEW_KEY. It exits with 0 if the answers are the same,
     1 if they differ, and 2 if it cannot tell.
@@ -64,12 +62,12 @@ def command(
 
     try:
         clients = client_for("old", old_url, timeout_s), client_for("new", new_url, timeout_s)
-        requests = read_requests(file)
+        requests = saved = read_requests(file)
         for client in clients:
-            client.check_sendable(requests)
+            requests = client.sendable(requests)
     except ConfigError as error:
         raise _CannotStart(str(error)) from None
-    run = Run(clients, len(requests), Tolerance(rtol, atol))
+    run = Run(clients, len(requests), Tolerance(rtol, atol), left_out=len(saved) - len(requests))
     if sys.stderr.isatty():
         with click.progressbar(requests, label="Replaying", show_pos=True, file=sys.stderr) as bar:
             run.replay(bar)

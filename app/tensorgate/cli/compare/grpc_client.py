@@ -8,11 +8,12 @@ import json
 import os
 import re
 import zlib
-from collections.abc import Sequence
+from collections import Counter
 from pathlib import Path
 from time import monotonic
 from urllib.parse import unquote
 
+import click
 import grpc
 
 from tensorgate.cli.compare import client
@@ -21,7 +22,7 @@ from tensorgate.cli.compare.grpc_request import infer_request
 from tensorgate.cli.compare.request_file import SavedRequest
 from tensorgate.errors import ConfigError, InvalidInput
 from tensorgate.protocols.messages import message_class, parse
-from tensorgate.util.text import read_utf8, shorten
+from tensorgate.util.text import counted, read_utf8, shorten
 
 _SERVICE = "/inference.GRPCInferenceService"
 _URL = re.compile(r"(grpcs?)://((?:[\w.-]+|\[[\da-fA-F:.]+\]):\d{1,5})/?", re.ASCII)
@@ -66,21 +67,37 @@ class GrpcClient(client.Client):
             self._channel = grpc.secure_channel(target, credentials, _OPTIONS)
         self._is_connected = False
 
-    def check_sendable(self, requests: Sequence[SavedRequest]) -> None:
-        reasons = {}
+    def sendable(self, requests: list[SavedRequest]) -> list[SavedRequest]:
+        """A prediction log has every call and is not edited, so its other lines are left out."""
+        kept, refused, left_out = [], {}, Counter[str]()
         for request in requests:
             try:
                 _message(request)
                 _metadata(request)
             except InvalidInput as error:
-                reasons[request.where] = str(error)
-        if reasons:
-            first = next(iter(reasons))
-            lines = shorten(", ".join(x.removeprefix("line ") for x in reasons), 200)
+                if request.is_logged:
+                    left_out[request.path] += 1
+                else:
+                    refused[request.where] = str(error)
+            else:
+                kept.append(request)
+        if refused:
+            first = next(iter(refused))
+            lines = shorten(", ".join(x.removeprefix("line ") for x in refused), 200)
             raise ConfigError(
-                f"{first} cannot be sent over gRPC: {reasons[first]}. Use the server's HTTP "
+                f"{first} cannot be sent over gRPC: {refused[first]}. Use the server's HTTP "
                 f"address, or remove these lines: {lines}"
             )
+        if left_out:
+            routes = shorten(", ".join(f"{n} to {x}" for x, n in left_out.most_common()), 400)
+            note = (
+                f"{counted(left_out.total(), 'logged request')} that no ModelInfer call can hold "
+                f"({routes}); to compare all, use both servers' HTTP addresses"
+            )
+            if not kept:
+                raise ConfigError(f"there is nothing to send over gRPC, only {note}")
+            click.echo(f"Skipping {note}", err=True)
+        return kept
 
     def send(self, request: SavedRequest) -> Reply:
         self._connect()

@@ -38,6 +38,9 @@ class Run:
     clients: tuple[Client, Client]
     total: int
     tolerance: Tolerance
+    left_out: int = 0
+    """Logged requests that gRPC cannot carry. They are not in the total."""
+
     results: list[Result] = field(default_factory=list)
     stopped: str = ""
     """Why it ended before the last request."""

@@ -37,7 +37,8 @@ def outcome(run: Run) -> tuple[str, str]:
         return "inconclusive", f"no {'POST ' * bool(posts)}request was answered by both servers"
     if counts["failed"]:
         return "inconclusive", f"{counted(counts['failed'], 'request')} failed on both servers"
-    return "same", f"no difference in {counted(run.total, 'request')}"
+    rest = f"; {run.left_out} more could not be sent over gRPC" if run.left_out else ""
+    return "same", f"no difference in {counted(run.total, 'request')}{rest}"
 
 
 def _latencies_ms(run: Run) -> list[dict[str, float] | None]:

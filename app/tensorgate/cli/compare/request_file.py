@@ -35,6 +35,9 @@ class SavedRequest:
     file: str = ""
     """The file's name, if it is one of a folder's."""
 
+    is_logged: bool = False
+    """Whether it was made from a line of the prediction log."""
+
     @property
     def sent_headers(self) -> dict[str, str]:
         """With a routing key, two servers that split traffic alike choose the same version."""
@@ -90,7 +93,7 @@ def _read_file(file: Path) -> Iterator[SavedRequest | None]:
 def _request(number: int, entry: Any) -> SavedRequest | None:
     if is_prediction(entry):
         message = replayed(entry)
-        return SavedRequest(number, "POST", *message) if message else None
+        return SavedRequest(number, "POST", *message, is_logged=True) if message else None
     if not isinstance(entry, dict) or entry.keys() & {"instances", "inputs"}:
         raise ValueError(f"expected a line such as {_FORM}")
     for key in entry.keys() - _KEYS:
