@@ -76,3 +76,9 @@ def test_every_path_is_absolute_from_the_start(tmp_path, monkeypatch):
     settings = read_settings(**{name: "x" for name in names if name != "api_keys_file"})
     assert {getattr(settings, name) for name in names} == {tmp_path / "x"}
     assert read_settings(path="s3://a/b").path == "s3://a/b"
+
+
+@pytest.mark.parametrize("given", [{"record_fraction": 0.5}, {"record_max_size": "1GiB"}])
+def test_a_recording_option_with_nothing_to_record_is_refused(given):
+    with pytest.raises(ConfigError, match="needs record_requests"):
+        read_settings(**given)
