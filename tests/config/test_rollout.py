@@ -62,6 +62,12 @@ def read(repository, config, versions=(1, 2)):
             "version 2 is the shadow and also has a share of traffic; remove shadow",
             LABELS + 'shadow = "canary"\ntraffic = { stable = 100, canary = 0 }',
         ),
+        ('shadow = ""', "shadow is empty; remove it", ""),
+        ("```toml\nshadow = 2\n```", "remove the lines of ```", "shadow = 2"),
+        ("shadow =\xa02", "is '\\xa0' (no-break space), so retype it", "shadow = 2"),
+        ("shadow = \u201cnext\u201d", "(left double quotation mark), so retype it", ""),
+        ("labels = { größer = 2 }", 'put such text in "quotes"', 'labels = { "größer" = 2 }'),
+        ('[cache]\nttl_s = "600s"', "with no quotes or unit", "[cache]\nttl_s = 600"),
         ("shadow = true", "a label in quotes or a version number", "shadow = 2"),
         ('shadow = "next"', "unknown label 'next'", 'shadow = "2"'),
         ("versions = [2]\nshadow = 2", "add the version that is to answer", "shadow = 2"),
@@ -81,6 +87,18 @@ def test_a_bad_rollout_gets_its_fix(repository, config, advice, mended):
 
 def test_the_only_version_cannot_be_the_shadow(repository):
     assert "is the only version" in read(repository, "shadow = 1", versions=[1]).problem
+
+
+@pytest.mark.parametrize(
+    ("overrides", "words"),
+    [
+        ({"versions": [1]}, "not in versions; here versions is [1], from the version policy"),
+        ({"labels": {"prod": 1}}, "here labels is {'prod': 1}, from version_labels"),
+    ],
+)
+def test_a_clash_with_tf_servings_config_names_both(repository, overrides, words):
+    read(repository, LABELS + "traffic = { stable = 50, canary = 50 }")
+    assert words in read_model("m", repository / "m", overrides).problem
 
 
 def test_a_rollout_is_no_reason_to_load_again(repository):

@@ -1,6 +1,8 @@
 """`model.toml`: the optional settings of one model."""
 
+import re
 import tomllib
+import unicodedata
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -26,6 +28,7 @@ _TOML_ADVICE = {
     "Unclosed inline table": _ON_ONE_LINE,
     "Invalid initial character for a key part": _ON_ONE_LINE,
 }
+_UNQUOTED = ("int_type", "float_type", "bool_type")
 
 VersionNumber = Annotated[int, Field(ge=0)]
 _Side = Annotated[int, Field(ge=1, le=16_384)]
@@ -333,11 +336,11 @@ _BY_TENSOR = {"images": "INPUT", "classes": "OUTPUT"}
 
 
 def read_model_config(file: Path) -> ModelConfig:
+    text = read_utf8(file)
     try:
-        config = ModelConfig.model_validate(tomllib.loads(read_utf8(file)))
+        config = ModelConfig.model_validate(tomllib.loads(text))
     except tomllib.TOMLDecodeError as error:
-        fix = next((x for start, x in _TOML_ADVICE.items() if str(error).startswith(start)), "")
-        raise ConfigError(f"{file}: {error}{fix}") from None
+        raise ConfigError(f"{file}: {error}{_syntax_advice(str(error), text)}") from None
     except ValidationError as error:
         problems = dict.fromkeys(map(_explain, error.errors()))
         raise ConfigError(f"{file}: {'; '.join(problems)}") from None
@@ -345,13 +348,30 @@ def read_model_config(file: Path) -> ModelConfig:
         raise ConfigError(f"{file}: python needs a process of its own; remove execution")
     if config.batch_delay_ms and not config.max_batch_size:
         raise ConfigError(f"{file}: batch_delay_ms does nothing without max_batch_size")
-    for label, version in config.labels.items():
-        # Serving it anyway would make it the default, if it is the highest.
-        if isinstance(config.versions, list) and version not in config.versions:
-            raise ConfigError(
-                f"{file}: label {quote(label)} names {version}, which is not in versions"
-            )
+    if problem := unlisted_label(config):
+        raise ConfigError(f"{file}: {problem}")
     return config
+
+
+def unlisted_label(config: ModelConfig) -> str:
+    """Serving such a version anyway would make it the default, if it is the highest."""
+    for label, version in config.labels.items():
+        if isinstance(config.versions, list) and version not in config.versions:
+            return f"label {quote(label)} names {version}, which is not in versions"
+    return ""
+
+
+def _syntax_advice(error: str, text: str) -> str:
+    """It names one character at most, as callers see it and a line may hold a secret."""
+    if place := re.search(r"at line (\d+), column (\d+)\)$", error):
+        rest = text.split("\n")[int(place[1]) - 1][int(place[2]) - 1 :]
+        if rest.startswith("```"):
+            return "; remove the lines of ```, which are Markdown's"
+        if not (char := rest[:1]).isascii():
+            name = unicodedata.name(char, f"U+{ord(char):04X}").lower()
+            fix = 'put such text in "quotes"' if char.isalpha() else "retype it in plain ASCII"
+            return f"; the character there is {char!r} ({name}), so {fix}"
+    return next((x for start, x in _TOML_ADVICE.items() if error.startswith(start)), "")
 
 
 def _explain(error: ErrorDetails) -> str:
@@ -376,7 +396,9 @@ def _explain(error: ErrorDetails) -> str:
     if error["type"] == "missing":
         return f"{key} is missing"
     if error["type"] != "extra_forbidden":
-        return f"{key}: {error['msg']}, got {shorten(repr(error['input']))}"
+        is_quoted = error["type"] in _UNQUOTED and isinstance(error["input"], str)
+        fix = "; write it with no quotes or unit" if is_quoted else ""
+        return f"{key}: {error['msg']}, got {shorten(repr(error['input']))}{fix}"
     if len(location) == 1:
         fix = suggestion(name, ModelConfig.model_fields) or " (free values go under [parameters])"
     elif name in ModelConfig.model_fields:

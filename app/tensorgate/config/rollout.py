@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Self
 
-from tensorgate.config.model_toml import ModelConfig
+from tensorgate.config.model_toml import ModelConfig, unlisted_label
 from tensorgate.errors import ConfigError
 from tensorgate.util.text import as_version, quote, unknown
 
@@ -21,10 +21,14 @@ class Rollout:
     def of(cls, config: ModelConfig, present: list[int]) -> Self:
         """`present` are the versions that have folders. Raises ConfigError, which names no file."""
         rollout = cls(config.traffic, None if config.shadow is None else str(config.shadow))
+        if problem := unlisted_label(config):  # Another file may have given the versions.
+            raise ConfigError(problem)
         for name in config.traffic:
             _check_name("traffic", name, config)
         if "traffic" in config.model_fields_set:
             _check_total(config.traffic)
+        if rollout.shadow == "":
+            raise ConfigError("shadow is empty; remove it, or give a label or a version's number")
         if rollout.shadow is not None:
             _check_name("shadow", rollout.shadow, config)
             rollout._check_shadow(config, present)

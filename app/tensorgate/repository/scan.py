@@ -259,8 +259,18 @@ def _read_model(name: str, path: Path, overrides: Mapping[str, Any], peer: str) 
     try:
         rollout = Rollout.of(config, [spec.version for spec in specs])
     except ConfigError as error:
-        raise ConfigError(f"{config_file}: {error}") from None
+        raise ConfigError(f"{config_file}: {error}{_set_elsewhere(config, own)}") from None
     return Wanted(tuple(specs), config.versions, config.labels, notes=notes, rollout=rollout)
+
+
+def _set_elsewhere(config: ModelConfig, own: ModelConfig) -> str:
+    """A manifest or TF-Serving's config may have set what a fix would change in model.toml."""
+    return "".join(
+        f"; here {key} is {getattr(config, key)}, from {source} in another config file"
+        for key, source in (("labels", "version_labels"), ("versions", "the version policy"))
+        if getattr(config, key) != getattr(own, key)
+        and isinstance(getattr(config, key), dict | list)
+    )
 
 
 def _config_file(name: str, folder: Path) -> Path | None:
