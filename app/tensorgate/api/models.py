@@ -136,7 +136,7 @@ class ModelsApi:
     def describe(self, address: Address) -> ModelInfo:
         version = self._engine.find(address)
         spec, serving = version.spec, self._engine.table.view(address.name).serving
-        numbers = [number for number in serving if address.version in (None, number)]
+        numbers = list(serving) if address.is_plain else [spec.version]
         return ModelInfo(address.name, spec.version, version.description, spec.config, numbers)
 
     async def statuses(self, address: Address) -> list[VersionStatus]:
@@ -170,8 +170,9 @@ class ModelsApi:
             return rows
         if self._engine.loads_on_demand(address.name):
             return []
-        name = self._engine.find(address).spec.name
-        return [x for x in rows if x.name == name and address.version in (None, x.version)]
+        spec = self._engine.find(address).spec
+        own = [row for row in rows if row.name == spec.name]
+        return own if address.is_plain else [row for row in own if row.version == spec.version]
 
     async def metrics(self) -> MetricValues:
         """Totals over all workers."""

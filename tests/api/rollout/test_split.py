@@ -126,6 +126,10 @@ def test_a_caller_can_name_a_label_or_a_version(server, choice, version):
         with module.InferenceServerClient(address) as client:
             x = module.InferInput("x", [1], "INT64").set_data_from_numpy(np.int64([1]))
             assert client.is_model_ready("halves", str(choice))
+            options = {"as_json": True} if module is triton else {}
+            metadata = client.get_model_metadata("halves", str(choice), **options)
+            rows = client.get_inference_statistics("halves", str(choice), **options)["model_stats"]
+            assert metadata["versions"] == [row["version"] for row in rows] == [str(version)]
             for _ in range(8):
                 assert client.infer("halves", [x], str(choice)).as_numpy("y") == [version]
     for _ in range(8):
