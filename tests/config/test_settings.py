@@ -78,7 +78,7 @@ def test_every_path_is_absolute_from_the_start(tmp_path, monkeypatch):
     assert read_settings(path="s3://a/b").path == "s3://a/b"
 
 
-@pytest.mark.parametrize("given", [{"record_fraction": 0.5}, {"record_max_size": "1GiB"}])
-def test_a_recording_option_with_nothing_to_record_is_refused(given):
-    with pytest.raises(ConfigError, match="needs record_requests"):
-        read_settings(**given)
+def test_recording_options_with_nothing_to_record_get_a_warning(serve):
+    server = serve("--demo", "--record-fraction=0.5", "--record-max-size=1GiB")
+    assert "record_fraction has no effect without record_requests" in server.log
+    assert "record_max_size has no effect" in server.log

@@ -271,10 +271,6 @@ class Settings(BaseSettings):
             raise ValueError("max_loaded_models needs model_control_mode to be on-demand")
         if self.record_fraction < 1 and self.log_predictions and not self.record_requests:
             raise ValueError("record_fraction is for record_requests; set log_predictions_fraction")
-        if self.record_fraction < 1 and not self.record_requests:
-            raise ValueError("record_fraction needs record_requests")
-        if self.record_max_size and not (self.record_requests or self.log_predictions):
-            raise ValueError("record_max_size needs record_requests or log_predictions")
         if self.log_predictions_fraction < 1 and not self.log_predictions:
             raise ValueError("log_predictions_fraction needs log_predictions")
         if self.tls_key_file and not self.tls_cert_file:

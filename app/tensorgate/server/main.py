@@ -80,8 +80,7 @@ def serve(settings: Settings, source: Source, announce: Announce) -> None:
         _warn_if_open(
             grpc_port, grpc_address, settings.has_api_keys or bool(settings.grpc_tls_client_ca)
         )
-    if settings.has_grpc and settings.record_requests:
-        log.warning("record_requests keeps HTTP requests only; log_predictions keeps gRPC too")
+    _warn_of_recording(settings)
     if url:
         log.info("listening on %s", url)
         _warn_if_open(listeners[0], url, settings.has_api_keys)
@@ -106,6 +105,15 @@ def serve(settings: Settings, source: Source, announce: Announce) -> None:
             log.info("shutting down")
 
     run_to_the_end(main)
+
+
+def _warn_of_recording(settings: Settings) -> None:
+    if settings.has_grpc and settings.record_requests:
+        log.warning("record_requests keeps HTTP requests only; log_predictions keeps gRPC too")
+    if settings.record_fraction < 1 and not settings.record_requests:
+        log.warning("record_fraction has no effect without record_requests")
+    if settings.record_max_size and not (settings.record_requests or settings.log_predictions):
+        log.warning("record_max_size has no effect without record_requests or log_predictions")
 
 
 def _warn_if_open(bound: socket.socket, name: str, is_guarded: bool) -> None:
