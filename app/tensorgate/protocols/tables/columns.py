@@ -150,6 +150,10 @@ class Columns:
             raise InvalidInput(unknown("column", name, self.signature.inputs))
         self.ignored[name] = None
 
+    @property
+    def keeps_float32(self) -> bool:
+        return self.signature.table is not None and self.signature.table.keeps_float32
+
     def is_untyped(self, spec: TensorSpec) -> bool:
         return self.signature.table is not None and spec.name in self.signature.table.untyped
 
@@ -171,6 +175,8 @@ class Columns:
         if isinstance(cells, np.ndarray):
             if cells.dtype == datatype.dtype or self.is_untyped(spec):
                 return cells
+            if self.keeps_float32 and spec.datatype == "FP64" and np.can_cast(cells.dtype, "f"):
+                return cells  # `Table.arrange` widens them, unless one column is float32.
             if datatype.kind == "float" and (cast := _as_floats(cells, datatype)) is not None:
                 return cast
             cells = cells.tolist()

@@ -158,6 +158,7 @@ class ParquetReader(ParquetFile):
         if types.is_floating(column.type) and self.columns.signature.table:
             column = column.fill_null(math.nan)
         is_plain = types.is_floating(column.type) or types.is_integer(column.type)
+        is_plain |= types.is_boolean(column.type) and self.columns.keeps_float32
         if is_plain and not column.null_count:
-            return column.to_numpy()
+            return column.to_numpy(zero_copy_only=False)
         return column.to_pylist()
