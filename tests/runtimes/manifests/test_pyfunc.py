@@ -176,3 +176,39 @@ def test_a_bare_file_keeps_its_other_outputs(site):
 def test_a_file_by_its_own_path_names_the_folder_to_serve(site):
     with pytest.raises(ConfigError, match=f"serve {site[1] / 'proba'}, or"):
         tensorgate.load(site[1] / "proba/model.pkl")
+
+
+SAVE_FLOATS = """
+import json, os
+os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
+import mlflow.pyfunc, mlflow.sklearn, numpy as np, pandas as pd
+from mlflow.models import infer_signature
+from sklearn.linear_model import Ridge
+
+answers = {}
+for kind in ("float32", "float64"):
+    frame = pd.DataFrame({"a": np.float32([0.1, 0.7, 2.3]), "b": np.float32([1, 0, 1])})
+    frame = frame.astype(kind)
+    matrix, mixed = frame.to_numpy(), frame.astype({"b": bool})
+    forms = {"frame": (frame, frame), "named": (matrix, frame), "tensor": (matrix, matrix)}
+    for form, (rows, signed) in (forms | {"mixed": (mixed, mixed)}).items():
+        path, model = f"models/{form}-{kind}", Ridge().fit(rows, [1, 5, 2])
+        options = {"signature": infer_signature(signed), "pip_requirements": []}
+        mlflow.sklearn.save_model(model, path, serialization_format="cloudpickle", **options)
+        answers[f"{form}-{kind}"] = mlflow.pyfunc.load_model(path).predict(signed).tolist()
+print(json.dumps(answers))
+"""
+
+
+def test_the_signature_chooses_a_bare_files_float_type(serve, tmp_path):
+    import numpy as np
+
+    saved = subprocess.run([sys.executable, "-c", SAVE_FLOATS], cwd=tmp_path, check=True, stdout=-1)
+    server = serve(tmp_path / "models")
+    rows = np.float32([[0.1, 1], [0.7, 0], [2.3, 1]]).tolist()
+    for name, expected in json.loads(saved.stdout.splitlines()[-1]).items():
+        for datatype in ("FP32", "FP64"):
+            inputs = [{"name": "x", "datatype": datatype, "shape": [3, 2], "data": rows}]
+            got = np.array(server.infer(name, inputs=inputs).json()["outputs"][0]["data"])
+            assert (got == got.astype("f")).all() == name.endswith("32"), (name, datatype)
+            np.testing.assert_allclose(got, expected, 1e-6 if name.endswith("32") else 1e-12)

@@ -91,6 +91,7 @@ def _from_mlflow(path: Path, file: Path, files: VersionFiles) -> Manifest:
         "asks": asks,
         "folder": os.path.relpath(path.parent, (path if asks else file).parent) if is_own else "",
         "columns": [] if document.other_model(file) else document.column_names(),
+        "types": {} if document.other_model(file) else document.input_types(),
         "params": document.passed_params(),
         "has_code": document.has_code,
     }

@@ -27,6 +27,7 @@ _FLAVORS = {
     "keras": ("tensorflow",),
     "catboost": ("",),  # Only a plug-in can read its files.
 }
+_FLOAT_TYPES = {"float32": "float", "float64": "double"}
 _PATH_KEYS = ("model_path", "data", "pickled_model", "model_data", "saved_model_dir")
 _XGBOOST_PARAMS = {
     *("output_margin", "pred_leaf", "pred_contribs", "approx_contribs", "pred_interactions"),
@@ -59,6 +60,14 @@ class MLmodel:
         inputs = self._signature("inputs")
         are_named = all(x.get("name") and x["type"] != "tensor" for x in inputs)
         return [str(x["name"]) for x in inputs] if are_named else []
+
+    def input_types(self) -> dict[str, str]:
+        """MLflow's type for each named column; or, under "", for every column of a lone tensor."""
+        inputs = self._signature("inputs")
+        if [x["type"] for x in inputs] == ["tensor"]:
+            dtype = inputs[0].get("tensor-spec", {}).get("dtype")
+            return {"": _FLOAT_TYPES[dtype]} if dtype in _FLOAT_TYPES else {}
+        return {name: x["type"] for name, x in zip(self.column_names(), inputs, strict=False)}
 
     def passed_params(self) -> list[str]:
         """The params that a request may set, and that the loader passes to the model."""

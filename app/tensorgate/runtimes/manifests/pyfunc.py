@@ -19,7 +19,9 @@ from tensorgate.runtimes.faults import cause_of
 from tensorgate.runtimes.manifests.mlflow import FILE_NAME
 from tensorgate.runtimes.manifests.tables import UNNAMED_INPUT, NamedColumns, asked_for
 from tensorgate.runtimes.registry import runtime_for
+from tensorgate.tensors.datatypes import Array
 from tensorgate.tensors.spec import TensorSpec
+from tensorgate.tensors.table import Table
 from tensorgate.util.text import if_missing, listing
 
 if TYPE_CHECKING:
@@ -36,6 +38,8 @@ class MlflowRuntime(Runtime):
         self._pyfunc: PyfuncModel | None = None
         self._bare: Runtime | None = None
         self._columns: list[str] = []
+        self._types: dict[str, str] = {}
+        """By input: the signature's type, which MLflow would cast it to."""
         if asks := self._config["asks"]:
             if obstacle := self._obstacle():
                 raise LoadFailure(f"{source.file} asks for {asks}, and {obstacle}")
@@ -74,7 +78,7 @@ class MlflowRuntime(Runtime):
         if self._bare:
             await self._bare.start()
             self.warmups = self._bare.warmups
-            description = self._with_column_names(self._bare.description)
+            description = self._with_types(self._with_column_names(self._bare.description))
         else:
             assert self._pyfunc
             description = Description("mlflow", {DEFAULT_SIGNATURE: self._pyfunc.signature})
@@ -87,22 +91,32 @@ class MlflowRuntime(Runtime):
 
     def _with_column_names(self, description: Description) -> Description:
         """Only the signature may know the names of the matrix that the model was fitted on."""
-        names = self._config["columns"]
-        default = description.signatures.get(DEFAULT_SIGNATURE)
-        matrix = default and default.table and default.table.matrix
-        if not matrix or matrix.name != UNNAMED_INPUT or matrix.shape != (-1, len(names)):
+        names, table = self._config["columns"], _table_of(description)
+        if not table or not (matrix := table.matrix):
+            return description
+        if matrix.name != UNNAMED_INPUT or matrix.shape != (-1, len(names)):
             return description
         self._columns = names
-        table = NamedColumns({name: TensorSpec(name, "FP64", [-1]) for name in names})
-        signatures = {
-            name: replace(signature, inputs=table.specs, table=table)
-            for name, signature in description.signatures.items()
-        }
-        return replace(description, signatures=signatures)
+        specs = {name: TensorSpec(name, "FP64", [-1]) for name in names}
+        return _with_table(description, NamedColumns(specs, keeps_float32=table.keeps_float32))
+
+    def _with_types(self, description: Description) -> Description:
+        """If the model computes in the type that it is given, the signature chooses that type."""
+        types, table = self._config["types"], _table_of(description)
+        if not types or not table or not table.keeps_float32:
+            return description
+        if "" in types:
+            types = dict.fromkeys(table.specs, types[""])
+        specs = ((table.find(name), kind) for name, kind in types.items())
+        self._types = {x.name: kind for x, kind in specs if x and x.datatype == "FP64"}
+        return _with_table(description, replace(table, keeps_float32=False))
 
     def run(self, request: Request) -> Tensors | Awaitable[Tensors]:
         params = request.parameters.keys() & self._config["params"]
         if self._bare and not request.protocol and not params:
+            if self._types:
+                inputs = {x: _cast(y, self._types.get(x)) for x, y in request.inputs.items()}
+                request = replace(request, inputs=inputs)
             if self._columns:
                 matrix = np.column_stack([request.inputs[name] for name in self._columns])
                 request = replace(request, inputs={UNNAMED_INPUT: matrix})
@@ -122,3 +136,27 @@ class MlflowRuntime(Runtime):
     async def close(self) -> None:
         if self._bare:
             await self._bare.close()
+
+
+def _table_of(description: Description) -> Table | None:
+    default = description.signatures.get(DEFAULT_SIGNATURE)
+    return default.table if default else None
+
+
+def _with_table(description: Description, table: Table) -> Description:
+    signatures = {
+        name: replace(signature, inputs=table.specs, table=table)
+        for name, signature in description.signatures.items()
+    }
+    return replace(description, signatures=signatures)
+
+
+def _cast(array: Array, kind: str | None) -> Array:
+    if kind == "float" and not array.dtype.hasobject:
+        with np.errstate(over="ignore"):
+            return array.astype(np.float32)
+    if kind == "double" and array.dtype.kind == "f":
+        return array.astype(np.float64, copy=False)
+    if kind == "boolean" and array.dtype == np.float64 and ((array == 0) | (array == 1)).all():
+        return array.astype(np.uint8)  # Like a boolean, it does not widen the float32 beside it.
+    return array
