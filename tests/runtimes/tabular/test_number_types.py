@@ -137,3 +137,55 @@ def test_lightgbm_rounds_whole_numbers_as_it_did_in_training(sk, tmp_path):
     trees.booster_.save_model(tmp_path / "model.txt")
     runtime = runtime_of_file(tmp_path / "model.txt", parameters=DECLARED)
     np.testing.assert_array_equal(answer(runtime, near)["predict"], trees.predict(near))
+
+
+def test_float64_is_given_to_a_model_that_needs_it_and_refuses_a_row_of_ones(sk, tmp_path):
+    rows = ROWS.astype(float)
+    rows[:, 0] = 2 + LABELS
+    encoder = (sk.OrdinalEncoder(dtype=np.int8), [0])
+    for model in (
+        sk.make_pipeline(sk.make_column_transformer(encoder, ("passthrough", [1])), sk.KMeans(3)),
+        sk.make_column_transformer(encoder, (sk.NMF(2), [1, 2, 3])),
+    ):
+        runtime, narrow = runtime_of(fitted(model, rows, None), tmp_path), rows.astype("f")
+        np.testing.assert_equal(answer(runtime, narrow), answer(runtime, narrow.astype(float)))
+
+
+def test_a_model_that_needs_float32_gets_it_for_narrower_columns_too(sk, tmp_path):
+    import pandas as pd
+
+    frame = pd.DataFrame({"a": ROWS[:, 0], "b": LABELS.astype("f")})
+    scalers = sk.make_column_transformer((sk.StandardScaler(), ["a"]), (sk.MinMaxScaler(), ["b"]))
+    model = fitted(sk.make_pipeline(scalers, sk.KMeans(3)), frame, None)
+    got = answer(runtime_of(model, tmp_path), frame.astype({"b": "i1"}), "predict")["predict"]
+    np.testing.assert_array_equal(got, model.predict(frame))
+
+
+def test_rounding_changes_no_outputs_datatype(sk, tmp_path):
+    encoder = sk.OneHotEncoder(handle_unknown="ignore", dtype=np.float32, sparse_output=False)
+    model = sk.make_column_transformer((encoder, [0]), (sk.StandardScaler(), [1])).fit(ROWS)
+    got = answer(runtime_of(model, tmp_path), ROWS)["transform"]
+    np.testing.assert_array_equal(got, model.transform(ROWS).astype(float), strict=True)
+
+
+def test_a_declaration_serves_an_inner_step_that_needs_float32(sk, tmp_path):
+    model = fitted(sk.make_column_transformer((sk.NMF(2), [1, 2, 3])), ROWS, None)
+    got = answer(runtime_of(model, tmp_path, parameters=DECLARED), ROWS.astype(float))["transform"]
+    np.testing.assert_allclose(got, model.transform(ROWS), atol=1e-4)
+
+
+@pytest.mark.parametrize("has_names", [True, False])
+def test_parquet_keeps_its_types(sk, has_names, repository):
+    import joblib
+    import pandas as pd
+
+    frame = pd.DataFrame({"a": ROWS[:, 0], "b": ROWS[:, 1], "c": LABELS})
+    model = sk.StandardScaler().fit(frame if has_names else frame.to_numpy())
+    (repository / "m").mkdir()
+    joblib.dump(model, repository / "m" / "model.joblib")
+    headers = {"content-type": "application/vnd.apache.parquet", "accept": "application/json"}
+    with serving(repository) as client:
+        for types in ("f f f", "f f i1", "f f bool", "f d f", "f f i8", "i1 u2 bool"):
+            rows = frame.astype(dict(zip("abc", types.split(), strict=True)))
+            reply = client.post("/v1/models/m:predict", content=rows.to_parquet(), headers=headers)
+            assert reply.json()["predictions"] == model.transform(rows).tolist(), types

@@ -113,7 +113,7 @@ class TabularRuntime(Runtime):
                 set_threads(threads)
 
     def _features(self, tensors: Tensors) -> Any:
-        return self._build(self._inputs, self._inputs.rounded(tensors))
+        return self._build(self._inputs, tensors)
 
     def _is_refusal(self, error: Exception) -> bool:
         """Whether the library raised this over the values that it was given."""
@@ -147,7 +147,7 @@ class TabularRuntime(Runtime):
     def _spec(self, name: str) -> TensorSpec:
         """No library declares its outputs, so try the method on made-up rows."""
         try:
-            result = self._methods[name](self._features(self._inputs.sample()))
+            result = self._try_sample(self._methods[name])
         except NotATensor:
             raise
         except Exception as error:
@@ -156,6 +156,13 @@ class TabularRuntime(Runtime):
             gives_labels = name == "predict" and self._classes
             return TensorSpec(name, _datatype(self._classes) if gives_labels else "FP64", None)
         return TensorSpec(name, _datatype(result), [-1, *result.shape[1:]])
+
+    def _try_sample(self, method: Method) -> Array:
+        """Unrounded if the model takes that, so that rounding changes no output's datatype."""
+        try:
+            return method(self._features(self._inputs.sample()))
+        except Exception:
+            return method(self._features(self._inputs.rounded(self._inputs.sample())))
 
     def _choose_batching(self) -> Batching:
         risk = self._merging_risk or self._inputs.merging_risk or self._try_merging()
@@ -181,9 +188,9 @@ class TabularRuntime(Runtime):
         return self._answer(request.inputs, request.outputs)
 
     def _answer(self, tensors: Tensors, names: Sequence[str]) -> Tensors:
-        outputs = {}
+        outputs, rounded = {}, self._inputs.rounded(tensors)
         for name in names:
-            features = self._features(tensors)  # A new copy: a method may write to it.
+            features = self._features(rounded)  # A new copy: a method may write to it.
             try:
                 result = self._methods[name](features)
             except NotATensor as problem:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from importlib import import_module
+from itertools import chain
 from typing import Any
 
 import joblib
@@ -101,22 +102,28 @@ class _SklearnRuntime(TabularRuntime):
         self._methods = {x: partial(self._call, x) for x in _METHODS if hasattr(estimator, x)}
         self._classes = _classes(estimator)
         self._is_regressor = "RegressorMixin" in class_names(steps[-1])
-        self._needs_float32 = _needs_float32(steps[-1], parts)
+        float_types = _needed_float_types(steps[-1], parts)
+        self._needs_float32 = "f" in float_types
         if any(str(getattr(part, "device", "")).startswith(("cuda", "gpu")) for part in parts):
             self._device = ""  # The estimator's own parameter decides.
         self._limit_threads(steps, source)
-        if reader is None and not self._refuses_float32():
+        if reader is None and not float_types and not self._refuses_float32():
             self._inputs.table = replace(self._inputs.table, keeps_float32=True)
 
     def _refuses_float32(self) -> bool:
-        """As KMeans does, if it was fitted on float64."""
-        wide = self._inputs.sample()
+        """As any step may, if it was fitted on float64. The first rows that it takes show it."""
 
         def call(tensors: Tensors) -> Tensors:
+            tensors = self._inputs.rounded(tensors)
             return {name: method(self._features(tensors)) for name, method in self._methods.items()}
 
         with probes.without_warnings():
-            return not probes.attempt(call, _as_float32(wide)) and bool(probes.attempt(call, wide))
+            for wide in chain([self._inputs.sample()], self._inputs.probe_rows()):
+                if probes.attempt(call, _as_float32(wide)):
+                    return False
+                if probes.attempt(call, wide):
+                    return True
+        return False
 
     def _limit_threads(self, steps: list[Any], source: ModelSource) -> None:
         openmp = threadpoolctl.ThreadpoolController().select(user_api="openmp")
@@ -164,7 +171,7 @@ class _SklearnRuntime(TabularRuntime):
         self._inputs = Inputs(columns, declared, width, library == "lightgbm", prefix, in_matrix)
 
     def _features(self, tensors: Tensors, is_lazy: bool = False) -> Any:
-        tensors = self._inputs.rounded(_as_float32(tensors) if self._needs_float32 else tensors)
+        tensors = _as_float32(tensors) if self._needs_float32 else tensors
         if is_lazy and self._build is Inputs.frame:
             return self._inputs.lazy_frame(tensors)
         features: Any = self._build(self._inputs, tensors)
@@ -219,7 +226,8 @@ class _SklearnRuntime(TabularRuntime):
         self, estimator: QuickEstimator, tensors: Tensors, names: Sequence[str]
     ) -> Tensors:
         with joblib.parallel_config("sequential"):
-            results = estimator.results(self._features(tensors, is_lazy=True), names)
+            features = self._features(self._inputs.rounded(tensors), is_lazy=True)
+            results = estimator.results(features, names)
             arrays = map(self._as_array, results, names)
             return dict(zip(names, map(self._conform, names, arrays), strict=True))
 
@@ -294,11 +302,14 @@ def _check_needs_no_frame(estimator: Any, first: Any, source: ModelSource) -> No
         )
 
 
-def _needs_float32(last: Any, parts: list[Any]) -> bool:
+def _needed_float_types(last: Any, parts: list[Any]) -> set[str]:
     """KMeans.predict and NMF take only the float type that they were fitted on."""
     fitted = [getattr(x, "components_", None) for x in parts if "_BaseNMF" in class_names(x)]
-    fitted.append(getattr(last, "cluster_centers_", None))
-    return any(getattr(array, "dtype", None) == np.float32 for array in fitted)
+    centres = getattr(last, "cluster_centers_", None)
+    # Other clusterers take either type, but centres of float32 show what they were fitted on.
+    if "_BaseKMeans" in class_names(last) or getattr(centres, "dtype", None) == np.float32:
+        fitted.append(centres)
+    return {array.dtype.char for array in fitted if isinstance(array, np.ndarray)}
 
 
 def _as_float32(tensors: Tensors) -> Tensors:
