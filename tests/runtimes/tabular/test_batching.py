@@ -251,7 +251,14 @@ def test_odd_requests_get_what_they_get_alone(sk, tmp_path):
 @pytest.mark.parametrize("params", [[], ["base_margin"]])
 def test_an_mlflow_model_batches_unless_requests_may_pass_params(sk, params, tmp_path):
     source = runtime_of(sk.Ridge().fit(MATRIX, LABELS), tmp_path)._source
-    config = {"asks": "", "folder": "", "columns": [], "params": params, "has_code": False}
+    config = {
+        "asks": "",
+        "folder": "",
+        "columns": [],
+        "types": {},
+        "params": params,
+        "has_code": False,
+    }
     runtime = MlflowRuntime(replace(source, manifest=Manifest(config=config)))
     asyncio.run(runtime.start())
     assert is_batched(runtime) == (not params)
