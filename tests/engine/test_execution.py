@@ -9,6 +9,7 @@ from tests.gates import (
     Gate,
     factor,
     infer_later,
+    metric,
     outputs,
     predict_later,
 )
@@ -163,3 +164,14 @@ def test_each_instance_loads_and_unloads_once(server, gate):
         assert len(gate.events("unload")) == 2
     assert server.http.post(f"{route}/load").status_code == 200
     assert factor(server, gate.name) == 2
+
+
+@pytest.mark.parametrize("execution", EXECUTIONS)
+def test_a_model_that_only_others_call_has_its_metrics(tmp_path, execution):
+    repository = tmp_path / "models"
+    Gate(repository, "callee").write(config=f'execution = "{execution}"')
+    relay = RELAY.format(prefix="", wait="")
+    write_model(repository, "relay", relay, config='parameters = { callee = "callee" }')
+    with Server(tmp_path, repository) as server:
+        assert factor(server, "relay") == 2
+        assert metric(server, "model_seconds_count", model="callee") == 1

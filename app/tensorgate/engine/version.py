@@ -227,7 +227,7 @@ class Version:
         else:
             self.queue.put(job)
         if not self._has_threads:
-            self.queue.announce()
+            self._announce()
         elif not self._announcement_is_due:
             # Woken now, the model's thread would fight for the GIL with the rest of this turn.
             self._announcement_is_due = True
