@@ -22,6 +22,21 @@ class Negate(Model):
         inputs["x"] *= -1
         return {"y": inputs["x"]}
 """
+CENSUS = """
+import gc
+
+from tensorgate.http.wire.connection import Connection
+
+class Census(Model):
+    inputs = [TensorSpec("x", "FP32", [-1])]
+    outputs = [TensorSpec("connections", "INT64", [1])]
+
+    def load(self):
+        gc.disable()
+
+    def predict(self, inputs):
+        return {"connections": [sum(type(x) is Connection for x in gc.get_objects())]}
+"""
 SHORT = head(PREDICT, {"Content-Length": len(json.dumps(ROWS))}) + json.dumps(ROWS).encode()
 
 
@@ -116,6 +131,24 @@ def test_a_body_that_is_refused_half_way_is_skipped_to_its_end(server):
         refused.sendall(binary_request(np.float32([7])))
         assert read_binary_reply(refused).tolist() == [-7]
     eventually(lambda: held_bytes(server) == 0)
+
+
+@pytest.mark.parametrize("has_tls", [False, True])
+def test_a_closed_connection_is_freed_with_no_collection(tmp_path, has_tls):
+    def count_connections():
+        with open_socket(server) as connection, HTTPResponse(connection) as reply:
+            connection.sendall(SHORT)
+            reply.begin()
+            return json.load(reply)["predictions"]
+
+    write_model(tmp_path / "models", "echo", CENSUS)
+    sent = binary_request(np.zeros(150_528, np.float32))
+    with Server(tmp_path, tmp_path / "models", *(tls_flags(tmp_path) if has_tls else ())) as server:
+        server.http.close()
+        for end in (0, len(sent) // 2, len(sent)):
+            with open_socket(server) as connection:
+                connection.sendall(sent[:end])
+        eventually(lambda: count_connections() == [1])
 
 
 def test_a_promise_gets_no_memory_until_a_part_has_come():

@@ -82,6 +82,8 @@ class Connection(asyncio.BufferedProtocol):
             else:
                 self._waiter = self.loop.create_future()
                 await self._waiter
+        # uvloop's TLS never drops our `get_buffer`, and that cycle would hold its buffers.
+        vars(self).pop("transport", None)
 
     def wake(self) -> None:
         if self._waiter and not self._waiter.done():
