@@ -281,6 +281,8 @@ def test_ctrl_c_ends_the_command_and_its_child_during_a_load(repository):
     gate = Gate(repository)
     gate.write()
     command = [sys.executable, "-m", "tensorgate", "check", str(repository)]
+    # A shell's background job ignores SIGINT, and so would its children.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     with gate.marker("hold-load"), subprocess.Popen(command, stderr=subprocess.PIPE) as process:
         try:
             eventually(lambda: gate.events("loading"), "the load to begin")

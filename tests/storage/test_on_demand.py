@@ -1,7 +1,11 @@
 """On-demand mode from a bucket."""
 
+import pytest
+
 from tests.storage.models import answer, version, wait_for_answer
 from tests.support import eventually
+
+pytestmark = pytest.mark.heavy
 
 
 def test_only_the_models_in_use_are_downloaded_and_kept(store, start, cache):

@@ -8,7 +8,7 @@ from time import monotonic
 from tensorgate.contract import Tensors
 from tensorgate.tensors.sizes import size_in_memory
 
-_ENTRY_BYTES = 320  # What an entry takes beside its pickle: its key, its time and its links.
+_ENTRY_BYTES = 352  # What an entry takes beside its pickle: its key, its time and its links.
 
 
 class StoredAnswers:
