@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from importlib.resources import files
@@ -25,7 +26,11 @@ from scripts.benchmark.servers.tensorgate import Tensorgate
 
 _EXPORT = Path(__file__).parents[3] / "examples/resnet/export.py"
 _CALLERS, _PHOTOS_IN_A_TURN, _TARGET = 8, 32, 0.9
-_SERVED = {"default": "default settings", "batched": "the example's `max_batch_size`"}
+_SERVED = {
+    "default": "default settings",
+    "beside": "the same, beside a second PyTorch model that is idle",
+    "batched": "the example's `max_batch_size`, also beside one",
+}
 _LOOPS = {"loop-1": 1, "loop-8": _CALLERS}
 _MEAN, _STD = np.float32([0.485, 0.456, 0.406]), np.float32([0.229, 0.224, 0.225])
 
@@ -33,18 +38,17 @@ TopFive = tuple[list[str], list[float]]
 
 
 class Serving(Tensorgate):
-    """The example's model, with its batching and without."""
+    """Copies of the example's model. Only the one named `batched` keeps its batching."""
 
-    models = tuple(_SERVED)
     reported_packages = ("tensorgate", "torch", "pillow")
     exported: Path
 
     def prepare(self, repository: Path, port: int, grpc_port: int) -> list[str]:
         for model in self.models:
-            shutil.copytree(self.exported, repository / model)
-        config = repository / "default/model.toml"
-        lines = config.read_text().splitlines(keepends=True)
-        config.write_text("".join(x for x in lines if not x.startswith("max_batch_size")))
+            config = shutil.copytree(self.exported, repository / model) / "model.toml"
+            if model != "batched":
+                lines = config.read_text().splitlines(keepends=True)
+                config.write_text("".join(x for x in lines if not x.startswith("max_batch_size")))
         return self.command(port, "serve", str(repository))
 
 
@@ -110,21 +114,25 @@ def run(plan: Plan) -> str:
     command = [sys.executable, _EXPORT, plan.scratch / "exported"]
     if (done := subprocess.run(command, capture_output=True, text=True)).returncode:
         raise InvalidRun(f"{_EXPORT} failed:\n{done.stderr[-2000:]}")
-    serving = Serving(plan.peers)
-    serving.exported = plan.scratch / "exported/resnet"
-    network = torch.export.load(serving.exported / "1/model.pt2").module()
-    labels = (serving.exported / "1/labels.txt").read_text("utf-8").splitlines()
+    exported = plan.scratch / "exported/resnet"
+    network = torch.export.load(exported / "1/model.pt2").module()
+    labels = (exported / "1/labels.txt").read_text("utf-8").splitlines()
     samples = files("sklearn.datasets.images")
     photos = [(samples / name).read_bytes() for name in ("china.jpg", "flower.jpg")]
     answers = dict(zip(photos, _classify(network, labels, photos), strict=True))
-    with serving.start(plan.scratch) as server:
-        contestants: dict[str, Contestant] = {}
+    contestants: dict[str, Contestant] = {}
+    for loop, size in _LOOPS.items():
+        call = partial(_classify_next, network, labels, cycle(photos), size)
+        contestants[loop] = Loop(call, size, fewest_rows=_PHOTOS_IN_A_TURN)
+    with ExitStack() as stack:
+        for models in (["default"], ["beside", "batched"]):
+            serving = Serving(plan.peers)
+            serving.exported, serving.models = exported, models
+            server = stack.enter_context(serving.start(plan.scratch))
+            contestants |= {model: _Callers(server, model, answers) for model in models}
         # Each setup takes its turn beside the loop that is most like it.
-        for model, (loop, size) in zip(_SERVED, _LOOPS.items(), strict=True):
-            call = partial(_classify_next, network, labels, cycle(photos), size)
-            contestants[model] = _Callers(server, model, answers)
-            contestants[loop] = Loop(call, size, fewest_rows=_PHOTOS_IN_A_TURN)
-        return summary(plan.take_turns("resnet", contestants))
+        order = ("default", "loop-1", "beside", "batched", "loop-8")
+        return summary(plan.take_turns("resnet", {name: contestants[name] for name in order}))
 
 
 def summary(turns: Turns) -> str:
