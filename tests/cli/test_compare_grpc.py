@@ -95,9 +95,9 @@ def test_a_missing_key_is_named(urls):
 )
 def test_lines_that_grpc_cannot_carry_stop_the_run_before_it_starts(urls, line, reason):
     result = compare(urls, [{"path": PATH, "body": BODY}, line, line])
-    assert (result.exit_code, result.stdout) == (2, "")
-    assert reason in result.stderr
-    assert "remove these lines: 2, 3" in result.stderr
+    assert (result.exit_code, result.output[:6]) == (2, "Error:")
+    assert reason in result.output
+    assert result.output.endswith("remove these lines: 2, 3\n")
 
 
 def test_a_server_that_is_down_is_no_difference(urls):

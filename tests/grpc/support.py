@@ -3,6 +3,7 @@
 import grpc
 import numpy as np
 import pytest
+from google.protobuf.message_factory import GetMessageClass
 
 from tensorgate.protocols.messages import POOL, message_class
 from tests.support import PATIENCE_S
@@ -21,10 +22,27 @@ def connect(address, credentials=None):
     return grpc.insecure_channel(address, options)
 
 
+def filled(kind, /, **fields):
+    """`kind(**fields)`. Before protobuf 6, that takes no dict as a map's value."""
+
+    def convert(field, value):
+        inner = field.message_type
+        if inner and isinstance(value, list):
+            return [convert(field, item) for item in value]
+        if not (inner and isinstance(value, dict)):
+            return value
+        if inner.GetOptions().map_entry:
+            return {key: convert(inner.fields_by_name["value"], x) for key, x in value.items()}
+        return filled(GetMessageClass(inner), **value)
+
+    known = kind.DESCRIPTOR.fields_by_name
+    return kind(**{name: convert(known[name], value) for name, value in fields.items()})
+
+
 def call(channel, name, /, metadata=(), timeout=PATIENCE_S, **fields):
     """Make a unary call to `package.Service/Method`, with a request of these fields."""
     method = POOL.FindMethodByName(name.replace("/", "."))
-    request = message_class(method.input_type.full_name)(**fields).SerializeToString()
+    request = filled(message_class(method.input_type.full_name), **fields).SerializeToString()
     reply = channel.unary_unary(f"/{name}")(request, timeout, metadata)
     return message_class(method.output_type.full_name).FromString(reply)
 
@@ -41,7 +59,7 @@ def infer_request(x, model="m", **fields):
     tensor = {"name": "x", "datatype": "INT64", "shape": [len(x)]}
     raw = np.array(x, np.int64).tobytes()
     kind = message_class("inference.ModelInferRequest")
-    request = kind(model_name=model, inputs=[tensor], raw_input_contents=[raw], **fields)
+    request = filled(kind, model_name=model, inputs=[tensor], raw_input_contents=[raw], **fields)
     return request.SerializeToString()
 
 

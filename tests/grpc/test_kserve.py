@@ -14,7 +14,7 @@ from tritonclient.grpc.service_pb2 import ModelInferRequest, ModelStreamInferRes
 from tritonclient.utils import InferenceServerException
 
 from tests.gates import HOLD, Gate, metric, wait_for_queue
-from tests.grpc.support import INFER, call, connect, failure_of
+from tests.grpc.support import INFER, call, connect, failure_of, filled
 from tests.support import PATIENCE_S, Server, eventually, write_model
 
 SERVICE = "inference.GRPCInferenceService"
@@ -74,7 +74,9 @@ def inputs(*values):
 def message(model, *values, **fields):
     entry = {"name": "x", "datatype": "INT64", "shape": [len(values)]}
     raw = [np.array(values).tobytes()]
-    request = ModelInferRequest(model_name=model, inputs=[entry], raw_input_contents=raw, **fields)
+    request = filled(
+        ModelInferRequest, model_name=model, inputs=[entry], raw_input_contents=raw, **fields
+    )
     return request.SerializeToString()
 
 

@@ -9,7 +9,7 @@ import pytest
 
 from tensorgate.protocols.messages import POOL, message_class
 from tests.gates import Gate, metric, traffic
-from tests.grpc.support import call, connect
+from tests.grpc.support import call, connect, filled
 from tests.protocols.test_protobuf import mutated
 from tests.runtimes.transforms.pictures import encode, noise, write_echo
 from tests.support import Server, eventually, write_model
@@ -63,7 +63,7 @@ def refusal(function, *arguments, **options):
 
 
 def example(text):
-    return Example(features={"feature": {"t": {"bytes_list": {"value": [text]}}}})
+    return filled(Example, features={"feature": {"t": {"bytes_list": {"value": [text]}}}})
 
 
 @pytest.fixture(scope="module")
@@ -187,7 +187,7 @@ REQUESTS = {
 @pytest.mark.parametrize("name", REQUESTS)
 def test_a_mutated_message_is_answered_or_blamed_on_its_caller(channel, name):
     method, rng = POOL.FindMethodByName(name.replace("/", ".")), random.Random(3)
-    data = message_class(method.input_type.full_name)(**REQUESTS[name]).SerializeToString()
+    data = filled(message_class(method.input_type.full_name), **REQUESTS[name]).SerializeToString()
     codes = set()
     for _ in range(150):
         reply = channel.unary_unary(f"/{name}").future(mutated(rng, data), 20, ADMIN)

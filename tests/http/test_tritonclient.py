@@ -3,13 +3,16 @@
 import numpy as np
 import pytest
 from tritonclient import http as triton
-from tritonclient.utils import InferenceServerException
+from tritonclient.utils import InferenceServerException, triton_to_np_dtype
 
 from tensorgate.tensors.datatypes import DATATYPES
 from tests.protocols.calls import exactly
 from tests.support import Server, write_model
 
 NAME = "every type"
+# An older client takes BF16 only as float32, which it rounds by itself.
+HAS_BF16 = triton_to_np_dtype("BF16") == DATATYPES["BF16"].dtype
+TYPES = [name for name in DATATYPES if HAS_BF16 or name != "BF16"]
 MODEL = f"""
 class Echo(Model):
     inputs = outputs = [TensorSpec(name, name, [-1, -1], True) for name in {list(DATATYPES)}]
@@ -50,7 +53,7 @@ def tensor(name, array, binary=True):
 
 @pytest.mark.parametrize("binary_in", [True, False])
 @pytest.mark.parametrize("binary_out", [True, False])
-@pytest.mark.parametrize("name", DATATYPES)
+@pytest.mark.parametrize("name", TYPES)
 def test_every_datatype(client, name, binary_in, binary_out):
     if name == "BF16":  # The client refuses it in JSON.
         binary_in = binary_out = True
@@ -64,7 +67,7 @@ def test_every_datatype(client, name, binary_in, binary_out):
 
 @pytest.mark.parametrize("coding", [None, "gzip", "deflate"])
 def test_all_datatypes_at_once_with_compression(client, coding):
-    arrays = {name: sample(name, binary=True) for name in DATATYPES}
+    arrays = {name: sample(name, binary=True) for name in TYPES}
     arrays["FP32"] = np.tile(np.arange(1000, dtype=np.float32), (3000, 1))
     arrays["INT16"] = np.empty((0, 2), np.int16)
     result = client.infer(

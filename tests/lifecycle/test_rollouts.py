@@ -47,7 +47,8 @@ class Heavy(Model):
 
     def predict(self, inputs):
         assert inputs["x"][0] > 0
-        return {{"y": [sum(name.endswith(".helper") for name in list(sys.modules))]}}
+        names = [name for name in list(sys.modules) if not name.startswith("numpy.")]
+        return {{"y": [sum(name.endswith(".helper") for name in names)]}}
 """
 
 

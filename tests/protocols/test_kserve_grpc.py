@@ -203,7 +203,7 @@ def test_our_schemas_fields_are_tritons():
         for field in ours.fields:
             other = theirs.fields_by_name[field.name]
             assert (field.number, field.type) == (other.number, other.type), field.full_name
-            assert field.is_repeated == other.is_repeated, field.full_name
+            assert (field.default_value == []) == (other.default_value == []), field.full_name
             for value in field.enum_type.values if field.enum_type else ():
                 assert value.number == other.enum_type.values_by_name[value.name].number
             if field.message_type:

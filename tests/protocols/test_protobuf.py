@@ -200,7 +200,8 @@ def predict_case(rng):
 
 def multi_inference_case(rng):
     inputs, outputs = [TensorSpec("inputs", "BYTES", [-1])], [TensorSpec("classes", "BYTES", None)]
-    example = {"features": {"feature": {"x": {"int64_list": {"value": [1, 2]}}}}}
+    feature = message_class("tensorflow.Feature")(int64_list={"value": [1, 2]})
+    example = {"features": {"feature": {"x": feature}}}
     request = message_class("tensorflow.serving.MultiInferenceRequest")(
         tasks=[{"model_spec": {"name": "m"}, "method_name": "tensorflow/serving/classify"}],
         input={"example_list_with_context": {"examples": [example, {}], "context": example}},

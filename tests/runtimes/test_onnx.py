@@ -33,7 +33,8 @@ def folder(tmp_path_factory):
         save(folder, name, "Identity", [tensor("x", shape, kind)], tensor("y", shape, kind))
 
     for name, datatype in DATATYPES.items():
-        identity(name, ["n"], helper.np_dtype_to_tensor_dtype(datatype.dtype))
+        kind = Types.BFLOAT16 if name == "BF16" else helper.np_dtype_to_tensor_dtype(datatype.dtype)
+        identity(name, ["n"], kind)
     identity("scalar", [])
     identity("word", [], Types.STRING)
     identity("any", None)

@@ -60,7 +60,7 @@ def test_anything_else_is_refused(value, name, reason):
 def test_an_undeclared_value_keeps_its_own_datatype():
     assert to_tensor(np.array([1], ">u2")).dtype == np.uint16
     assert to_tensor([b"a\0", b"b"]).tolist() == [b"a\0", b"b"]
-    assert to_tensor(np.array(["a"], "T")).tolist() == [b"a"]
+    assert to_tensor(np.array(["a"], "U" if np.__version__ < "2" else "T")).tolist() == [b"a"]
     with pytest.raises(ValueError, match="no datatype holds complex128"):
         to_tensor([1j])
 

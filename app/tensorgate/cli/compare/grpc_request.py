@@ -47,7 +47,9 @@ def _parameters(holder: Mapping[str, Any]) -> dict[str, Any]:
         if type(value) not in _PARAMETER_FIELDS:
             raise InvalidInput(f"parameter {quote(key)} is a list or an object")
         is_unsigned = type(value) is int and value >= 2**63
-        found[key] = {"uint64_param" if is_unsigned else _PARAMETER_FIELDS[type(value)]: value}
+        field = "uint64_param" if is_unsigned else _PARAMETER_FIELDS[type(value)]
+        # Before protobuf 6, a map's value cannot be given as a dict.
+        found[key] = message_class("inference.InferParameter")(**{field: value})
     return found
 
 
