@@ -34,7 +34,7 @@ _NO_ADDRESS = ("", 0)  # The socket was reset before we could ask.
 _ASGI = {"version": "3.0", "spec_version": "2.3"}
 
 
-class Connection(asyncio.BufferedProtocol):
+class Connection(asyncio.Protocol):
     """An accepted socket, from its TLS handshake to its close. Replies go out in request order."""
 
     transport: asyncio.Transport
@@ -194,23 +194,29 @@ class Connection(asyncio.BufferedProtocol):
     def _is_pipeline_full(self) -> bool:
         return self._pipelined_size > MAX_UNREAD or len(self._unanswered) > _MAX_PIPELINED
 
-    def get_buffer(self, sizehint: int) -> memoryview:
+    def next_buffer(self) -> memoryview:
         arriving = self._parser.arriving
         return arriving.next_buffer() if arriving else self.shared.read_buffer
 
-    def buffer_updated(self, nbytes: int) -> None:
+    def data_received(self, data: bytes) -> None:
+        self.take(data, len(data))
+        if (arriving := self._parser.arriving) and arriving.parts:
+            self.transport.set_protocol(_BufferedReads(self))
+
+    def take(self, data: bytes | memoryview, size: int) -> None:
+        """`data` is unused if these bytes were read straight into a body's parts."""
         parser, arriving = self._parser, self._parser.arriving
         if self._is_idle:
             self._is_idle, self._stalled_s = False, 0
         if arriving and arriving.unparsed_left:
-            if arriving.add_unparsed(nbytes):
+            if arriving.add_unparsed(size):
                 parser.skip_body()
-        elif refusal := parser.feed(self.shared.read_buffer[:nbytes]):
+        elif refusal := parser.feed(data):
             self._stop_parsing(refusal)
         if not parser.is_running:
             return
         if len(self._unanswered) > 1:
-            self._pipelined_size += nbytes
+            self._pipelined_size += size
             if self._is_pipeline_full():
                 self.pause_reading()
         elif arriving and not self._unanswered:  # A refused body may have ended.
@@ -340,3 +346,31 @@ class Connection(asyncio.BufferedProtocol):
             self.transport.abort()
         every_s = min(shared.client_timeout_s, shared.keep_alive_s) / _CHECKS_PER_TIMEOUT
         self._next_check = self.loop.call_later(every_s, self._check_timeout, every_s)
+
+
+class _BufferedReads(asyncio.BufferedProtocol):
+    """A connection's protocol from its first long body on, which it reads with no copy.
+
+    Not from the start, as this kind of protocol makes a small request about 4% slower.
+    """
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+
+    def get_buffer(self, sizehint: int) -> memoryview:
+        return self._connection.next_buffer()
+
+    def buffer_updated(self, nbytes: int) -> None:
+        self._connection.take(self._connection.shared.read_buffer[:nbytes], nbytes)
+
+    def eof_received(self) -> bool:
+        return self._connection.eof_received()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._connection.connection_lost(exc)
+
+    def pause_writing(self) -> None:
+        self._connection.pause_writing()
+
+    def resume_writing(self) -> None:
+        self._connection.resume_writing()

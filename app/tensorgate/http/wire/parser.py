@@ -48,7 +48,7 @@ class RequestParser:
         self.is_running = False
         self._begin = self._parser = None
 
-    def feed(self, data: memoryview) -> Refusal | None:
+    def feed(self, data: bytes | memoryview) -> Refusal | None:
         self.head_size += len(data)
         try:
             while data and self.is_running:
