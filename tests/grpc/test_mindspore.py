@@ -29,7 +29,7 @@ class Brighten(Model):
     outputs = [TensorSpec("never", "FP32", [1], optional=True), TensorSpec("y", "INT32", None)]
 
     def predict(self, inputs):
-        return {"y": inputs["x"] + inputs["by"]}
+        return {"y": inputs["x"].astype(np.int32) + inputs["by"]}
 """
 
 

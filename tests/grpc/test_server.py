@@ -209,7 +209,8 @@ def test_tls(serve, gate, tmp_path, line, is_mutual):
     assert is_let_in(address, AUTHORITY)
     assert not is_let_in(address, uses_tls=False)
     assert is_let_in(address) == is_let_in(address, trustme.CA()) == (not is_mutual)
-    assert "Handshake failed" not in server.log
+    # grpcio 1.67 logs this as an error.
+    assert "Handshake failed" not in server.log or grpc.__version__.startswith("1.67.")
     assert ("listening on" in server.log) == line.startswith("serve")
     assert server.stop() == 0
 

@@ -16,6 +16,7 @@ from tensorgate.tensors.datatypes import DATATYPES, object_array
 from tensorgate.tensors.spec import TensorSpec
 from tensorgate.tensors.table import Table
 from tensorgate.util.protobuf.wire import delimited
+from tests.grpc.support import filled
 
 FIELDS = {
     "BOOL": "bool_contents",
@@ -32,7 +33,9 @@ def decode(data, description=ANY_TYPE):
 
 
 def request(*inputs, **fields):
-    return ModelInferRequest(model_name="m", inputs=inputs, **fields).SerializeToString()
+    return filled(
+        ModelInferRequest, model_name="m", inputs=list(inputs), **fields
+    ).SerializeToString()
 
 
 def entry(datatype, size, name=None, **fields):

@@ -143,7 +143,8 @@ def _add_shared_memory(methods: Methods) -> None:
         return {}
 
     async def status(request: Message, rpc: Rpc) -> Message:
-        return {"regions": {region["name"]: region for region in memory.status(request.name)}}
+        region = message_class("inference.Region")  # Protobuf 5 takes no dict as a map's value.
+        return {"regions": {x["name"]: region(**x) for x in memory.status(request.name)}}
 
     async def remove(request: Message, rpc: Rpc) -> Message:
         await memory.unregister(request.name)
