@@ -135,9 +135,9 @@ def read_rows(rows: list[Any], name: str, datatype: Datatype) -> Array:
     if ListBlock not in set(map(type, rows)):
         return read_tensor(rows, name, datatype)
     # `fast.read` takes any error here, NumPy's too, as a reason to start again.
-    stacked = np.stack([read_tensor(row, name, datatype) for row in rows])
-    check_rank(name, stacked.ndim)
-    return stacked
+    arrays = [read_tensor(row, name, datatype) for row in rows]
+    check_rank(name, 1 + max(array.ndim for array in arrays))
+    return np.stack(arrays)
 
 
 def _flatten(value: Any, name: str) -> tuple[list[int], list[Any]]:
