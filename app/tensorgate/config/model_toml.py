@@ -320,6 +320,13 @@ class ModelConfig(_Table):
     def _any_letter_case(cls, value: object) -> object:
         return value.strip().lower() if isinstance(value, str) else value
 
+    def unlisted_label(self) -> str:
+        """Serving such a version anyway would make it the default, if it is the highest."""
+        for label, version in self.labels.items():
+            if isinstance(self.versions, list) and version not in self.versions:
+                return f"label {quote(label)} names {version}, which is not in versions"
+        return ""
+
 
 # By the first key of a table's location in the file, and how many keys lead to it.
 _TABLES: dict[tuple[object, int], type[_Table]] = {
@@ -348,17 +355,9 @@ def read_model_config(file: Path) -> ModelConfig:
         raise ConfigError(f"{file}: python needs a process of its own; remove execution")
     if config.batch_delay_ms and not config.max_batch_size:
         raise ConfigError(f"{file}: batch_delay_ms does nothing without max_batch_size")
-    if problem := unlisted_label(config):
+    if problem := config.unlisted_label():
         raise ConfigError(f"{file}: {problem}")
     return config
-
-
-def unlisted_label(config: ModelConfig) -> str:
-    """Serving such a version anyway would make it the default, if it is the highest."""
-    for label, version in config.labels.items():
-        if isinstance(config.versions, list) and version not in config.versions:
-            return f"label {quote(label)} names {version}, which is not in versions"
-    return ""
 
 
 def _syntax_advice(error: str, text: str) -> str:

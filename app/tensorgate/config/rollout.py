@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Self
 
-from tensorgate.config.model_toml import ModelConfig, unlisted_label
+from tensorgate.config.model_toml import ModelConfig
 from tensorgate.errors import ConfigError
 from tensorgate.util.text import as_version, quote, unknown
 
@@ -21,7 +21,7 @@ class Rollout:
     def of(cls, config: ModelConfig, present: list[int]) -> Self:
         """`present` are the versions that have folders. Raises ConfigError, which names no file."""
         rollout = cls(config.traffic, None if config.shadow is None else str(config.shadow))
-        if problem := unlisted_label(config):  # Another file may have given the versions.
+        if problem := config.unlisted_label():  # Another file may have given the versions.
             raise ConfigError(problem)
         for name in config.traffic:
             _check_name("traffic", name, config)
