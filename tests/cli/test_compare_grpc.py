@@ -97,6 +97,8 @@ def test_lines_that_grpc_cannot_carry_stop_the_run_before_it_starts(urls, line, 
     result = compare(urls, [{"path": PATH, "body": BODY}, line, line])
     assert (result.exit_code, result.output[:6]) == (2, "Error:")
     assert reason in result.output
+    if result.stderr_bytes is not None:  # Click 8.1 mixes the two streams.
+        assert (result.stdout, result.stderr) == ("", result.output)
     assert result.output.endswith("remove these lines: 2, 3\n")
 
 

@@ -69,7 +69,8 @@ def test_every_datatype(client, name, binary_in, binary_out):
 def test_all_datatypes_at_once_with_compression(client, coding):
     arrays = {name: sample(name, binary=True) for name in TYPES}
     arrays["FP32"] = np.tile(np.arange(1000, dtype=np.float32), (3000, 1))
-    arrays["FP64"] = np.empty((0, 2))  # An older client reads any empty tensor as this type.
+    empty = "INT16" if HAS_BF16 else "FP64"  # The older client reads any empty tensor as FP64.
+    arrays[empty] = np.empty((0, 2), DATATYPES[empty].dtype)
     result = client.infer(
         NAME,
         [tensor(name, array, binary=name != "INT32") for name, array in arrays.items()],

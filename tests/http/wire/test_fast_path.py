@@ -3,6 +3,7 @@
 import itertools
 import json
 from http.client import HTTPResponse
+from importlib.metadata import version
 
 import pytest
 
@@ -106,13 +107,9 @@ def test_the_fast_path_and_the_app_give_the_same(server, status, path, body, hea
             content = reply.read()
         eventually(lambda: metric(server, "requests_total", status=status) == before + 1)
         assert reply.headers["date"]
-        # The oldest Starlette leaves this header out where the request has no Origin.
-        assert reply.headers["vary"] == "Origin" or url.endswith("?") or status != 200
-        return (
-            reply.status,
-            {x for x in reply.getheaders() if x[0] not in ("date", "vary")},
-            content,
-        )
+        # Starlette 0 may leave out "vary" where the request has no Origin.
+        skipped = ("date", "vary") if version("starlette").startswith("0.") else ("date",)
+        return reply.status, {x for x in reply.getheaders() if x[0] not in skipped}, content
 
     direct = repeat_until_fast(server, lambda: send(path)) if status == 200 else send(path)
     assert direct[0] == status
